@@ -1,0 +1,1 @@
+"""What host and agent share: records, features, the filter, the bundle format and the protocol."""

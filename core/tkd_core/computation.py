@@ -1,0 +1,30 @@
+"""What a task computes: the description that an engine may attach to its records."""
+
+from __future__ import annotations
+
+from typing import Tuple
+
+from msgspec import Struct
+
+# One index of a buffer, as (axis, stride) terms. Axes count the spatial ones first, then the reductions.
+Index = Tuple[Tuple[int, float], ...]
+
+
+class Read(Struct, frozen=True, array_like=True):
+    source: int  # the operation that produces the buffer
+    shape: Tuple[int, ...]
+    indices: Tuple[Index, ...]
+    packed: bool = False  # weights that the compiler lays out in the order of the loops
+
+
+class Operation(Struct, frozen=True, array_like=True):
+    """An input if it has no cost; else one loop nest, which writes an element for each point of `spatial`."""
+
+    spatial: Tuple[int, ...]
+    reduction: Tuple[int, ...] = ()
+    reads: Tuple[Read, ...] = ()
+    cost: int = 0  # arithmetic for one point, roughly
+    branches: bool = False
+
+
+Computation = Tuple[Operation, ...]  # producers before consumers

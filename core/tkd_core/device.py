@@ -1,0 +1,40 @@
+"""The limits of a device that a schedule is judged against."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal, Sequence
+
+from msgspec import Struct
+
+Kind = Literal["cpu", "gpu"]
+
+_AVX512 = re.compile(r"avx512|cascadelake|cooperlake|icelake|sapphirerapids|znver[45]|x86-64-v4")
+_AVX2 = re.compile(r"avx2|haswell|broadwell|skylake|alderlake|znver[123]|x86-64-v3")
+_GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
+
+
+class Device(Struct, frozen=True):
+    name: str
+    kind: Kind
+    target: str
+    cores: int = 1
+    vector_bytes: int = 16
+    registers: int = 16  # vector registers of a CPU core
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    warp: int = 1
+    shared_bytes: int = 48 << 10
+    max_threads: int = 1
+
+
+def device_from_target(name: str, target: str, hardware: Sequence[int] = ()) -> Device:
+    """What a record says of its device: a target string and, in later logs, Ansor's eight hardware parameters."""
+    cores, _, _, shared_bytes, _, max_threads, _, warp = hardware if len(hardware) == 8 else [0] * 8
+    if target.startswith(_GPU_TARGETS):
+        return Device(
+            name, "gpu", target, warp=warp or 32, shared_bytes=shared_bytes or 48 << 10, max_threads=max_threads or 1024
+        )
+    vector_bytes = 64 if _AVX512.search(target) else 32 if _AVX2.search(target) else 16
+    registers = 32 if vector_bytes == 64 or "aarch64" in target else 16
+    return Device(name, "cpu", target, max(cores, 1), vector_bytes, registers)

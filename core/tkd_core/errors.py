@@ -1,0 +1,41 @@
+"""The three ways in which a command ends early. Each message is one line for the user."""
+
+from __future__ import annotations
+
+
+class TkdError(Exception):
+    """A failure while working."""
+
+    exit_code = 1
+
+
+class InputError(TkdError):
+    """Bad input. The message names the cause and the remedy."""
+
+    exit_code = 2
+
+
+class Interrupted(TkdError):
+    """The user stopped the work."""
+
+    exit_code = 130
+
+    def __init__(self, message: str = "interrupted; the measurements are kept, and the same command resumes") -> None:
+        super().__init__(message)
+
+
+def error_for(exit_code: int, message: str) -> TkdError:
+    """Rebuild an error that was raised in another process."""
+    kinds = {kind.exit_code: kind for kind in (InputError, Interrupted)}
+    return kinds.get(exit_code, TkdError)(message)
+
+
+def gist(error: BaseException) -> str:
+    """One line of a library's error. TVM puts the cause after a long trace."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return (lines[-1] if lines else type(error).__name__)[:400]
+
+
+def check_version(what: str, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(f"{what} has format version {found}, and this TKD reads up to {known}; upgrade TKD")

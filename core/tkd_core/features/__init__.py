@@ -1,0 +1,22 @@
+"""The feature sets. Each turns schedules into [program, row, column] floats, with rows of zeros as padding."""
+
+from __future__ import annotations
+
+from typing import Callable, Dict, NamedTuple, Sequence
+
+import numpy as np
+
+from tkd_core.device import Device
+from tkd_core.features import primitives, tiles
+from tkd_core.schedule import Schedule
+
+
+class FeatureSet(NamedTuple):
+    version: int  # raised whenever a column's meaning changes
+    extract: Callable[[Sequence[Schedule], Device], np.ndarray]
+
+
+FEATURE_SETS: Dict[str, FeatureSet] = {
+    "primitives": FeatureSet(1, primitives.extract),
+    "tiles": FeatureSet(1, tiles.extract),
+}

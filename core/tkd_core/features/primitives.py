@@ -1,0 +1,40 @@
+"""The paper's features, after TLP: a row for each step, with a one-hot of its kind and then its arguments."""
+
+from __future__ import annotations
+
+from typing import Any, List, Sequence
+
+import numpy as np
+
+from tkd_core.device import Device
+from tkd_core.schedule import Schedule
+
+KINDS = ("AN", "FU", "PR", "RE", "SP", "FSP", "FFSP", "SA", "CA", "CI", "CR", "CHR", "CHW", "RF")
+SHAPES = {"cpu": (25, 22), "gpu": (40, 20)}
+_SCOPES = {"local": 1, "shared": 2}
+
+
+def _numbers(arguments: Sequence[Any]) -> List[float]:
+    numbers: List[float] = []
+    for argument in arguments:
+        if isinstance(argument, list):
+            numbers += _numbers(argument)
+        elif isinstance(argument, str):  # a memory scope, or a pragma such as "auto_unroll_max_step$64"
+            value = argument.rpartition("$")[2]
+            numbers.append(float(value) if value.isdecimal() else _SCOPES.get(argument, 0))
+        else:
+            numbers.append(argument if isinstance(argument, int) else 0)
+    return numbers
+
+
+def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    rows, columns = SHAPES[device.kind]
+    features = np.zeros((len(schedules), rows, columns), np.float32)
+    for program, schedule in zip(features, schedules):
+        for row, (kind, *arguments) in zip(program, schedule.steps):
+            numbers = _numbers(arguments)[: columns - len(KINDS)]
+            row[KINDS.index(kind)] = 1
+            row[len(KINDS) : len(KINDS) + len(numbers)] = numbers
+    # Extents reach 65,536, which would drown the one-hot.
+    features[..., len(KINDS) :] = np.log2(1 + np.abs(features[..., len(KINDS) :])) / 4
+    return features

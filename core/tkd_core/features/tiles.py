@@ -1,0 +1,162 @@
+"""Features that say what a schedule does: a row for each loop nest, heaviest first.
+
+Every column is a product of tile factors, most of them held against a limit of the device. None reads an
+axis by its position. The columns about memory need the task's description, and are zero without one.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import chain
+from typing import List, Optional, Sequence, Tuple
+
+import numpy as np
+
+from tkd_core.computation import Operation
+from tkd_core.device import Device
+from tkd_core.schedule import LEVELS, R0, R1, R2, REDUCTION_LEVELS, S2, S3, S4, Nest, Schedule
+
+ROWS = 8
+_AXES, _BUFFERS, _DIMENSIONS = 10, 3, 5  # the output and the two largest inputs; more axes share the last slot
+_ELEMENT_BYTES = 4
+_SCALARS = Nest._fields[2:15] + Nest._fields[16:]
+
+Columns = List[np.ndarray]
+
+
+def _log(values: np.ndarray) -> np.ndarray:
+    return np.log2(np.maximum(values, 2.0**-16)) / 4
+
+
+def _used(wanted: np.ndarray, unit: float) -> np.ndarray:
+    """The share of lanes, cores or warps that is busy when work comes in whole units."""
+    return wanted / (np.ceil(wanted / unit) * unit)
+
+
+class _Batch:
+    """All nests of all programs, as arrays with the nest first."""
+
+    def __init__(self, nests: Sequence[Nest], device: Device) -> None:
+        self.device = device
+        self.lanes = max(device.vector_bytes // _ELEMENT_BYTES, 1)
+        table = np.array([nest[2:15] + nest[16:] + nest.rolled for nest in nests], float).reshape(-1, len(_SCALARS) + 3)
+        self.of = dict(zip(_SCALARS, table.T))
+        self.rolled_axis, self.rolled_level, self.rolled_extent = table.T[-3:]
+
+        tiles = np.fromiter(chain.from_iterable(chain.from_iterable([nest.tiles for nest in nests])), float)
+        axis, level, extent = tiles.reshape(-1, 3).T
+        owner = np.repeat(np.arange(len(nests)), [len(nest.tiles) for nest in nests])
+        slot = ((owner * _AXES + np.minimum(axis, _AXES - 1)) * len(LEVELS) + level).astype(int)
+        logs = np.bincount(slot, np.log2(extent), len(nests) * _AXES * len(LEVELS)).reshape(-1, _AXES, len(LEVELS))
+        self.factors = np.rint(np.exp2(logs))  # [nest, axis, level]
+        self.inside = np.cumprod(self.factors[..., ::-1], axis=2)[..., ::-1]  # extents from a level inwards
+        self.level = self.factors.prod(axis=1)
+        self.points = self.inside.prod(axis=1)
+        self.work = self.points[:, 0] * self.of["repeats"]
+
+        # The outputs that stay live while the innermost reduction runs, and how long they do.
+        shallow = self.level[:, R2] == 1
+        outer = self.level[:, R0] * self.level[:, R1]
+        self.accumulators = self.level[:, S4] * np.where(shallow & (outer > 1), self.level[:, S3], 1)
+        self.accumulations = self.level[:, R2] * np.where(shallow | (self.level[:, S3] == 1), outer, 1)
+
+
+def _loop_columns(batch: _Batch) -> Columns:
+    of, device = batch.of, batch.device
+    vector, body = of["vector"], batch.points / batch.of["vector"][:, None]
+    registers = batch.accumulators / vector * np.ceil(vector / batch.lanes)
+    return [
+        np.ones_like(vector), of["tiled"], of["cache"], of["attached"],
+        *_log(batch.level).T, _log(batch.work) / 2, _log(of["repeats"]),
+        of["guest_period"] > 0, _log(np.maximum(of["guest_period"], 1)),
+        _log(of["parallel"] / device.cores), _used(of["parallel"], device.cores), _log(1 + of["launches"]),
+        _log(vector / batch.lanes), _used(vector, batch.lanes), vector > 1, vector % batch.lanes == 0,
+        _log(batch.accumulators), _log(batch.accumulations), _log(registers / device.registers),
+        np.minimum(registers / device.registers, 2), registers < device.registers,
+        _log(1 + of["unroll_limit"]), *(body[:, level] <= of["unroll_limit"] for level in (S4, R2, S3)),
+        _log(of["blocks"]), _log(of["virtual_threads"]), _log(of["threads"] / device.max_threads),
+        _used(of["threads"], device.warp),
+    ]  # fmt: skip
+
+
+@lru_cache(maxsize=4096)
+def _accesses(operation: Optional[Operation]) -> Tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Strides [buffer, dimension, axis] and sizes, last dimension first; then facts about the operation."""
+    strides = np.zeros((_BUFFERS, _DIMENSIONS, _AXES))
+    sizes = np.ones((_BUFFERS, _DIMENSIONS))
+    sizes[:, 0] = 0  # an absent buffer has no footprint
+    if operation is None:
+        return strides, sizes, np.zeros(7)
+    reads = sorted(operation.reads, key=lambda read: -np.prod(read.shape, dtype=float))[: _BUFFERS - 1]
+    reads.sort(key=lambda read: read.packed)
+    output = operation.spatial, tuple(((axis, 1.0),) for axis in range(len(operation.spatial)))
+    for buffer, (shape, indices) in enumerate([output, *((read.shape, read.indices) for read in reads)]):
+        sizes[buffer, 0] = 1
+        for dimension, size, terms in zip(range(_DIMENSIONS), shape[::-1], indices[::-1]):
+            sizes[buffer, dimension] = size
+            for axis, stride in terms:
+                strides[buffer, dimension, min(max(axis, 0), _AXES - 1)] = abs(stride)
+    contiguous = min(max(len(operation.spatial) - 1, 0), _AXES - 1)
+    follows = strides[1:, :, contiguous].any(axis=1)
+    gathers = any(not read.packed and strides[1 + n, 1:, contiguous].any() for n, read in enumerate(reads))
+    points = np.prod(operation.spatial + operation.reduction, dtype=float)
+    return strides, sizes, np.array([points, contiguous, *follows, gathers, operation.cost, operation.branches], float)
+
+
+def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
+    # Hashing an operation is slow, and a batch holds the same few objects again and again.
+    operations = {id(nest.operation): nest.operation for nest in nests}
+    position = {key: n for n, key in enumerate(operations)}
+    which = [position[id(nest.operation)] for nest in nests]
+    tables = zip(*map(_accesses, [*operations.values(), None]))
+    strides, sizes, facts = (np.stack(table)[which] for table in tables)
+    points, contiguous, first_follows, second_follows, gathers, cost, branches = facts.T
+    of, device, each = batch.of, batch.device, np.arange(len(nests))
+
+    spans = np.minimum(1 + strides @ (batch.inside[:, None] - 1), sizes[..., None])  # [nest, buffer, dimension, level]
+    footprints = spans.prod(axis=2)
+    total = np.maximum(footprints.sum(axis=1), 1)
+    reuse = batch.points / total
+
+    def reuse_within(cache_bytes: int) -> np.ndarray:
+        return np.where(total * _ELEMENT_BYTES <= cache_bytes, reuse, reuse[:, S4:]).max(axis=1)
+
+    # LLVM vectorises a long contiguous loop whether or not the schedule asks for it.
+    run = batch.factors[each, contiguous.astype(int)]
+    width = run[:, S4] / np.ceil(run[:, S4] / batch.lanes)
+    loads = sum(
+        footprints[:, buffer, S4] / np.where(follows > 0, width, 1)
+        for buffer, follows in ((1, first_follows), (2, second_follows))
+    )
+    vectors = batch.level[:, S4] / width
+    columns = [
+        np.ones_like(points), _log(1 + cost), branches, _log(1 + of["inlined_cost"]), of["inlined_branches"],
+        _log(batch.work / np.maximum(points, 1)), gathers, first_follows, second_follows,
+        *(_log(total[:, level] * _ELEMENT_BYTES / device.l1_bytes) for level in (S4, R2, S3, R1, S2)),
+        *(_log(reuse[:, level]) for level in (S4, R2, S3, R1)),
+        _log(reuse_within(device.l1_bytes)), _log(reuse_within(device.l2_bytes)),
+        _log(run[:, S4] / batch.lanes), _used(run[:, S4], batch.lanes), _log(run[:, S3]),
+        _log(vectors / device.registers), np.minimum(loads / vectors, 3),
+        *(_log(np.maximum(spans[:, buffer, 0, level], 1)) for buffer in (0, 1) for level in (R2, R1)),
+        _log(of["unrolled"]), _log(batch.rolled_extent), batch.rolled_axis == contiguous,
+        np.isin(batch.rolled_level, REDUCTION_LEVELS), batch.rolled_level == S4,
+    ]  # fmt: skip
+    return [column * (points > 0) for column in columns]
+
+
+def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    nests = [nest for schedule in schedules for nest in schedule.nests]
+    counts = np.array([len(schedule.nests) for schedule in schedules], int)
+    program = np.repeat(np.arange(len(schedules)), counts)
+    batch = _Batch(nests, device)
+
+    share = batch.work / np.bincount(program, batch.work, len(schedules))[program]
+    columns = [*_loop_columns(batch), *_memory_columns(batch, nests), share, _log(share)]
+    rows = np.nan_to_num(np.stack(columns, axis=1)).clip(-16, 16)
+
+    order = np.lexsort((-batch.work, program))
+    rank = np.arange(len(nests)) - np.repeat(np.cumsum(counts) - counts, counts)
+    kept = rank < ROWS
+    features = np.zeros((len(schedules), ROWS, len(columns)), np.float32)
+    features[program[kept], rank[kept]] = rows[order[kept]]
+    return features

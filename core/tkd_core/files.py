@@ -1,0 +1,45 @@
+"""Reading and writing the user's files, with failures that say what to do."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Union
+
+from tkd_core.errors import InputError, TkdError
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+
+def read_file(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}; choose a folder that you can write") from None
+
+
+def check_output_file(path: Path) -> None:
+    """Refuse now, not after minutes of work, a file that could not be written."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give a file name")
+    make_writable_folder(path.parent)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace the file whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise TkdError(f"cannot write {path}: {error.strerror}") from None

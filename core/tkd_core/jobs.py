@@ -1,0 +1,101 @@
+"""What a user asks of an agent, and what comes back."""
+
+from __future__ import annotations
+
+import math
+from typing import Dict, Optional, Tuple, Union
+
+from msgspec import Struct
+
+from tkd_core.errors import InputError
+from tkd_core.sampling import SAMPLERS
+
+DEFAULT_MINUTES = 5.0
+TRANSFERS = ("distill", "finetune", "scratch")
+
+Shapes = Dict[str, Tuple[int, ...]]
+
+
+class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    names: Tuple[str, ...]  # of the ONNX models, for messages
+    shapes: Shapes = {}
+    target: str = "cpu"
+    threads: Optional[int] = None  # None: every core that the agent may use
+    seconds: Optional[float] = None  # what is left of the time budget
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and self.threads < 1:
+            raise InputError(f"--threads is {self.threads}; give 1 or more")
+        if self.seed < 0:
+            raise InputError(f"--seed is {self.seed}; give 0 or more")
+
+
+class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
+    trials: Optional[int] = None  # in all, those of earlier runs included
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.names) != 1:
+            raise InputError("a tuning job takes one model; submit a job for each")
+        if self.trials is not None and self.trials < 0:
+            raise InputError(f"--trials is {self.trials}; give 0 or more")
+
+
+class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
+    ratio: float = 0.09  # alpha of algorithm 1
+    sampler: str = "tkd"
+    transfer: str = "distill"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.ratio <= 1:
+            raise InputError(f"--ratio is {self.ratio}; give a share above 0 and at most 1, such as 0.09")
+        if self.sampler not in SAMPLERS:
+            raise InputError(f"there is no sampler {self.sampler!r}; choose from {', '.join(SAMPLERS)}")
+        if self.transfer not in TRANSFERS:
+            raise InputError(f"there is no transfer {self.transfer!r}; choose from {', '.join(TRANSFERS)}")
+
+
+AnyJob = Union[TuneJob, AdaptJob]
+
+
+def budget_seconds(minutes: Optional[float]) -> Optional[float]:
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise InputError(f"--minutes is {minutes}; give a number above 0")
+    return minutes and minutes * 60
+
+
+class Progress(Struct, frozen=True):
+    phase: str
+    trials: int = 0
+    seconds_left: Optional[float] = None
+    latency_ms: Optional[float] = None  # the sum over tasks, once each has a working program
+    notice: Optional[str] = None  # a line that should stay on the screen
+
+
+class TuneResult(Struct, frozen=True):
+    """The content of result.json."""
+
+    latency_ms: float
+    untuned_ms: float
+    onnxruntime_ms: float
+    onnxruntime_provider: str
+    max_abs_error: float
+    trials: int
+    seconds: float
+    tasks: int
+    tasks_tuned: int
+    engine: str
+    target: str
+    threads: int
+    students: int  # how many cost models the search used, the first included
+    inputs: Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape
+    version: int = 1
+
+
+class AdaptResult(Struct, frozen=True):
+    tasks: int
+    pool: int
+    trials: int
+    students: int

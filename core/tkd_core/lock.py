@@ -1,0 +1,51 @@
+"""The machine-wide lock that keeps timings clean: exclusive while timing, shared during any other heavy work."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import threading
+from contextlib import contextmanager
+from typing import ContextManager, Iterator, Optional
+
+from tkd_core.errors import InputError, Interrupted
+
+# Not under TMPDIR: every user's processes must find the same file.
+_DEFAULT_PATH = "/tmp/tkd-machine.lock"
+
+
+def timing(stop: Optional[threading.Event] = None) -> ContextManager[None]:
+    return _locked(fcntl.LOCK_EX, stop or threading.Event())
+
+
+def working(stop: Optional[threading.Event] = None) -> ContextManager[None]:
+    return _locked(fcntl.LOCK_SH, stop or threading.Event())
+
+
+def _open() -> int:
+    path = os.environ.get("TKD_LOCK", _DEFAULT_PATH)
+    try:
+        # In /tmp, Linux refuses O_CREAT on a file that another user owns.
+        return os.open(path, os.O_RDONLY | (0 if os.path.exists(path) else os.O_CREAT), 0o644)
+    except OSError as error:
+        raise InputError(f"cannot open the lock {path}: {error.strerror}; set TKD_LOCK to another file") from None
+
+
+@contextmanager
+def _locked(mode: int, stop: threading.Event) -> Iterator[None]:
+    file = _open()
+    try:
+        while not _try_lock(file, mode):
+            if stop.wait(0.02):
+                raise Interrupted
+        yield
+    finally:
+        os.close(file)
+
+
+def _try_lock(file: int, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
