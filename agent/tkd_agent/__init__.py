@@ -1,0 +1,1 @@
+"""The board's side of TKD: search, measuring and compiling. It never imports torch."""

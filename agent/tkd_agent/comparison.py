@@ -1,0 +1,73 @@
+"""Runs compiled libraries beside ONNX Runtime: are their numbers right, and how fast are they?"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Callable, Dict, List, Optional, Tuple
+
+import numpy as np
+from msgspec import Struct
+
+from tkd_agent.engines import Engine
+from tkd_agent.network import Network, sample_inputs
+from tkd_agent.runtime import open_session
+from tkd_agent.timing import time_in_turn
+from tkd_core.errors import InputError, gist
+
+# Of an output's largest value. Winograd and reordered sums round differently.
+TOLERANCE = 1e-3
+
+
+class Verdict(Struct, frozen=True):
+    ms: float
+    max_abs_error: Optional[float]  # None if the outputs have other shapes, or NaN in other places
+    correct: bool
+
+
+class Comparison(Struct, frozen=True):
+    onnxruntime_ms: float
+    libraries: List[Verdict]
+
+
+def _reference(network: Network, threads: int, inputs: Dict[str, np.ndarray]) -> Tuple[Callable, List[np.ndarray]]:
+    try:
+        run = partial(open_session(network.path, threads).run, None, inputs)
+        return run, run()
+    except InputError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        cause = gist(error).replace(network.path, network.name)
+        raise InputError(
+            f"ONNX Runtime cannot run {network.name} ({cause}); check --shape, and export it with standard operators"
+        ) from None
+
+
+def try_reference(engine: Engine, network: Network, seed: int) -> None:
+    """A model that cannot be checked at the end is refused at the start."""
+    _reference(network, 1, sample_inputs(network.inputs, seed))
+
+
+def compare(engine: Engine, network: Network, libraries: List[str], threads: int, seed: int) -> Comparison:
+    inputs = sample_inputs(network.inputs, seed)
+    reference, expected = _reference(network, threads, inputs)
+    calls = {path: partial(engine.load(path), inputs) for path in libraries}
+    seconds = time_in_turn({**calls, "": reference})
+    verdicts = [Verdict(seconds[path] * 1e3, *judge(call(), expected)) for path, call in calls.items()]
+    return Comparison(seconds[""] * 1e3, verdicts)
+
+
+def judge(found: List[np.ndarray], expected: List[np.ndarray]) -> Tuple[Optional[float], bool]:
+    """The largest error, and whether every output is within the tolerance."""
+    if [output.shape for output in found] != [output.shape for output in expected]:
+        return None, False
+    largest, correct = 0.0, True
+    for ours, theirs in zip(found, expected):
+        ours, theirs = ours.astype(float), theirs.astype(float)
+        finite = np.isfinite(theirs)
+        error = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))
+        if not math.isfinite(error) or not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+            return None, False
+        largest = max(largest, error)
+        correct = correct and bool(error <= TOLERANCE * np.abs(theirs[finite]).max(initial=1e-3))
+    return largest, correct

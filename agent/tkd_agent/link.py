@@ -1,0 +1,64 @@
+"""What a running job needs from the outside, whether that is a host or nobody."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from pathlib import Path
+from typing import Iterable, List, Optional, Protocol, Sequence, Set
+
+from tkd_core.device import Device
+from tkd_core.files import write_file
+from tkd_core.jobs import Progress
+from tkd_core.records import Record
+
+
+class Link(Protocol):
+    stop: threading.Event
+
+    def begin(self, device: Device) -> None:
+        """Say what the job runs on."""
+
+    def student(self, *, retrained: bool = False) -> Optional[bytes]:
+        """The newest bundle, or None to search by chance. `retrained` waits for one that has seen every batch."""
+
+    def report(self, records: Sequence[Record]) -> None: ...
+
+    def progress(self, progress: Progress) -> None: ...
+
+
+def report_all(link: Link, measured: Iterable[Record]) -> List[Record]:
+    """Pass on a round as one batch, or as much of it as was measured before an interruption."""
+    batch = []
+    try:
+        for record in measured:
+            batch.append(record)
+    finally:
+        if batch:
+            link.report(batch)
+    return batch
+
+
+class StudentFiles:
+    """Puts the link's students where workers can load them."""
+
+    def __init__(self, link: Link, folder: Path) -> None:
+        self._link = link
+        self._folder = folder
+        self._used: Set[Path] = set()
+
+    @property
+    def used(self) -> int:
+        return len(self._used)
+
+    def newest(self) -> Optional[str]:
+        bundle = self._link.student()
+        if bundle is None:
+            return None
+        path = self._folder / f"student-{hashlib.sha256(bundle).hexdigest()[:16]}.onnx"
+        for old in self._used - {path}:
+            old.unlink(missing_ok=True)
+        if not path.exists():
+            write_file(path, bundle)
+        self._used.add(path)
+        return str(path)

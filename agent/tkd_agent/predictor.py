@@ -1,0 +1,44 @@
+"""Scores schedules with a bundle, in ONNX Runtime."""
+
+from __future__ import annotations
+
+from typing import Sequence, Union
+
+import numpy as np
+
+from tkd_agent.runtime import open_session
+from tkd_core import bundle
+from tkd_core.device import Device
+from tkd_core.errors import InputError, TkdError, gist
+from tkd_core.files import PathLike, read_file
+from tkd_core.schedule import Schedule
+
+_BATCH = 256  # keeps the activations in cache
+
+
+class Predictor:
+    """A student, from a bundle's path or bytes. It is tried on its check vector before it is trusted."""
+
+    def __init__(self, source: Union[PathLike, bytes] = bundle.SHIPPED_STUDENT, *, threads: int = 1) -> None:
+        name = "the bundle" if isinstance(source, bytes) else str(source)
+        content = source if isinstance(source, bytes) else read_file(source)
+        try:
+            self._session = open_session(content, threads, spin=False)
+            self.info = bundle.read_info(self._session.get_modelmeta().custom_metadata_map, name)
+            check = self.info.check
+            sound = check and bundle.scores_agree(self._run(np.array(check.features, "f4")), np.array(check.scores))
+        except TkdError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(f"{name} is not a bundle ({gist(error)}); make one with `tkd export`") from None
+        if not sound:
+            raise InputError(f"{name} does not reproduce its check scores; export it again with `tkd export`")
+
+    def score(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+        """Higher is faster. Scores compare within one task only."""
+        batches = (schedules[start : start + _BATCH] for start in range(0, len(schedules), _BATCH))
+        scores = [self._run(self.info.featurize(batch, device)) for batch in batches]
+        return np.concatenate(scores) if scores else np.zeros(0, np.float32)
+
+    def _run(self, features: np.ndarray) -> np.ndarray:
+        return self._session.run([bundle.OUTPUT], {bundle.INPUT: features})[0]
