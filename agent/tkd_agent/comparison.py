@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from tkd_agent.engines import Engine
 from tkd_agent.network import Network, sample_inputs
-from tkd_agent.runtime import open_session
 from tkd_agent.timing import time_in_turn
 from tkd_core.errors import InputError, gist
+from tkd_core.runtime import open_session
 
 # Of an output's largest value. Winograd and reordered sums round differently.
 TOLERANCE = 1e-3
@@ -55,6 +55,14 @@ def compare(engine: Engine, network: Network, libraries: List[str], threads: int
     seconds = time_in_turn({**calls, "": reference})
     verdicts = [Verdict(seconds[path] * 1e3, *judge(call(), expected)) for path, call in calls.items()]
     return Comparison(seconds[""] * 1e3, verdicts)
+
+
+def run_and_time(engine: Engine, library: str, names: List[str], arrays: str) -> float:
+    """Reads the inputs from the .npz file `arrays`, writes the outputs over them, and returns milliseconds."""
+    with np.load(arrays) as stored:
+        call = partial(engine.load(library), dict(zip(names, stored.values())))
+    np.savez(arrays, *call())
+    return time_in_turn({library: call}, seconds=2.0)[library] * 1e3
 
 
 def judge(found: List[np.ndarray], expected: List[np.ndarray]) -> Tuple[Optional[float], bool]:

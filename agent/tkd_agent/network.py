@@ -30,7 +30,9 @@ def read_inputs(name: str, content: bytes, shapes: Shapes) -> Inputs:
     if not graph.output:
         raise InputError(f"{name} is not an ONNX model; export the network to ONNX and give that file")
     if any(weight.data_location == onnx.TensorProto.EXTERNAL for weight in graph.initializer):
-        raise InputError(f"{name} keeps its weights in other files; save it as one, with onnx.save(onnx.load(...), ...)")
+        raise InputError(
+            f"{name} keeps its weights in other files; save it as one, with onnx.save(onnx.load(...), ...)"
+        )
 
     weights = {weight.name for weight in graph.initializer}
     inputs = {}

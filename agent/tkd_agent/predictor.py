@@ -6,11 +6,11 @@ from typing import Sequence, Union
 
 import numpy as np
 
-from tkd_agent.runtime import open_session
 from tkd_core import bundle
 from tkd_core.device import Device
 from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.files import PathLike, read_file
+from tkd_core.runtime import open_session
 from tkd_core.schedule import Schedule
 
 _BATCH = 256  # keeps the activations in cache

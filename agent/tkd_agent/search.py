@@ -79,8 +79,12 @@ class Search:
         waiting = [state for state in self._states.values() if not state.finished]
         untried = [state for state in waiting if not state.trials]
         if untried:
-            count = int(min(FIRST_TRIALS, max(trials_left // len(untried), 1))) if trials_left < math.inf else FIRST_TRIALS
-            turn = sorted(untried, key=lambda state: -state.task.weight * state.task.points)[: 3 * self._workshop.builders]
+            count = (
+                int(min(FIRST_TRIALS, max(trials_left // len(untried), 1))) if trials_left < math.inf else FIRST_TRIALS
+            )
+            turn = sorted(untried, key=lambda state: -state.task.weight * state.task.points)[
+                : 3 * self._workshop.builders
+            ]
         else:
             turn = sorted(waiting, key=priority, reverse=True)[: self._workshop.builders]
             count = ROUND_TRIALS
@@ -97,9 +101,13 @@ class Search:
         def search(builder: Worker, item: Tuple[TaskState, int]) -> Proposal:
             state, seed = item
             try:
-                return builder.call(Engine.search, state.task, device, student, state.parents, seed, timeout=_SEARCH_SECONDS)
+                return builder.call(
+                    Engine.search, state.task, device, student, state.parents, seed, timeout=_SEARCH_SECONDS
+                )
             except CallFailed as failure:
-                self._link.progress(Progress("tuning", self.trials, notice=f"no search for {state.task.name}: {failure}"))
+                self._link.progress(
+                    Progress("tuning", self.trials, notice=f"no search for {state.task.name}: {failure}")
+                )
                 return Proposal([], [])
 
         proposals = self._workshop.share_out(search, [(state, int(self._rng.integers(1 << 30))) for state, _ in plan])

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import shutil
 import threading
+from pathlib import Path
 from typing import Callable, Optional, Sequence
 
+from tkd_agent.predictor import Predictor
+from tkd_agent.tuning import tune
+from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.console import stop_on_signals
 from tkd_core.device import Device
-from tkd_core.jobs import Progress
+from tkd_core.files import PathLike, make_writable_folder, read_file
+from tkd_core.jobs import Progress, Shapes, TuneJob, TuneResult, less_spent, model_name, tuning_seconds
 from tkd_core.records import Record
+from tkd_core.workspace import Workspace
 
 
 class StandaloneLink:
@@ -34,3 +42,38 @@ class StandaloneLink:
 
     def progress(self, progress: Progress) -> None:
         self._progress(progress)
+
+
+def tune_alone(
+    network: PathLike,
+    out: PathLike,
+    *,
+    minutes: Optional[float] = None,
+    trials: Optional[int] = None,
+    shapes: Optional[Shapes] = None,
+    target: str = "cpu",
+    threads: Optional[int] = None,
+    model: Optional[PathLike] = None,
+    seed: int = 0,
+    progress: Callable[[Progress], None] = lambda _: None,
+) -> TuneResult:
+    """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
+    workspace = Workspace.for_tuning(Path(out))
+    job = TuneJob(
+        names=(model_name(network),),
+        shapes=shapes or {},
+        target=target,
+        threads=threads,
+        seconds=tuning_seconds(minutes, trials),
+        seed=seed,
+        trials=trials,
+    )
+    content, student = read_file(network), model or SHIPPED_STUDENT
+    Predictor(student).info.require_kind("cpu")
+    with stop_on_signals() as stop, workspace:
+        workspace.resume(job, [content])
+        link, folder = StandaloneLink(read_file(student), workspace.add, progress, stop), workspace.state / "work"
+        make_writable_folder(folder)
+        result = workspace.ship(*tune(less_spent(job, workspace.seconds), content, workspace.history, link, folder))
+        shutil.rmtree(folder)
+    return result

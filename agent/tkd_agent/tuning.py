@@ -12,13 +12,13 @@ from tkd_agent.engines import Engine
 from tkd_agent.link import Link
 from tkd_agent.network import Network
 from tkd_agent.preparing import GRAPH_SECONDS, kept_path, prepare_for_tuning, store_networks
-from tkd_agent.runtime import PROVIDER
 from tkd_agent.search import Search
 from tkd_agent.workers.worker import CallFailed
 from tkd_agent.workers.workshop import Workshop, must
 from tkd_core.errors import TkdError
 from tkd_core.jobs import Progress, TuneJob, TuneResult
 from tkd_core.records import Record
+from tkd_core.runtime import PROVIDER
 
 _CHECK_SECONDS = 12  # the last round's timing, then loading, checking and timing the libraries
 
@@ -69,7 +69,9 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
     if not correct:
         error = verdicts[-1].max_abs_error
         how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
-        raise TkdError(f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped")
+        raise TkdError(
+            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
+        )
     shipped, library = min(correct, key=lambda pair: pair[0].ms)
     if library != libraries[-1]:
         why = "is slower; give it more --minutes" if verdicts[-1].correct else "differs from ONNX Runtime"

@@ -233,5 +233,5 @@ def _nest(stage: _Stage, stages: List[_Stage]) -> Nest:
     return Nest(
         stage.operation, tiles, stage.tiled, stage.cache, host is not None, repeats, 0,
         parallel, launches, marked[_VECTORIZE], blocks, threads, virtual, limit, unrolled, rolled or (0, S0, 1),
-        sum([operation.cost for operation in inlined]), any([operation.branches for operation in inlined]),
+        sum([operation.cost for operation in inlined]), any(operation.branches for operation in inlined),
     )  # fmt: skip

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Dict, Optional, Tuple, Union
+import os
+from typing import Dict, Optional, Tuple, TypeVar, Union
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tkd_core.errors import InputError
+from tkd_core.files import PathLike
 from tkd_core.sampling import SAMPLERS
 
+RESULT_VERSION = 1
 DEFAULT_MINUTES = 5.0
 TRANSFERS = ("distill", "finetune", "scratch")
 
@@ -58,12 +62,26 @@ class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
 
 
 AnyJob = Union[TuneJob, AdaptJob]
+SomeJob = TypeVar("SomeJob", bound=Job)
 
 
 def budget_seconds(minutes: Optional[float]) -> Optional[float]:
-    if minutes is not None and not 0 < minutes < math.inf:
+    if minutes is not None and not 0 < minutes * 60 < math.inf:
         raise InputError(f"--minutes is {minutes}; give a number above 0")
     return minutes and minutes * 60
+
+
+def tuning_seconds(minutes: Optional[float], trials: Optional[int]) -> Optional[float]:
+    return budget_seconds(DEFAULT_MINUTES if minutes is None and trials is None else minutes)
+
+
+def less_spent(job: SomeJob, seconds: float) -> SomeJob:
+    return job if job.seconds is None else replace(job, seconds=max(job.seconds - seconds, 0.0))
+
+
+def model_name(path: PathLike) -> str:
+    """For messages. A file's name need not be valid text."""
+    return os.fsencode(path).decode(errors="replace")
 
 
 class Progress(Struct, frozen=True):
@@ -91,7 +109,7 @@ class TuneResult(Struct, frozen=True):
     threads: int
     students: int  # how many cost models the search used, the first included
     inputs: Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape
-    version: int = 1
+    version: int = RESULT_VERSION
 
 
 class AdaptResult(Struct, frozen=True):

@@ -112,9 +112,13 @@ def make_record(
 ) -> Record:
     costs = [float(f"{cost:.5g}") for cost in costs] or [_FAILED_COST]
     result = [costs, int(outcome), sum(costs), int(time.time())]
-    line = f'{{"i": {program}, "r": {json.dumps(result)}, "v": "v0.6"}}'
-    task, (_, steps) = _decode_line(line).i
-    return Record(device, task.key, computation, steps, _latency(costs, outcome), line)
+    return record_from_line(device, computation, f'{{"i": {program}, "r": {json.dumps(result)}, "v": "v0.6"}}')
+
+
+def record_from_line(device: Device, computation: Optional[Computation], line: str) -> Record:
+    parsed = _decode_line(line)
+    task, (_, steps) = parsed.i
+    return Record(device, task.key, computation, steps, _latency(parsed.r.costs, parsed.r.error), line)
 
 
 def parse_log(lines: Iterable[str], name: str) -> Log:

@@ -11,7 +11,9 @@ BATCH = 128  # N of algorithm 1
 
 
 class Sampler(Protocol):
-    def __call__(self, scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()) -> List[int]:
+    def __call__(
+        self, scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()
+    ) -> List[int]:
         """Pick `count` positions in one task's pool, none of them already `chosen`."""
 
 

@@ -1,0 +1,40 @@
+"""TKD's commands as functions. Each loads on first use, so that only those that need torch import it."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+from tkd_core.errors import InputError, Interrupted, TkdError
+
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "TkdError",
+    "adapt",
+    "evaluate",
+    "export",
+    "score",
+    "summarize",
+    "train",
+    "tune",
+]
+
+if TYPE_CHECKING:
+    from tkd_host.jobs import adapt, tune
+    from tkd_host.logs import summarize
+    from tkd_host.models import evaluate, export, score, train
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name != "summarize":
+            require_torch()
+        home = {"adapt": "jobs", "tune": "jobs", "summarize": "logs"}.get(name, "models")
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+
+
+def require_torch() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
+        raise InputError("the host needs torch; in TKD's folder, run: pip install '.[host]', or use `tkd-agent tune`")

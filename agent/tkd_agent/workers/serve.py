@@ -17,7 +17,7 @@ from tkd_agent import comparison
 from tkd_agent.engines import Engine, load_engine
 from tkd_core.errors import TkdError, gist
 
-_FUNCTIONS = {function.__name__: function for function in (comparison.compare, comparison.try_reference)}
+_FUNCTIONS = {name: getattr(comparison, name) for name in ("compare", "try_reference", "run_and_time")}
 
 
 class Request(msgspec.Struct):

@@ -1,0 +1,1 @@
+"""Cost models in torch, and how they are trained. Importing any module here imports torch."""

@@ -1,0 +1,5 @@
+import sys
+
+from tkd_agent.cli import main
+
+sys.exit(main())

@@ -1,0 +1,109 @@
+"""What `tkd` and `tkd-agent` share: one-line errors, exit codes, signals and the progress line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Callable, Iterator, NoReturn, Optional, Sequence
+
+from tkd_core.errors import InputError, Interrupted, TkdError
+
+if TYPE_CHECKING:
+    from tkd_core.jobs import Progress, TuneResult
+
+_LOG_SECONDS = 10  # between two lines of one phase, when standard error is not a terminal
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
+    """Each subcommand sets `run`, a function of the parsed arguments."""
+    try:
+        arguments = parser.parse_args(argv)
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except TkdError as error:
+        print(f"{parser.prog}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return Interrupted.exit_code
+    except BrokenPipeError:  # as in `tkd score | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that the work can save what it has. The second acts as usual."""
+    stop = threading.Event()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    usual = {number: signal.getsignal(number) for number in numbers}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def ask_to_stop(*_: object) -> None:
+        restore()
+        # A handler runs between two lines of the main thread, which may hold the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    for number in numbers:
+        signal.signal(number, ask_to_stop)
+    try:
+        yield stop
+    finally:
+        restore()
+
+
+def describe_progress(progress: Progress) -> str:
+    parts = [progress.phase]
+    if progress.trials:
+        parts.append(f"{progress.trials} trials")
+    if progress.latency_ms is not None:
+        parts.append(f"about {progress.latency_ms:.3g} ms")
+    if progress.seconds_left is not None:
+        parts.append("{}:{:02} left".format(*divmod(max(round(progress.seconds_left), 0), 60)))
+    return ", ".join(parts)
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[Progress], None]]:
+    """One line that is rewritten on a terminal, and a line now and then in a log."""
+    from tqdm import tqdm
+
+    phase, printed = "", 0.0
+    with tqdm(bar_format="[{elapsed}] {desc}", leave=False, disable=None) as line:
+
+        def show(progress: Progress) -> None:
+            nonlocal phase, printed
+            if progress.notice:
+                line.write(f"note: {progress.notice}", file=sys.stderr)
+            elif not line.disable:
+                line.set_description_str(describe_progress(progress))
+            elif progress.phase != phase or time.monotonic() > printed + _LOG_SECONDS:
+                phase, printed = progress.phase, time.monotonic()
+                print(describe_progress(progress), file=sys.stderr, flush=True)
+
+        yield show
+
+
+def print_tuned(result: TuneResult, folder: object) -> None:
+    print(f"tuned         {result.latency_ms:9.3f} ms")
+    for name, ms in (("untuned", result.untuned_ms), ("ONNX Runtime", result.onnxruntime_ms)):
+        print(f"{name:14}{ms:9.3f} ms   tuned is {ms / result.latency_ms:.2f}x as fast")
+    print(
+        f"{result.trials} trials in {result.seconds:.0f} s; {result.tasks_tuned} of {result.tasks} tasks tuned; "
+        f"largest difference from ONNX Runtime {result.max_abs_error:.2g}"
+    )
+    print(f"{folder}/model.so is tuned for {result.target}; run it with TVM_NUM_THREADS={result.threads}")

@@ -1,0 +1,55 @@
+"""How well scores rank measured programs."""
+
+from __future__ import annotations
+
+from typing import Callable, Dict, Iterable, List, Sequence
+
+import msgspec
+import numpy as np
+
+from tkd_core.errors import InputError
+from tkd_core.records import Record, by_task
+
+POOL, SUBSET, SUBSETS = 128, 64, 50
+
+Scorer = Callable[[Sequence[Record]], np.ndarray]
+
+
+class Evaluation(msgspec.Struct, frozen=True):
+    top1: float  # a subset's best latency over that of the program with the highest score
+    top5: float
+    tau: float  # Kendall's, over the pool
+    weighted_top1: float  # equation 6: summed latencies, so that slow tasks weigh more
+    weighted_top5: float
+    tasks: int
+
+
+def pools(records: Iterable[Record]) -> List[List[Record]]:
+    """Each task's first distinct programs. A log's later ones crowd near the best, where any pick looks good."""
+    found = []
+    for group in by_task(records):
+        distinct: Dict[bytes, Record] = {}
+        for record in group:
+            if len(distinct) < POOL:
+                distinct.setdefault(msgspec.json.encode(record.steps), record)
+        found.append(list(distinct.values()))
+    return [pool for pool in found if len(pool) > 1]
+
+
+def evaluate(score: Scorer, records: Iterable[Record], seed: int = 0) -> Evaluation:
+    from scipy.stats import kendalltau
+
+    rng = np.random.default_rng(seed)
+    latencies, taus = [], []  # the first is [task, subset, (best, best of the top 1, best of the top 5)]
+    for pool in pools(records):
+        scores, measured = score(pool), np.array([record.latency for record in pool])
+        subsets = [rng.permutation(len(pool))[:SUBSET] for _ in range(SUBSETS)]
+        ranked = [measured[subset[np.argsort(-scores[subset], kind="stable")]] for subset in subsets]
+        latencies.append([(order.min(), order[0], order[:5].min()) for order in ranked])
+        taus.append(np.nan_to_num(kendalltau(scores, -measured)[0]))
+    if not taus:
+        raise InputError("no task in these logs has two measured programs; give a log of a longer run")
+    best, *picked = np.moveaxis(np.array(latencies), 2, 0)
+    top1, top5 = (float((best / top).mean()) for top in picked)
+    weighted_top1, weighted_top5 = (float(best.sum() / top.sum()) for top in picked)
+    return Evaluation(top1, top5, float(np.mean(taus)), weighted_top1, weighted_top5, len(taus))

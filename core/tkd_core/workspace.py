@@ -1,0 +1,127 @@
+"""What a run keeps beside its output, so that the same command resumes: its records, and the time it has spent."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import List, Optional, Sequence
+
+import msgspec
+
+from tkd_core.errors import InputError, check_version
+from tkd_core.files import check_output_file, make_writable_folder, read_file, write_file
+from tkd_core.jobs import Job, TuneResult
+from tkd_core.records import LogWriter, Record, decode_records
+
+LIBRARY, RECORDS, RESULT = "model.so", "records.json", "result.json"
+_CLOCK_VERSION = 1
+
+
+class _Clock(msgspec.Struct):
+    version: int
+    job: str = ""
+    seconds: float = 0.0
+
+
+class Workspace:
+    """Enter it for the length of a run. `state` is a hidden folder that only one run may use at a time."""
+
+    history: List[Record]
+
+    def __init__(self, log: Path, state: Path, outputs: Sequence[Path]) -> None:
+        self.log, self.state, self._outputs = log, state, outputs
+        self._writer = LogWriter()
+        self._began = time.monotonic()
+        self._job: Optional[str] = None
+
+    @classmethod
+    def for_tuning(cls, folder: Path) -> Workspace:
+        return cls(folder / RECORDS, folder / ".tkd", [folder / LIBRARY, folder / RESULT])
+
+    @classmethod
+    def for_adapting(cls, bundle: Path) -> Workspace:
+        return cls(bundle.parent / f"{bundle.stem}.records.json", bundle.parent / f".{bundle.stem}.tkd", [bundle])
+
+    def __enter__(self) -> Workspace:
+        self._new_folder = not os.path.exists(self.log.parent)
+        for path in (self.log, *self._outputs):
+            check_output_file(path)
+        make_writable_folder(self.state)
+        self._lock = os.open(self.state, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another run is writing {self.log}; wait for it, or choose another --out") from None
+            self.history = _open_log(self.log)
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: Optional[BaseException], trace: object) -> None:
+        try:
+            if error is None:
+                (self.state / "clock.json").unlink(missing_ok=True)  # the next run has a budget of its own
+            elif not isinstance(error, InputError):
+                self._save_clock()
+            elif not self.log.exists():  # refused before any work: leave nothing behind
+                shutil.rmtree(self.state, ignore_errors=True)
+                if self._new_folder:
+                    with suppress(OSError):
+                        self.log.parent.rmdir()
+        finally:
+            os.close(self._lock)
+
+    @property
+    def seconds(self) -> float:
+        """Spent on this job, in the interrupted runs before this one too."""
+        return time.monotonic() - self._began
+
+    def resume(self, job: Job, models: Sequence[bytes]) -> None:
+        """Count the time of an interrupted run, if it was of the same job."""
+        digest = hashlib.sha256(msgspec.json.encode([sorted(job.shapes.items()), job.target, job.threads]))
+        for model in models:
+            digest.update(model)
+        self._job = digest.hexdigest()
+        with suppress(OSError, ValueError, msgspec.DecodeError):  # a lost clock costs only time
+            clock = msgspec.json.decode((self.state / "clock.json").read_bytes(), type=_Clock)
+            check_version(str(self.state / "clock.json"), clock.version, _CLOCK_VERSION)
+            self._began -= clock.seconds if clock.job == self._job else 0
+
+    def add(self, records: Sequence[Record]) -> None:
+        self._writer.append(self.log, records)
+        self._save_clock()
+
+    def ship(self, result: TuneResult, library: bytes) -> TuneResult:
+        """Write a tuning job's files. The result comes last, so that it never describes an older library."""
+        folder = self.log.parent
+        (folder / RESULT).unlink(missing_ok=True)
+        write_file(folder / LIBRARY, library)
+        self._writer.append(self.log, [])
+        result = msgspec.structs.replace(result, seconds=round(self.seconds, 1))
+        write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        return result
+
+    def _save_clock(self) -> None:
+        if self._job:
+            write_file(self.state / "clock.json", msgspec.json.encode(_Clock(_CLOCK_VERSION, self._job, self.seconds)))
+
+
+def _open_log(path: Path) -> List[Record]:
+    """The records so far. A line that a crash tore is cut off, because Ansor's reader aborts on one."""
+    content = read_file(path) if path.exists() else b""
+    records = decode_records(content)
+    if content and not records and not content.startswith(b"# tkd "):
+        raise InputError(f"{path} is not a plain tuning log; move it away, or choose another --out")
+    whole, _, last = content.rpartition(b"\n")
+    if last:
+        write_file(path, content + b"\n" if decode_records(last) else whole and whole + b"\n")
+    if content and not os.access(path, os.W_OK):
+        raise InputError(f"cannot write {path}; make it writable, or choose another --out")
+    return records

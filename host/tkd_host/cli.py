@@ -1,0 +1,149 @@
+"""The `tkd` command. Each subcommand imports what it needs, so that --help is instant."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, Callable, Optional, Sequence
+
+import tkd_host
+from tkd_core import options
+from tkd_core.console import Parser, print_tuned, progress_line, run_command, stop_on_signals
+
+
+def _print_fields(result: Any, as_json: bool) -> None:
+    import msgspec
+
+    if as_json:
+        print(msgspec.json.encode(result).decode())
+        return
+    for name, value in msgspec.structs.asdict(result).items():
+        print(f"{name:14} {value:.3f}" if isinstance(value, float) else f"{name:14} {value}")
+
+
+def _job_options(arguments: Namespace) -> dict[str, Any]:
+    return {"host": arguments.host, "device": arguments.device, **options.job_options(arguments)}
+
+
+def _tune(arguments: Namespace) -> None:
+    chosen = {"trials": arguments.trials, "model": arguments.model, **_job_options(arguments)}
+    with progress_line() as progress:
+        result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen)
+    print_tuned(result, arguments.out)
+
+
+def _adapt(arguments: Namespace) -> None:
+    chosen = {name: getattr(arguments, name) for name in ("teacher", "ratio", "sampler", "transfer")}
+    with progress_line() as progress:
+        result = tkd_host.adapt(
+            arguments.networks, arguments.out, progress=progress, **chosen, **_job_options(arguments)
+        )
+    print(
+        f"measured {result.trials} of {result.pool} programs, of {result.tasks} tasks; the student is {arguments.out}"
+    )
+
+
+def _records(arguments: Namespace) -> None:
+    _print_fields(tkd_host.summarize(arguments.paths), arguments.json)
+
+
+def _train(arguments: Namespace) -> None:
+    chosen = {name: getattr(arguments, name) for name in ("arch", "teacher", "seed")}
+    with progress_line() as progress:
+        tkd_host.train(arguments.paths, arguments.out, progress=progress, **chosen)
+    print(f"the {'student' if arguments.teacher else 'teacher'} is {arguments.out}")
+
+
+def _export(arguments: Namespace) -> None:
+    tkd_host.export(arguments.model, arguments.out)
+    print(f"the bundle is {arguments.out}")
+
+
+def _score(arguments: Namespace) -> None:
+    for score in tkd_host.score(arguments.model, arguments.paths):
+        print(f"{score:.6f}")
+
+
+def _eval(arguments: Namespace) -> None:
+    _print_fields(tkd_host.evaluate(arguments.model, arguments.paths, seed=arguments.seed), arguments.json)
+
+
+def _serve(arguments: Namespace) -> None:
+    from tkd_core.protocol import DEFAULT_ADDRESS
+    from tkd_host.server import Host
+
+    tkd_host.require_torch()
+    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    with stop_on_signals() as stop:
+        host = Host(arguments.listen or DEFAULT_ADDRESS, arguments.state.expanduser())
+        print(f"listening on {host.address}", flush=True)
+        host.run(stop)
+
+
+def _add_host(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", metavar="ADDR", help="a running `tkd serve` (default: a private host and agent)")
+    parser.add_argument("--device", metavar="NAME", help="which of that host's agents")
+
+
+def _add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="[NAME=]PATH", help="a log or a folder of them, plain or gzipped")
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="tkd", description="Tune ONNX models with TVM in minutes, with a distilled cost model.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[Namespace], None], purpose: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    tune = command("tune", _tune, "turn an ONNX model into a checked, fast library")
+    options.add_tune_options(tune)
+    _add_host(tune)
+
+    adapt = command("adapt", _adapt, "make a student for a device, from a few measurements on it")
+    adapt.add_argument("networks", nargs="*", metavar="MODEL.onnx", help="(default: a built-in spread of tasks)")
+    adapt.add_argument("--out", required=True, metavar="FILE.onnx")
+    adapt.add_argument("--teacher", metavar="FILE", help="(default: the shipped teacher)")
+    adapt.add_argument("--ratio", type=float, default=0.09, help="the share of the pool to measure (default: 0.09)")
+    adapt.add_argument("--sampler", default="tkd", metavar="S", help="tkd (the default) or random")
+    adapt.add_argument("--transfer", default="distill", metavar="T", help="distill (the default), finetune or scratch")
+    options.add_job_options(adapt, "no limit")
+    _add_host(adapt)
+
+    records = command("records", _records, "count what Ansor logs hold")
+    _add_paths(records)
+    records.add_argument("--json", action="store_true")
+
+    train = command("train", _train, "train a teacher on Ansor logs, or distil a student")
+    _add_paths(train)
+    train.add_argument("--out", required=True, metavar="FILE", help="safetensors, or a bundle if it ends in .onnx")
+    train.add_argument("--arch", metavar="A", help="tiles (the default), or tkd for the paper's model")
+    train.add_argument("--teacher", metavar="FILE", help="distil this teacher's student")
+    options.add_seed(train)
+
+    export = command("export", _export, "write a model as an ONNX bundle")
+    export.add_argument("model", metavar="FILE")
+    export.add_argument("--out", required=True, metavar="FILE.onnx")
+
+    score = command("score", _score, "print a score for each record; higher is faster")
+    score.add_argument("model", metavar="FILE")
+    _add_paths(score)
+
+    evaluate = command("eval", _eval, "say how well a model ranks measured programs")
+    evaluate.add_argument("model", metavar="FILE")
+    _add_paths(evaluate)
+    evaluate.add_argument("--json", action="store_true")
+    options.add_seed(evaluate)
+
+    serve = command("serve", _serve, "run a host for agents and clients")
+    serve.add_argument("--listen", metavar="ADDR", help="on this machine only (default: tcp://127.0.0.1:7470)")
+    serve.add_argument("--state", type=Path, default=Path("~/.local/state/tkd"), metavar="DIR", help="for its store")
+    return parser
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    return run_command(_parser(), argv)

@@ -1,0 +1,58 @@
+"""Cost models on disk: safetensors for teachers and students, or a bundle, which holds the same weights."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Dict, Tuple
+
+import safetensors.torch
+import torch
+from msgspec.structs import replace
+
+from tkd_core.bundle import ModelInfo, read_info, write_info
+from tkd_core.errors import InputError
+from tkd_export import export_bundle, read_bundle
+from tkd_host.learning.model import CostModel
+
+_MOST_LAYERS = 64
+
+
+def to_safetensors(model: CostModel) -> bytes:
+    return safetensors.torch.save(model.state_dict(), dict(write_info(model.info)))
+
+
+def to_bundle(model: CostModel) -> bytes:
+    return export_bundle(model, model.info)
+
+
+def digest(model: CostModel) -> str:
+    """Of the weights alone, so that it is the same in both formats."""
+    return hashlib.sha256(safetensors.torch.save(model.state_dict())).hexdigest()[:16]
+
+
+def load_model(content: bytes, name: str) -> CostModel:
+    """From either format."""
+    info, weights = _read_safetensors(content, name) if content[8:9] == b"{" else read_bundle(content, name)
+    shape = info.architecture
+    try:
+        if max(shape.encoder_layers, shape.decoder_layers) > _MOST_LAYERS or shape.width % shape.heads:
+            raise ValueError
+        with torch.device("meta"):  # allocates nothing, whatever size the file claims
+            model = CostModel(replace(info, check=None))
+        model.load_state_dict({key: weights[key].float().clone() for key in model.state_dict()}, assign=True)
+        if not all(weight.isfinite().all() for weight in model.parameters()):
+            raise ValueError
+    except (ArithmeticError, KeyError, RuntimeError, ValueError):
+        raise InputError(f"the weights in {name} are damaged; copy it again, or train it again") from None
+    return model
+
+
+def _read_safetensors(content: bytes, name: str) -> Tuple[ModelInfo, Dict[str, torch.Tensor]]:
+    try:
+        weights = safetensors.torch.load(content)
+    except (KeyError, safetensors.SafetensorError):
+        raise InputError(f"{name} is damaged or cut short; copy it again, or train it again") from None
+    # The library reads metadata from files only.
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return read_info(header.get("__metadata__") or {}, name), weights

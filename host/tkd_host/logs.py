@@ -1,0 +1,54 @@
+"""The logs that users name: PATH, or NAME=PATH to say which device measured it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Iterable, Union
+
+import msgspec
+from msgspec.structs import replace
+
+from tkd_core.errors import InputError
+from tkd_core.files import PathLike
+from tkd_core.records import Log, read_logs
+
+Paths = Union[PathLike, Iterable[PathLike]]
+
+
+class Summary(msgspec.Struct, frozen=True):
+    records: int
+    valid: int
+    failed: int
+    skipped_lines: int
+    tasks: int
+
+
+def read_named(paths: Paths) -> Log:
+    """Paths with one name are one device. A file whose own name has an = in it is read as it is."""
+    whole = Log()
+    for path in map(os.fspath, [paths] if isinstance(paths, (str, os.PathLike)) else paths):
+        name, _, rest = path.partition("=")
+        named = bool(name and rest) and os.sep not in name and not os.path.exists(path)
+        log = read_logs([rest if named else path])
+        if named:
+            devices = {device: replace(device, name=name) for device in {record.device for record in log.records}}
+            log.records = [dataclasses.replace(record, device=devices[record.device]) for record in log.records]
+        whole.records += log.records
+        whole.skipped_lines += log.skipped_lines
+    return whole
+
+
+def read_some(paths: Paths) -> Log:
+    log = read_named(paths)
+    if not log.records:
+        found = f"{log.skipped_lines} lines that are not Ansor records" if log.skipped_lines else "no record"
+        raise InputError(f"the logs hold {found}; give an Ansor tuning log, such as the records.json of `tkd tune`")
+    return log
+
+
+def summarize(paths: Paths) -> Summary:
+    """Count what Ansor logs hold."""
+    log = read_named(paths)
+    records, valid = len(log.records), sum(record.latency is not None for record in log.records)
+    return Summary(records, valid, records - valid, log.skipped_lines, len({record.task for record in log.records}))
