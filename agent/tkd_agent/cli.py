@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import platform
-import sys
+import os
 import threading
 from argparse import SUPPRESS, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -21,7 +21,7 @@ def _serve(arguments: Namespace) -> None:
     with stop_on_signals() as stop:
 
         def follow_parent() -> None:
-            sys.stdin.buffer.raw.read()  # type: ignore[attr-defined]
+            os.read(0, 1)
             stop.set()
 
         if arguments.child:

@@ -94,7 +94,7 @@ def _replay(steps: Sequence[Step], computation: Computation) -> List[_Stage]:
             stage.split(step[2], step[3], step[4], own=True)
         elif kind == "AN":
             for part in stage.loop(step[2]):
-                part[3] = _SAME_BINDING.get(step[3], step[3])
+                part[3] = _SAME_BINDING.get(step[3]) or step[3]
         elif kind == "FSP":
             extent, factors = steps[step[3]][3:5]
             kept = step[4] - 1

@@ -27,7 +27,8 @@ class Summary(msgspec.Struct, frozen=True):
 def read_named(paths: Paths) -> Log:
     """Paths with one name are one device. A file whose own name has an = in it is read as it is."""
     whole = Log()
-    for path in map(os.fspath, [paths] if isinstance(paths, (str, os.PathLike)) else paths):
+    for given in [paths] if isinstance(paths, (str, os.PathLike)) else paths:
+        path = os.fspath(given)
         name, _, rest = path.partition("=")
         named = bool(name and rest) and os.sep not in name and not os.path.exists(path)
         log = read_logs([rest if named else path])

@@ -97,7 +97,7 @@ def _accesses(operation: Optional[Operation]) -> Tuple[np.ndarray, np.ndarray, n
             for axis, stride in terms:
                 strides[buffer, dimension, min(max(axis, 0), _AXES - 1)] = abs(stride)
     contiguous = min(max(len(operation.spatial) - 1, 0), _AXES - 1)
-    follows = strides[1:, :, contiguous].any(axis=1)
+    follows = [strides[buffer, :, contiguous].any() for buffer in (1, 2)]
     gathers = any(not read.packed and strides[1 + n, 1:, contiguous].any() for n, read in enumerate(reads))
     points = np.prod(operation.spatial + operation.reduction, dtype=float)
     return strides, sizes, np.array([points, contiguous, *follows, gathers, operation.cost, operation.branches], float)

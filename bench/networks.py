@@ -1,0 +1,122 @@
+"""Writes one of the networks that the demo and the benchmarks tune, as an ONNX file."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any, Dict, List, Optional, Sequence
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+Weights = Dict[str, np.ndarray]
+
+
+class _Classifier:
+    """Builds a graph layer by layer. Without `pretrained` weights it draws seeded ones."""
+
+    def __init__(self, pretrained: Optional[Weights] = None) -> None:
+        self._pretrained = pretrained
+        self._rng = np.random.default_rng(0)
+        self._nodes: List[Any] = []
+        self._weights: List[Any] = []
+
+    def apply(self, operator: str, inputs: Sequence[str], **attributes: Any) -> str:
+        output = f"t{len(self._nodes)}"
+        self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: Any) -> str:
+        self._weights.append(numpy_helper.from_array(np.asarray(value, np.float32), f"w{len(self._weights)}"))
+        return str(self._weights[-1].name)
+
+    def weight(self, name: str, shape: Sequence[int], mean: float = 0.0) -> str:
+        if self._pretrained:
+            return self.constant(self._pretrained[name])
+        spread = np.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.05
+        return self.constant(self._rng.normal(mean, spread, shape))
+
+    def convolution(self, x: str, names: Sequence[str], shape: Sequence[int], stride: int = 1, groups: int = 1) -> str:
+        """With its batch normalisation. `shape` is channels out, channels in, kernel."""
+        outputs, inputs, kernel = shape
+        filters = self.weight(f"{names[0]}.weight", (outputs, inputs // groups, kernel, kernel))
+        x = self.apply("Conv", [x, filters], strides=[stride] * 2, pads=[kernel // 2] * 4, group=groups)
+        means = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
+        statistics = [self.weight(f"{names[1]}.{part}", [outputs], mean) for part, mean in means.items()]
+        return self.apply("BatchNormalization", [x, *statistics])
+
+    def finish(self, x: str, channels: int) -> bytes:
+        x = self.apply("Flatten", [self.apply("GlobalAveragePool", [x])])
+        x = self.apply("Gemm", [x, self.weight("fc.weight", (1000, channels)), self.weight("fc.bias", [1000])], transB=1)
+        image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, 224, 224))
+        logits = helper.make_tensor_value_info(x, TensorProto.FLOAT, (1, 1000))
+        graph = helper.make_graph(self._nodes, "classifier", [image], [logits], self._weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
+
+
+def _download(repository: str, file: str) -> Optional[Path]:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:  # offline, the hub's client raises its transport's errors as well as its own
+        print(f"{repository} cannot be fetched from the model hub ({type(error).__name__})", file=sys.stderr)
+        return None
+
+
+def resnet18() -> bytes:
+    from safetensors.numpy import load_file
+
+    file = _download("timm/resnet18.a1_in1k", "model.safetensors")
+    if file is None:
+        print("using seeded weights: the latency is the same, but the outputs mean nothing", file=sys.stderr)
+    net = _Classifier(load_file(file) if file else None)
+    x = net.apply("Relu", [net.convolution("image", ("conv1", "bn1"), (64, 3, 7), stride=2)])
+    x, inputs = net.apply("MaxPool", [x], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
+    for stage, outputs in enumerate((64, 128, 256, 512), 1):
+        for block in (f"layer{stage}.0", f"layer{stage}.1"):
+            stride = outputs // inputs
+            y = net.convolution(x, (f"{block}.conv1", f"{block}.bn1"), (outputs, inputs, 3), stride)
+            y = net.convolution(net.apply("Relu", [y]), (f"{block}.conv2", f"{block}.bn2"), (outputs, outputs, 3))
+            if stride > 1:
+                x = net.convolution(x, (f"{block}.downsample.0", f"{block}.downsample.1"), (outputs, inputs, 1), stride)
+            x, inputs = net.apply("Relu", [net.apply("Add", [y, x])]), outputs
+    return net.finish(x, inputs)
+
+
+def mobilenet_v2() -> bytes:
+    """With seeded weights."""
+    net = _Classifier()
+    limits = [net.constant(0), net.constant(6)]
+
+    def layer(x: str, shape: Sequence[int], stride: int = 1, groups: int = 1) -> str:
+        return net.apply("Clip", [net.convolution(x, ("", ""), shape, stride, groups), *limits])
+
+    x, inputs = layer("image", (32, 3, 3), stride=2), 32
+    # Expansion, channels, blocks, and the first block's stride.
+    stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
+    for expansion, outputs, blocks, stride in stages:
+        for block in range(blocks):
+            wide = inputs * expansion
+            y = layer(x, (wide, inputs, 1)) if expansion > 1 else x
+            y = layer(y, (wide, wide, 3), 1 if block else stride, groups=wide)
+            y = net.convolution(y, ("", ""), (outputs, wide, 1))
+            x, inputs = net.apply("Add", [y, x]) if block else y, outputs
+    return net.finish(layer(x, (1280, inputs, 1)), 1280)
+
+
+def minilm() -> bytes:
+    file = _download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return file.read_bytes() if file else sys.exit(1)
+
+
+NETWORKS = {"resnet18": resnet18, "mobilenet-v2": mobilenet_v2, "minilm": minilm}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("network", choices=NETWORKS)
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    arguments.out.write_bytes(NETWORKS[arguments.network]())

@@ -1,0 +1,83 @@
+"""Real workers, with real TVM."""
+
+import os
+import signal
+import subprocess
+import threading
+
+import psutil
+import pytest
+
+from samples import is_gone, tiny_network
+from tkd_agent.engines import Engine, Kernel
+from tkd_agent.measuring import Measurer
+from tkd_agent.preparing import distinct_tasks, store_networks
+from tkd_agent.workers import worker as worker_module
+from tkd_agent.workers.worker import CallFailed, CallTimedOut
+from tkd_agent.workers.workshop import Workshop
+
+
+@pytest.fixture(scope="module")
+def workshop(tmp_path_factory):
+    with Workshop(tmp_path_factory.mktemp("work"), "cpu", None, threading.Event()) as opened:
+        yield opened
+
+
+@pytest.fixture
+def runner(workshop):
+    with workshop.runner() as worker:
+        worker.start()
+        yield worker
+
+
+def misbehaving_kernel(folder, name, body):
+    """A library that does `body` as it is loaded."""
+    source = f"#include <stdlib.h>\n#include <string.h>\nchar *p; __attribute__((constructor)) void f() {{ {body} }}"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / name], input=source.encode(), check=True)
+    return Kernel(str(folder / name), [])
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "words", "timeout"),
+    [
+        ("for (;;);", CallTimedOut, "no answer", 1),
+        ("abort();", CallFailed, "SIGABRT", 60),
+        (f"p = malloc({(size := worker_module.LEAK_BYTES + (50 << 20))}); memset(p, 1, {size});", CallFailed, None, 60),
+    ],
+    ids=["hang", "crash", "leak"],
+)
+def test_a_bad_worker_is_replaced(runner, tmp_path, body, error, words, timeout):
+    old = psutil.Process(runner.pid)
+    with pytest.raises(error, match=words):
+        runner.call(Engine.time_kernel, misbehaving_kernel(tmp_path, "bad.so", body), None, timeout=timeout)
+    assert is_gone(old)
+    assert runner.call(Engine.name, timeout=60) == "ansor"
+
+
+def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner):
+    pid = runner.pid
+    with pytest.raises(CallFailed):
+        runner.call(Engine.time_kernel, Kernel("absent.so", []), None, timeout=60)
+    assert runner.pid == pid
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert runner.call(Engine.name, timeout=60) == "ansor"
+
+
+def test_the_device_is_this_cpu_with_all_its_cores(workshop):
+    assert workshop.device.cores == len(os.sched_getaffinity(0))
+    assert "-mcpu=" in workshop.device.target
+    with open("/proc/cpuinfo") as cpu:
+        assert workshop.device.vector_bytes >= (32 if " avx2 " in cpu.read() else 16)
+
+
+def test_every_task_measures_and_a_broken_program_is_a_failed_record(workshop):
+    tasks = distinct_tasks(workshop, store_networks(["tiny"], [tiny_network()], {}, workshop.folder))
+    samples = workshop.share_out(lambda w, task: w.call(Engine.sample, task, workshop.device, 2, 0, timeout=60), tasks)
+    trials = [(task, program) for task, programs in zip(tasks, samples) for program in programs]
+    broken = tasks[0], samples[0][0].replace('["SP", ', '["SP", 9', 1)
+    *good, bad = Measurer(workshop).measure([*trials, broken])
+    assert len(good) == 4
+    assert all(record.latency for record in good)
+    assert bad.latency is None
+    assert not list(workshop.folder.glob("kernel-*"))

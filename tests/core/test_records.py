@@ -1,0 +1,96 @@
+import gzip
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tkd_core.errors import InputError
+from tkd_core.features import FEATURE_SETS
+from tkd_core.records import Outcome, decode_records, encode_records, make_record, parse_log, read_logs
+
+
+def with_result(record, costs, error=0):
+    return json.dumps({**json.loads(record.line), "r": [costs, error, 1.0, 0]})
+
+
+def test_a_log_keeps_the_device_and_the_computation(few_records):
+    assert decode_records(encode_records(few_records)) == few_records
+    assert all(record.computation for record in few_records)
+
+
+@pytest.mark.parametrize(
+    ("costs", "error", "latency"),
+    [([0.9, 0.2, 0.3], 0, 0.3), ([1e10], 0, None), ([0.1], 4, None), ([0], 0, None), ([], 0, None), ([-1], 0, None)],
+)
+def test_latency_is_the_median_of_a_real_measurement(records, costs, error, latency):
+    (record,) = parse_log([with_result(records[0], costs, error)], "board").records
+    assert record.latency == latency
+
+
+def test_a_failed_trial_is_a_record(records):
+    record = make_record(records[0].device, None, records[0].program, [], Outcome.BUILD_TIMEOUT)
+    assert record.latency is None
+    assert json.loads(record.line)["r"][:2] == [[1e10], 6]
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [bytes, gzip.compress, lambda log: log.replace(b"\n", b"\r\n"), lambda log: log.decode().encode("utf-16")],
+)
+def test_encodings(tmp_path, few_records, pack):
+    (tmp_path / "log").write_bytes(pack(encode_records(few_records)))
+    (tmp_path / "model.so").write_bytes(b"\x7fELF\n")
+    log = read_logs([tmp_path])
+    assert (log.records, log.skipped_lines) == (few_records, 0)
+
+
+def test_a_torn_line_costs_only_itself(tmp_path, few_records):
+    (tmp_path / "log").write_bytes(encode_records(few_records)[:-20])
+    log = read_logs([tmp_path / "log"])
+    assert (log.records, log.skipped_lines) == (few_records[:-1], 1)
+
+
+def test_a_newer_note_is_refused_by_name():
+    with pytest.raises(InputError, match="version 99"):
+        parse_log(['# tkd {"version": 99}'], "board")
+
+
+def test_gpu_logs_read_without_tvm(gpu_records):
+    tiled = [nest for record in gpu_records[::50] for nest in record.schedule.nests if nest.tiled]
+    assert {record.device.kind for record in gpu_records} == {"gpu"}
+    assert len(tiled) == len(gpu_records[::50])
+    assert all(1 <= nest.threads <= 1024 for nest in tiled)
+
+
+values = st.recursive(st.integers(-3, 300) | st.integers() | st.text(max_size=3) | st.none() | st.floats(), st.lists)
+
+
+@given(st.data())
+def test_damaged_steps_are_skipped_or_give_finite_features(few_records, data):
+    record = data.draw(st.sampled_from(few_records))
+    line = json.loads(record.line)
+    step = data.draw(st.sampled_from(line["i"][1][1]))
+    step[data.draw(st.integers(0, len(step) - 1))] = data.draw(values)
+    notes = encode_records([record]).decode().splitlines()[:-1] if data.draw(st.booleans()) else []
+    log = parse_log([*notes, json.dumps(line)], "board")
+    assert len(log.records) + log.skipped_lines == 1
+    for features in FEATURE_SETS.values():
+        assert (abs(features.extract([r.schedule for r in log.records], record.device)) < 1e3).all()
+
+
+@given(st.data())
+def test_damaged_notes_are_skipped_or_give_finite_features(few_records, data):
+    record = data.draw(st.sampled_from(few_records))
+    lines = encode_records([record]).decode().splitlines()
+    which = data.draw(st.integers(0, 1))
+    place = data.draw(st.sampled_from([n for n, letter in enumerate(lines[which]) if letter.isdigit() and n > 20]))
+    damage = data.draw(st.sampled_from(["0", "-1", "99", "9" * 30, "[]", "1e99"]))
+    lines[which] = lines[which][:place] + damage + lines[which][place + 1 :]
+    for found in parse_log(lines, "board").records:
+        assert (abs(FEATURE_SETS["tiles"].extract([found.schedule], found.device)) < 1e3).all()
+
+
+@given(st.text())
+def test_any_text_is_skipped(text):
+    assert not parse_log([text], "board").records

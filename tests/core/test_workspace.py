@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from tkd_core.errors import InputError, Interrupted
+from tkd_core.jobs import TuneJob
+from tkd_core.records import encode_records, read_logs
+from tkd_core.workspace import Workspace
+
+JOB = TuneJob(names=("model",))
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(0, 5), (1, 5), (30, 4)])
+def test_a_torn_log_is_repaired_before_it_grows(tmp_path, records, cut, kept):
+    content = encode_records(records[:5])
+    (tmp_path / "records.json").write_bytes(content[: len(content) - cut])
+    with Workspace.for_tuning(tmp_path) as workspace:
+        assert workspace.history == records[:kept]
+        workspace.add(records[5:7])
+    log = read_logs([tmp_path])
+    assert (log.records, log.skipped_lines) == (records[:kept] + records[5:7], 0)
+
+
+def test_a_file_that_is_no_log_is_left_alone(tmp_path):
+    (tmp_path / "records.json").write_text('{"albums": []}')
+    with pytest.raises(InputError, match="not a plain tuning log"), Workspace.for_tuning(tmp_path):
+        pass
+    assert (tmp_path / "records.json").read_text() == '{"albums": []}'
+
+
+def test_one_run_at_a_time(tmp_path):
+    with Workspace.for_tuning(tmp_path), pytest.raises(InputError, match="another run"), Workspace.for_tuning(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(("model", "counted"), [(b"the same", True), (b"another", False)])
+def test_an_interrupted_runs_time_counts_for_the_same_job(tmp_path, model, counted):
+    with pytest.raises(Interrupted), Workspace.for_tuning(tmp_path) as workspace:
+        workspace.resume(JOB, [b"the same"])
+        raise Interrupted
+    clock = tmp_path / ".tkd" / "clock.json"
+    clock.write_text(json.dumps({**json.loads(clock.read_text()), "seconds": 5000}))
+    with Workspace.for_tuning(tmp_path) as workspace:
+        workspace.resume(JOB, [model])
+        assert (workspace.seconds >= 5000) == counted
+    assert not clock.exists()
+
+
+def test_refused_input_leaves_no_folder(tmp_path):
+    with pytest.raises(InputError), Workspace.for_tuning(tmp_path / "out"):
+        raise InputError("no")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from samples import CPU_RECORDS, onnx_model, run, tiny_network
+from tkd_agent.predictor import Predictor
+from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.records import encode_records
+from tkd_host.cli import main
+
+
+@pytest.fixture
+def tkd(capsys):
+    def call(*arguments):
+        assert main(list(map(str, arguments))) == 0
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.mark.parametrize("arch", ["tiles", "tkd"])
+def test_train_export_score_and_eval(tkd, tmp_path, few_records, arch):
+    log, teacher, bundle, sample = tmp_path / "log", tmp_path / "teacher", tmp_path / "t.onnx", few_records[:48]
+    log.write_bytes(encode_records(sample) + b"torn")
+    summary = {"records": 48, "valid": 48, "failed": 0, "skipped_lines": 1, "tasks": 2}
+    assert json.loads(tkd("records", log, "--json")) == summary
+
+    tkd("train", f"board={log}", "--out", teacher, "--arch", arch)
+    tkd("export", teacher, "--out", bundle)
+    predictor = Predictor(bundle)
+    assert predictor.info.devices == ("board",)
+    expected = predictor.score([record.schedule for record in sample], sample[0].device)
+    for file in (teacher, bundle):
+        assert np.allclose(list(map(float, tkd("score", file, log).split())), expected, atol=1e-3)
+    assert json.loads(tkd("eval", bundle, log, "--json"))["tau"] > 0.3
+
+
+@pytest.fixture
+def inputs(tmp_path, tiny):
+    (tmp_path / "text.onnx").write_text("hello")
+    (tmp_path / "dynamic.onnx").write_bytes(tiny_network(batch="batch"))
+    # ONNX Runtime has this operator, and TVM does not.
+    (tmp_path / "det.onnx").write_bytes(onnx_model([helper.make_node("Det", ["x"], ["y"])], {"x": (3, 4, 4)}))
+    custom = helper.make_node("Frobnicate", ["x"], ["y"], domain="example")
+    (tmp_path / "custom.onnx").write_bytes(onnx_model([custom], {"x": (4,)}, domains=["example"]))
+    bundle = onnx.load(SHIPPED_STUDENT)
+    bundle.metadata_props[0].value = bundle.metadata_props[0].value.replace('"feature_version":1', '"feature_version":9')
+    onnx.save(bundle, tmp_path / "other.onnx")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("tune text.onnx --out out", "not an ONNX model; export"),
+        ("tune absent.onnx --out out", "cannot read absent.onnx"),
+        ("tune dynamic.onnx --out out", "'batch' of input 'x' has no size; add --shape x=<batch>,8,12,12"),
+        ("tune dynamic.onnx --out out --shape x=1,9,12,12", "does not fit"),
+        ("tune tiny.onnx --out out --shape y=1", "not an input"),
+        ("tune tiny.onnx --out out --shape x=0", "such as x=1,3,224,224"),
+        ("tune det.onnx --out out", "cannot import: Det;"),
+        ("tune custom.onnx --out out", "Frobnicate"),
+        ("tune tiny.onnx --out tiny.onnx/out", "choose a folder that you can write"),
+        ("tune tiny.onnx --out out --model other.onnx", "needs the features tiles version 9"),
+        ("tune tiny.onnx --out out --minutes nan", "--minutes"),
+        ("tune tiny.onnx --out out --threads 9999", "may use only"),
+        ("tune tiny.onnx --out out --device board", "add --host"),
+        ("tune tiny.onnx --out out --host ipc://nobody", "no host answers"),
+        ("adapt tiny.onnx --out tiny.onnx", "overwrite"),
+        ("adapt --out student.onnx --sampler best", "choose from tkd, random"),
+        ("train text.onnx --out teacher", "not Ansor records"),
+        (f"score tiny.onnx {CPU_RECORDS}", "not a TKD cost model"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(inputs, arguments, words):
+    before = set(inputs.iterdir())
+    done = run("tkd_host", *arguments.split(), cwd=inputs)
+    *progress, last = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in last
+    assert all(line.startswith(("importing", "reading")) for line in progress)
+    assert set(inputs.iterdir()) == before

@@ -1,0 +1,64 @@
+"""The shipped models come from the kept records, which hold no task of a benchmark network and no near twin."""
+
+import math
+
+import pytest
+
+from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_host.learning.course import SHIPPED_TEACHER
+from tkd_host.learning.storage import digest, load_model
+
+# Kernel, channels in, channels out. Strides are left out, which only makes the test stricter.
+RESNET_18 = {(7, 3, 64), *((3, c, c) for c in (64, 128, 256, 512)), (1, 512, 1000)}
+RESNET_18 |= {(kernel, c, 2 * c) for kernel in (1, 3) for c in (64, 128, 256)}
+# Kernel, channels in, expanded and out.
+MOBILENET_BLOCKS = [
+    # V2
+    (3, 32, 32, 16), (3, 16, 96, 24), (3, 24, 144, 24), (3, 24, 144, 32), (3, 32, 192, 32), (3, 32, 192, 64),
+    (3, 64, 384, 64), (3, 64, 384, 96), (3, 96, 576, 96), (3, 96, 576, 160), (3, 160, 960, 160), (3, 160, 960, 320),
+    # V3 large
+    (3, 16, 16, 16), (3, 16, 64, 24), (3, 24, 72, 24), (5, 24, 72, 40), (5, 40, 120, 40), (3, 40, 240, 80),
+    (3, 80, 200, 80), (3, 80, 184, 80), (3, 80, 480, 112), (3, 112, 672, 112), (5, 112, 672, 160), (5, 160, 960, 160),
+    # V3 small
+    (3, 16, 72, 24), (3, 24, 88, 24), (5, 24, 96, 40), (5, 40, 240, 40), (5, 40, 120, 48), (5, 48, 144, 48),
+    (5, 48, 288, 96), (5, 96, 576, 96),
+]  # fmt: skip
+SQUEEZES = [(72, 24), (120, 32), (480, 120), (672, 168), (960, 240), (16, 8), (96, 24), (240, 64), (144, 40)]
+SQUEEZES += [(288, 72), (576, 144)]
+HEADS = [(320, 1280), (1280, 1000), (960, 1280), (576, 1024), (1024, 1000)]
+MINILM = [(384, 384), (384, 1536), (1536, 384)]
+PAIRS = [pair for _, a, b, c in MOBILENET_BLOCKS for pair in ((a, b), (b, c))]
+PAIRS += [*SQUEEZES, *(pair[::-1] for pair in SQUEEZES), *HEADS, *MINILM]
+BENCHMARK = {*RESNET_18, (3, 3, 32), (3, 3, 16), *((1, *pair) for pair in PAIRS)}
+BENCHMARK |= {(kernel, 1, wide) for kernel, _, wide, _ in MOBILENET_BLOCKS}  # depthwise
+
+
+def signature(computation):
+    """Of the heaviest reduction, in the terms of BENCHMARK."""
+    main = max((step for step in computation if step.reduction), key=lambda s: math.prod(s.spatial + s.reduction))
+    if len(main.reduction) == 3:
+        return main.reduction[0], main.reduction[2], main.spatial[-1]
+    if len(main.reduction) == 2:
+        return main.reduction[0], 1, main.spatial[-1]
+    return 3 if main.spatial[:2] == (6, 6) else 1, main.reduction[0], main.spatial[-1]
+
+
+def test_no_benchmark_task_or_twin_was_measured(records):
+    computations = {record.computation for record in records}
+    # A pool reads one buffer, and is no twin of a depthwise convolution.
+    products = [c for c in computations if any(step.reduction and len(step.reads) == 2 for step in c)]
+    signatures = set(map(signature, products))
+    assert {(5, 3, 48), (3, 96, 96), (5, 1, 336), (1, 2048, 1000)} <= signatures
+    # The spread has these at the other stride.
+    assert signatures & BENCHMARK == {(3, 128, 128), (3, 256, 512), (3, 64, 128)}
+
+
+@pytest.mark.parametrize("path", [SHIPPED_TEACHER, SHIPPED_STUDENT])
+def test_a_shipped_model_is_small_and_knows_only_the_kept_records(records, path):
+    assert path.stat().st_size < 2 << 20
+    assert set(load_model(path.read_bytes(), str(path)).info.tasks) == {record.task for record in records}
+
+
+def test_the_student_is_the_teachers():
+    student, teacher = (load_model(path.read_bytes(), str(path)) for path in (SHIPPED_STUDENT, SHIPPED_TEACHER))
+    assert student.info.parent == digest(teacher)
