@@ -48,7 +48,9 @@ class _Classifier:
 
     def finish(self, x: str, channels: int) -> bytes:
         x = self.apply("Flatten", [self.apply("GlobalAveragePool", [x])])
-        x = self.apply("Gemm", [x, self.weight("fc.weight", (1000, channels)), self.weight("fc.bias", [1000])], transB=1)
+        x = self.apply(
+            "Gemm", [x, self.weight("fc.weight", (1000, channels)), self.weight("fc.bias", [1000])], transB=1
+        )
         image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, 224, 224))
         logits = helper.make_tensor_value_info(x, TensorProto.FLOAT, (1, 1000))
         graph = helper.make_graph(self._nodes, "classifier", [image], [logits], self._weights)

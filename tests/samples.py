@@ -21,7 +21,10 @@ def onnx_model(nodes, inputs, weights=(), domains=()):
         "sample",
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in inputs.items()],
         [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(rng.normal(0, 0.2, shape).astype("f4"), name) for name, shape in dict(weights).items()],
+        [
+            numpy_helper.from_array(rng.normal(0, 0.2, shape).astype("f4"), name)
+            for name, shape in dict(weights).items()
+        ],
     )
     opsets = [helper.make_opsetid("", 13), *(helper.make_opsetid(domain, 1) for domain in domains)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=7).SerializeToString()

@@ -118,4 +118,7 @@ def test_a_model_with_no_task_and_no_time_still_gets_a_checked_library(tmp_path)
     done = run("tkd_host", "tune", "relu.onnx", "--out", "out", "--minutes", 0.01, "--shape", "x=2,4", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "no time to search" in done.stderr
-    assert {key: result_in(tmp_path / "out")[key] for key in ("tasks", "max_abs_error")} == {"tasks": 0, "max_abs_error": 0}
+    assert {key: result_in(tmp_path / "out")[key] for key in ("tasks", "max_abs_error")} == {
+        "tasks": 0,
+        "max_abs_error": 0,
+    }

@@ -8,9 +8,9 @@ from tkd_core.bundle import SHIPPED_STUDENT
 from tkd_host.learning.course import SHIPPED_TEACHER
 from tkd_host.learning.storage import digest, load_model
 
-# Kernel, channels in, channels out. Strides are left out, which only makes the test stricter.
-RESNET_18 = {(7, 3, 64), *((3, c, c) for c in (64, 128, 256, 512)), (1, 512, 1000)}
-RESNET_18 |= {(kernel, c, 2 * c) for kernel in (1, 3) for c in (64, 128, 256)}
+# Kernel, stride, channels in and out.
+RESNET_18 = {(7, 2, 3, 64), *((3, 1, c, c) for c in (64, 128, 256, 512)), (1, 1, 512, 1000)}
+RESNET_18 |= {(kernel, 2, c, 2 * c) for kernel in (1, 3) for c in (64, 128, 256)}
 # Kernel, channels in, expanded and out.
 MOBILENET_BLOCKS = [
     # V2
@@ -29,18 +29,17 @@ HEADS = [(320, 1280), (1280, 1000), (960, 1280), (576, 1024), (1024, 1000)]
 MINILM = [(384, 384), (384, 1536), (1536, 384)]
 PAIRS = [pair for _, a, b, c in MOBILENET_BLOCKS for pair in ((a, b), (b, c))]
 PAIRS += [*SQUEEZES, *(pair[::-1] for pair in SQUEEZES), *HEADS, *MINILM]
-BENCHMARK = {*RESNET_18, (3, 3, 32), (3, 3, 16), *((1, *pair) for pair in PAIRS)}
-BENCHMARK |= {(kernel, 1, wide) for kernel, _, wide, _ in MOBILENET_BLOCKS}  # depthwise
+BENCHMARK = {*RESNET_18, (3, 2, 3, 32), (3, 2, 3, 16), *((1, 1, *pair) for pair in PAIRS)}
+BENCHMARK |= {(kernel, stride, 1, wide) for kernel, _, wide, _ in MOBILENET_BLOCKS for stride in (1, 2)}  # depthwise
 
 
 def signature(computation):
     """Of the heaviest reduction, in the terms of BENCHMARK."""
     main = max((step for step in computation if step.reduction), key=lambda s: math.prod(s.spatial + s.reduction))
-    if len(main.reduction) == 3:
-        return main.reduction[0], main.reduction[2], main.spatial[-1]
-    if len(main.reduction) == 2:
-        return main.reduction[0], 1, main.spatial[-1]
-    return 3 if main.spatial[:2] == (6, 6) else 1, main.reduction[0], main.spatial[-1]
+    if len(main.reduction) == 1:  # Winograd's products, or a matrix product
+        return 3 if main.spatial[:2] == (6, 6) else 1, 1, main.reduction[0], main.spatial[-1]
+    stride = dict(main.reads[0].indices[1]).get(1, 1)
+    return main.reduction[0], stride, main.reduction[2] if len(main.reduction) == 3 else 1, main.spatial[-1]
 
 
 def test_no_benchmark_task_or_twin_was_measured(records):
@@ -48,9 +47,8 @@ def test_no_benchmark_task_or_twin_was_measured(records):
     # A pool reads one buffer, and is no twin of a depthwise convolution.
     products = [c for c in computations if any(step.reduction and len(step.reads) == 2 for step in c)]
     signatures = set(map(signature, products))
-    assert {(5, 3, 48), (3, 96, 96), (5, 1, 336), (1, 2048, 1000)} <= signatures
-    # The spread has these at the other stride.
-    assert signatures & BENCHMARK == {(3, 128, 128), (3, 256, 512), (3, 64, 128)}
+    assert {(5, 2, 3, 48), (3, 1, 96, 96), (5, 2, 1, 336), (1, 1, 2048, 1000)} <= signatures
+    assert not signatures & BENCHMARK
 
 
 @pytest.mark.parametrize("path", [SHIPPED_TEACHER, SHIPPED_STUDENT])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-import platform
 import os
+import platform
 import threading
 from argparse import SUPPRESS, ArgumentTypeError, Namespace
 from pathlib import Path

@@ -6,6 +6,7 @@ import re
 from typing import Literal, Sequence
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 Kind = Literal["cpu", "gpu"]
 
@@ -27,10 +28,16 @@ class Device(Struct, frozen=True):
     shared_bytes: int = 48 << 10
     max_threads: int = 1
 
+    def __post_init__(self) -> None:
+        if not all(0 < limit < 1 << 40 for limit in astuple(self) if isinstance(limit, int)):
+            raise ValueError("a limit of the device is out of range")
+
 
 def device_from_target(name: str, target: str, hardware: Sequence[int] = ()) -> Device:
     """What a record says of its device: a target string and, in later logs, Ansor's eight hardware parameters."""
-    cores, _, _, shared_bytes, _, max_threads, _, warp = hardware if len(hardware) == 8 else [0] * 8
+    cores, _, _, shared_bytes, _, max_threads, _, warp = (
+        [max(n, 0) for n in hardware] if len(hardware) == 8 else [0] * 8
+    )
     if target.startswith(_GPU_TARGETS):
         return Device(
             name, "gpu", target, warp=warp or 32, shared_bytes=shared_bytes or 48 << 10, max_threads=max_threads or 1024

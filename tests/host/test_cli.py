@@ -47,7 +47,9 @@ def inputs(tmp_path, tiny):
     custom = helper.make_node("Frobnicate", ["x"], ["y"], domain="example")
     (tmp_path / "custom.onnx").write_bytes(onnx_model([custom], {"x": (4,)}, domains=["example"]))
     bundle = onnx.load(SHIPPED_STUDENT)
-    bundle.metadata_props[0].value = bundle.metadata_props[0].value.replace('"feature_version":1', '"feature_version":9')
+    bundle.metadata_props[0].value = bundle.metadata_props[0].value.replace(
+        '"feature_version":1', '"feature_version":9'
+    )
     onnx.save(bundle, tmp_path / "other.onnx")
     return tmp_path
 
