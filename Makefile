@@ -31,5 +31,5 @@ bench: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/search.py $< --out build/bench
 
 shipped: $(INSTALLED)
-	$(BIN)/tkd train zen3=data/cpu-records.json.gz --out $(SHIPPED_TEACHER)
-	$(BIN)/tkd train zen3=data/cpu-records.json.gz --teacher $(SHIPPED_TEACHER) --out core/tkd_core/shipped/cpu-student.onnx
+	$(BIN)/tkd train data/cpu-records.json.gz --out $(SHIPPED_TEACHER)
+	$(BIN)/tkd train data/cpu-records.json.gz --teacher $(SHIPPED_TEACHER) --out core/tkd_core/shipped/cpu-student.onnx

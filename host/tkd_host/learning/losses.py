@@ -1,4 +1,4 @@
-"""The paper's two losses."""
+"""The paper's two losses, and a regression that goes beyond it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, normalize
+from torch.nn.functional import logsigmoid, normalize, smooth_l1_loss
 
 
 def lambda_rank(scores: Tensor, labels: Tensor) -> Tensor:
@@ -18,6 +18,12 @@ def lambda_rank(scores: Tensor, labels: Tensor) -> Tensor:
     by_score = inverse_discounts[scores.detach().argsort(descending=True).argsort()]
     weights = (by_score[:, None] - by_score).abs() * (gains[:, None] - gains).clamp(min=0)
     return -(weights * logsigmoid(scores[:, None] - scores)).sum() / math.log(2)
+
+
+def log_speed_error(scores: Tensor, labels: Tensor) -> Tensor:
+    """Pulls scores to twice the logarithm of speed, plus any constant. LambdaRank learns little from slow programs."""
+    errors = scores - 2 * labels.log()
+    return smooth_l1_loss(errors, errors.mean().expand_as(errors), beta=0.3)
 
 
 def attention_map(rows: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tkd_core.bundle import ModelInfo
 from tkd_core.records import Record, by_task
-from tkd_host.learning.losses import attention_distance, attention_map, lambda_rank
+from tkd_host.learning.losses import attention_distance, attention_map, lambda_rank, log_speed_error
 from tkd_host.learning.model import CostModel
 
 DISTILLATION_WEIGHT = 0.5  # beta of equation 5
-_TASKS, _LIST = 4, 48  # a step ranks this many programs, of each of this many tasks
+_TASKS, _LIST = 4, 24  # a step ranks this many programs, of each of this many tasks
 _WARM_UP = 0.05
 
 
@@ -38,10 +38,11 @@ def make_examples(records: Sequence[Record], info: ModelInfo) -> List[Examples]:
     """Only the tasks that have something to rank."""
     examples = []
     for group in by_task(records):
-        latencies = np.array([record.latency for record in group], np.float32)
+        latencies = np.array([record.latency for record in group])
         if np.ptp(latencies) > 0:
             features = info.featurize([record.schedule for record in group], group[0].device)
-            examples.append(Examples(torch.from_numpy(features), torch.from_numpy(latencies.min() / latencies)))
+            labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
+            examples.append(Examples(torch.from_numpy(features), torch.from_numpy(labels)))
     return examples
 
 
@@ -79,7 +80,11 @@ def _loss(model: CostModel, lists: Sequence[Examples], teacher: Optional[CostMod
     features = features[:, : max(int(features.any(2).any(0).sum()), 1)]  # padding comes last, and costs time
     trace = model.trace(features)
     scores = trace.scores.split([len(task.labels) for task in lists])
-    loss = torch.stack([lambda_rank(part, task.labels) for part, task in zip(scores, lists)]).mean()
+    # The paper's model keeps the paper's loss.
+    terms = [lambda_rank] if model.info.architecture.features == "primitives" else [lambda_rank, log_speed_error]
+    loss = torch.stack([term(part, task.labels) for part, task in zip(scores, lists) for term in terms]).sum() / len(
+        lists
+    )
     if teacher is not None:
         with torch.no_grad():
             taught = teacher.trace(features)
