@@ -17,6 +17,9 @@ from tkd_core.computation import Computation
 from tkd_core.device import Device
 from tkd_core.records import program_steps
 
+SHARPNESS = 4  # how strongly evolution favours high scores; at 1 it hardly climbs
+_LARGEST_EXPONENT = 75  # Ansor sums the values in single precision
+
 
 def write_program(task: Any, state: Any) -> str:
     return str(_ffi_api.SerializeMeasureInput(auto_scheduler.MeasureInput(task, state)))
@@ -58,7 +61,8 @@ class StudentModel(PythonBasedModel):
         if not schedules:  # Ansor would sample for ever
             raise ValueError(f"the student can read none of the programs of {task.workload_key}")
         scores = np.full(len(programs), -np.inf)
-        scores[list(schedules)] = np.exp(self.predictor.score(list(schedules.values()), device).clip(-60, 60))
+        exponents = SHARPNESS * self.predictor.score(list(schedules.values()), device).astype(float)
+        scores[list(schedules)] = np.exp(_LARGEST_EXPONENT * np.tanh(exponents / _LARGEST_EXPONENT))
         return scores
 
     def _describe(self, task: Any, program: str) -> Tuple[Computation, Device]:

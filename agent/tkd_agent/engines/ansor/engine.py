@@ -15,7 +15,7 @@ from tvm.contrib import cc, graph_executor
 
 from tkd_agent.engines import Candidate, Kernel, LoadedNetwork, Proposal, Task
 from tkd_agent.engines.ansor import describe, graph
-from tkd_agent.engines.ansor.cost_model import StudentModel, read_state, write_program
+from tkd_agent.engines.ansor.cost_model import SHARPNESS, StudentModel, read_state, write_program
 from tkd_agent.network import Network
 from tkd_agent.predictor import Predictor
 from tkd_agent.timing import time_program
@@ -105,7 +105,7 @@ class AnsorEngine:
         ansor_task, model = search_task(task, device), _cost_model(student)
 
         def scored(states: Any) -> List[Candidate]:
-            scores = np.log(model.predict(ansor_task, states).clip(1e-30))
+            scores = np.log(model.predict(ansor_task, states).clip(1e-36)) / SHARPNESS
             return [Candidate(write_program(ansor_task, state), float(s)) for state, s in zip(states, scores)]
 
         # A task with no good program yet needs a wide start; later the parents carry the search.
