@@ -37,7 +37,7 @@ def signature(computation):
     """Of the heaviest reduction, in the terms of BENCHMARK."""
     main = max((step for step in computation if step.reduction), key=lambda s: math.prod(s.spatial + s.reduction))
     if len(main.reduction) == 1:  # Winograd's products, or a matrix product
-        return 3 if main.spatial[:2] == (6, 6) else 1, 1, main.reduction[0], main.spatial[-1]
+        return 3 if main.spatial[0] == 36 else 1, 1, main.reduction[0], main.spatial[-1]
     stride = dict(main.reads[0].indices[1]).get(1, 1)
     return main.reduction[0], stride, main.reduction[2] if len(main.reduction) == 3 else 1, main.spatial[-1]
 

@@ -11,7 +11,7 @@ import onnx
 import tvm
 from tvm import auto_scheduler, relay
 
-from tkd_agent.engines.ansor import dense
+from tkd_agent.engines.ansor import dense, winograd
 from tkd_agent.network import Network
 from tkd_core.errors import InputError, gist
 from tkd_core.files import write_file
@@ -28,6 +28,7 @@ def set_up() -> None:
     # Relay asks for the build's options at every operator: a third of the time to import a transformer.
     tvm.support.libinfo = functools.lru_cache(tvm.support.libinfo)
     dense.register()
+    winograd.register()
     tvm.register_func("relay.backend.build", _build_folding_kernel, override=True)
 
 
@@ -70,7 +71,7 @@ def tunable_graph(network: Network) -> Any:
     passes = tvm.transform.Sequential([relay.transform.ConvertLayout(_LAYOUTS), relay.transform.FoldConstant()])
     module = import_network(network)
     with tvm.transform.PassContext(opt_level=3):
-        module = passes(module)
+        module = winograd.split_convolutions(passes(module))
     write_file(kept, tvm.ir.save_json(module).encode())
     return module
 
