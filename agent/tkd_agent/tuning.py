@@ -51,6 +51,7 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
         search.run(job.trials, lambda: end - closing_seconds())
 
         tell("compiling")
+        workshop.dismiss_builders(keep=1)
         libraries, applied = [untuned], 0
         if search.winners:
             try:

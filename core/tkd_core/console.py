@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ class Parser(argparse.ArgumentParser):
 
 def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
     """Each subcommand sets `run`, a function of the parsed arguments."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a result may name a file that the locale cannot spell
     try:
         arguments = parser.parse_args(argv)
         arguments.run(arguments)

@@ -19,4 +19,4 @@ def open_session(model: Union[str, bytes], threads: int, *, spin: bool = True) -
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-    return onnxruntime.InferenceSession(model, options, providers=[PROVIDER])
+    return onnxruntime.InferenceSession(model, options, providers=[PROVIDER], enable_fallback=False)

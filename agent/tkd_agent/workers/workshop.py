@@ -55,8 +55,9 @@ class Workshop:
     def builders(self) -> int:
         return len(self._builders)
 
-    def dismiss_builders(self) -> None:
-        for builder in self._builders:
+    def dismiss_builders(self, keep: int = 0) -> None:
+        """Frees their memory. Those that are kept are the next to get work."""
+        for builder in self._builders[: self.builders - keep]:
             builder.close()
 
     def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
