@@ -1,6 +1,6 @@
 """What the student and the workers are worth on one network. Keep the machine idle; a stopped run resumes.
 
-1. On its heaviest direct and Winograd convolutions: candidates scored a second, and wall time a trial,
+1. On its heaviest direct convolution and Winograd product: candidates scored a second, and wall time a trial,
    for TKD and for stock Ansor.
 2. On the whole network: the latency that `tkd tune` reaches, beside the same loop with a random cost model
    at the same number of trials, and the peak memory of the agent with its workers.
@@ -61,11 +61,10 @@ class Benchmark:
     def heaviest_tasks(self) -> Tuple[Dict[str, Task], Device]:
         with self._workshop() as workshop:
             extraction, _ = prepare_for_tuning(workshop, self._network)
-        convolutions = sorted(extraction.tasks, key=lambda task: task.weight * task.points)
-        kinds = {
-            "winograd" if "winograd" in task.name else "direct": task for task in convolutions if "conv" in task.name
-        }
-        return dict(sorted(kinds.items())), workshop.device
+        tasks = sorted(extraction.tasks, key=lambda task: task.weight * task.points)
+        kinds = {"direct": "conv2d", "winograd": "batch_matmul"}
+        heaviest = {kind: task for kind, word in kinds.items() for task in tasks if word in task.name}
+        return heaviest, workshop.device
 
     def stock(self, task: Task, device: Device) -> Figures:
         report = self._work / "stock.json"

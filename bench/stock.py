@@ -21,7 +21,7 @@ from tkd_agent.engines.ansor.engine import search_task
 from tkd_core import lock
 from tkd_core.device import Device
 
-_CHUNK, _CANDIDATES = 256, 1024
+_CHUNK, _CANDIDATES, _TURNS = 256, 1024, 3
 
 
 def _guarded(states: Sequence[Any], task: Any) -> List[np.ndarray]:
@@ -30,14 +30,16 @@ def _guarded(states: Sequence[Any], task: Any) -> List[np.ndarray]:
         child = os.fork()
         if not child:
             try:
-                np.savez(file, *feature.get_per_store_features_from_states(states, task))
+                found = feature.get_per_store_features_from_states(states, task)
+                np.savez(file, np.concatenate(list(found)).astype(float), np.cumsum([len(rows) for rows in found]))
                 file.flush()
                 os._exit(0)
             finally:
                 os._exit(1)
         if os.waitpid(child, 0)[1] == 0:
             file.seek(0)
-            return list(np.load(file).values())
+            rows, ends = np.load(file).values()
+            return np.split(rows, ends[:-1])
     if len(states) == 1:
         return [np.zeros((1, feature.DEFAULT_FEATURE_VEC_LEN))]  # which Ansor reads as invalid
     half = len(states) // 2
@@ -74,11 +76,14 @@ def measure(task: Task, device: Device, trials: int) -> Dict[str, float]:
     student = StudentModel()
     sampler = auto_scheduler.SketchPolicy(ansor_task, student, {"sample_init_min_population": _CANDIDATES}, verbose=0)
     states = list(sampler.sample_initial_population())[:_CANDIDATES]
-    for name, scorer in (("xgboost_rate", model), ("student_rate", student)):
-        start = time.perf_counter()
-        scorer.predict(ansor_task, states)
-        figures[name] = len(states) / (time.perf_counter() - start)
-    return figures
+    scorers = {"xgboost_rate": model, "student_rate": student}
+    rates: Dict[str, List[float]] = {name: [] for name in scorers}
+    for _ in range(_TURNS):
+        for name, scorer in scorers.items():
+            start = time.perf_counter()
+            scorer.predict(ansor_task, states)
+            rates[name].append(len(states) / (time.perf_counter() - start))
+    return {**figures, **{name: float(np.median(found)) for name, found in rates.items()}}
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import json
-from typing import Any, Dict, Optional, Sequence, Tuple
+from contextlib import contextmanager
+from typing import Any, Dict, Iterator, Optional, Sequence, Tuple
 
 import numpy as np
 from tvm import auto_scheduler
@@ -29,6 +31,18 @@ def read_state(program: str) -> Any:
     return _ffi_api.DeserializeMeasureInput(program).state
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Parsing makes many small lists and no cycles, and sets off passes over all of TVM's Python objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class StudentModel(PythonBasedModel):
     """Scores Ansor's candidates from their steps, without lowering them.
 
@@ -43,6 +57,7 @@ class StudentModel(PythonBasedModel):
     def update(self, inputs: Any, results: Any) -> None:
         """Students learn on the host, not inside the search."""
 
+    @_without_collection()
     def predict(self, task: Any, states: Sequence[Any]) -> np.ndarray:
         """Positive and increasing in the student's score, because Ansor picks parents in proportion to it.
 
