@@ -8,7 +8,7 @@ import shutil
 import threading
 from contextlib import closing
 from pathlib import Path
-from typing import Optional, Sequence
+from typing import Optional, Sequence, Tuple
 
 from tkd_agent.adapting import adapt
 from tkd_agent.tuning import tune
@@ -84,6 +84,7 @@ class Service:
         self._host, self._name, self._folder = host, name, state / "work"
         self._outbox: queue.Queue[Letter] = queue.Queue()
         self._link: Optional[HostLink] = None  # of the running job
+        self._next: Optional[Tuple[Assign, Sequence[bytes]]] = None
 
     def run(self, stop: threading.Event) -> None:
         """Until `stop` is set, and the running job has passed on what it measured."""
@@ -107,15 +108,17 @@ class Service:
                 if received:
                     heard = socket.clock
                     self._handle(received)
+                if self._next and not self._link:
+                    self._start(*self._next)
                 if self._link and (stop.is_set() or socket.clock > heard + protocol.SILENCE_SECONDS):
                     self._link.stop.set()
 
     def _handle(self, letter: Letter) -> None:
         message, link = letter.message, self._link
-        if isinstance(message, Assign) and link:
-            _log.warning("job %s came while %s runs, and is ignored", message.job, link.job)
-        elif isinstance(message, Assign):
-            self._start(message, letter.files)
+        if isinstance(message, Assign):
+            self._next = message, letter.files
+            if link:  # the host has given that one up
+                link.stop.set()
         elif isinstance(message, Student) and link and message.job == link.job:
             link.receive_student(message.answers, letter.files[0])
         elif isinstance(message, Cancel) and link and message.job == link.job:
@@ -125,6 +128,7 @@ class Service:
 
     def _start(self, assignment: Assign, files: Sequence[bytes]) -> None:
         _log.info("job %s begins", assignment.job)
+        self._next = None
         link = self._link = HostLink(assignment.job, self._outbox)
         threading.Thread(
             target=lambda: self._outbox.put(_run(assignment, files, link, self._folder)), daemon=True

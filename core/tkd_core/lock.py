@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import ContextManager, Iterator, Optional
 
 from tkd_core.errors import InputError, Interrupted
@@ -15,25 +15,30 @@ _DEFAULT_PATH = "/tmp/tkd-machine.lock"
 
 
 def timing(stop: Optional[threading.Event] = None) -> ContextManager[None]:
-    return _locked(fcntl.LOCK_EX, stop or threading.Event())
+    return _in_turn(fcntl.LOCK_EX, stop or threading.Event())
 
 
 def working(stop: Optional[threading.Event] = None) -> ContextManager[None]:
-    return _locked(fcntl.LOCK_SH, stop or threading.Event())
-
-
-def _open() -> int:
-    path = os.environ.get("TKD_LOCK", _DEFAULT_PATH)
-    try:
-        # In /tmp, Linux refuses O_CREAT on a file that another user owns.
-        return os.open(path, os.O_RDONLY | (0 if os.path.exists(path) else os.O_CREAT), 0o644)
-    except OSError as error:
-        raise InputError(f"cannot open the lock {path}: {error.strerror}; set TKD_LOCK to another file") from None
+    return _in_turn(fcntl.LOCK_SH, stop or threading.Event())
 
 
 @contextmanager
-def _locked(mode: int, stop: threading.Event) -> Iterator[None]:
-    file = _open()
+def _in_turn(mode: int, stop: threading.Event) -> Iterator[None]:
+    """Whoever waits holds a second lock, so that a stream of short work cannot keep a timing out for ever."""
+    path = os.environ.get("TKD_LOCK", _DEFAULT_PATH)
+    with ExitStack() as held:
+        with _locked(path + ".queue", mode, stop):
+            held.enter_context(_locked(path, mode, stop))
+        yield
+
+
+@contextmanager
+def _locked(path: str, mode: int, stop: threading.Event) -> Iterator[None]:
+    try:
+        # In /tmp, Linux refuses O_CREAT on a file that another user owns.
+        file = os.open(path, os.O_RDONLY | (0 if os.path.exists(path) else os.O_CREAT), 0o644)
+    except OSError as error:
+        raise InputError(f"cannot open the lock {path}: {error.strerror}; set TKD_LOCK to another file") from None
     try:
         while not _try_lock(file, mode):
             if stop.wait(0.02):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Callable, Optional, Sequence
 
@@ -49,16 +50,18 @@ def train(
     check_output_file(Path(out))
     progress(Progress("reading"))
     lesson = from_logs(read_some(paths).records, start, seed)
-    began, steps = time.monotonic(), itertools.count()
+    began, steps, held = time.monotonic(), itertools.count(), ExitStack()
 
     def proceed() -> bool:
         done = next(steps)
         if done and done % 20 == 0:
             progress(Progress("training", seconds_left=(time.monotonic() - began) * (lesson.plan.steps / done - 1)))
-        with lock.working():  # pauses while an agent on this machine times
-            return True
+        held.close()  # between two steps, an agent on this machine may time
+        held.enter_context(lock.working())
+        return True
 
-    model = lesson.run(proceed)
+    with held:
+        model = lesson.run(proceed)
     write_file(Path(out), to_bundle(model) if Path(out).suffix == ".onnx" else to_safetensors(model))
 
 

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from samples import wait_until
 from tkd_core import lock
 from tkd_core.errors import Interrupted
 
@@ -30,3 +31,23 @@ def test_work_is_shared_and_released(impatient):
     with lock.timing(impatient):
         entered.append("alone")
     assert entered == ["both", "alone"]
+
+
+def test_new_work_waits_behind_a_waiting_timing(impatient):
+    def time_something():
+        with lock.timing():
+            pass
+
+    def refused():
+        try:
+            with lock.working(impatient):
+                return False
+        except Interrupted:
+            return True
+
+    timer = threading.Thread(target=time_something)
+    with lock.working():
+        timer.start()
+        wait_until(refused, seconds=20)
+    timer.join()
+    assert not refused()
