@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import os
 import shutil
 import subprocess
@@ -84,7 +83,7 @@ class Benchmark:
         start, records = time.perf_counter(), []  # type: float, list
         with self._workshop() as workshop:
             link = StandaloneLink(SHIPPED_STUDENT.read_bytes(), records.extend)
-            Search(workshop, [task], link).run(_ROUND, lambda: math.inf)
+            Search(workshop, [task], link).run(_ROUND)
         valid = sum(record.latency is not None for record in records)
         return {"seconds": time.perf_counter() - start, "trials": len(records), "valid": valid}
 

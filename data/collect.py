@@ -7,7 +7,6 @@ Records are appended to the log, and a run that is stopped resumes from it.
 from __future__ import annotations
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
@@ -37,7 +36,7 @@ def main() -> None:
     history = read_logs([arguments.log]).records if arguments.log.exists() else []
     with Workshop(folder, "cpu", None, link.stop) as workshop:
         tasks = distinct_tasks(workshop, store_networks(["spread"], [spread_model()], {}, folder))
-        Search(workshop, tasks, link, history).run(arguments.trials, lambda: math.inf, evenly)
+        Search(workshop, tasks, link, history).run(arguments.trials, priority=evenly)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,6 @@ def adapt(
 
         for number in range(1, ROUNDS + 1):
             if time.monotonic() > deadline:
-                link.progress(Progress("measuring", trials, notice="--minutes ran out before --ratio was reached"))
                 break
             predictor = Predictor(retrained())
             picked: List[Trial] = []
@@ -93,6 +92,9 @@ def adapt(
                 link.progress(Progress(f"round {number} of {ROUNDS}", trials, left if left < math.inf else None))
                 trials += len(report_all(link, measurer.measure(picked[start : start + _BATCH], deadline)))
 
-    link.progress(Progress("distilling", trials))
+    if trials < 2:
+        raise InputError("nothing was measured, so there is no student; give more --minutes")
+    late = "--minutes ran out before --ratio was reached" if time.monotonic() > deadline else None
+    link.progress(Progress("distilling", trials, notice=late))
     student = retrained()
     return AdaptResult(len(tasks), sum(map(len, pools)), trials, len(students)), student

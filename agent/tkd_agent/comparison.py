@@ -16,7 +16,9 @@ from tkd_core.errors import InputError, gist
 from tkd_core.runtime import open_session
 
 # Of an output's largest value. Winograd and reordered sums round differently.
-TOLERANCE = 1e-3
+TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
+
+Arrays = Dict[str, np.ndarray]
 
 
 class Verdict(Struct, frozen=True):
@@ -30,10 +32,20 @@ class Comparison(Struct, frozen=True):
     libraries: List[Verdict]
 
 
-def _reference(network: Network, threads: int, inputs: Dict[str, np.ndarray]) -> Tuple[Callable, List[np.ndarray]]:
+def _reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Callable, List[np.ndarray]]:
+    """Inputs, a call that runs ONNX Runtime on them, and its outputs. A NaN proves nothing, so they are avoided."""
+    signed = sample_inputs(network.inputs, seed)
+    small = {name: np.asarray(abs(np.tanh(x)), x.dtype) if x.dtype.kind == "f" else x for name, x in signed.items()}
     try:
-        run = partial(open_session(network.path, threads).run, None, inputs)
-        return run, run()
+        session = open_session(network.path, threads)
+        inputs, outputs = signed, session.run(None, signed)
+        if not all(np.isfinite(output).all() for output in outputs):  # a logarithm or a root, perhaps
+            inputs, outputs = small, session.run(None, small)
+        if not any(np.isfinite(output).any() for output in outputs):
+            raise InputError(
+                f"{network.name} gives no finite output on seeded inputs to check against; check its weights"
+            )
+        return inputs, partial(session.run, None, inputs), outputs
     except InputError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
@@ -45,12 +57,11 @@ def _reference(network: Network, threads: int, inputs: Dict[str, np.ndarray]) ->
 
 def try_reference(engine: Engine, network: Network, seed: int) -> None:
     """A model that cannot be checked at the end is refused at the start."""
-    _reference(network, 1, sample_inputs(network.inputs, seed))
+    _reference(network, 1, seed)
 
 
 def compare(engine: Engine, network: Network, libraries: List[str], threads: int, seed: int) -> Comparison:
-    inputs = sample_inputs(network.inputs, seed)
-    reference, expected = _reference(network, threads, inputs)
+    inputs, reference, expected = _reference(network, threads, seed)
     calls = {path: partial(engine.load(path), inputs) for path in libraries}
     seconds = time_in_turn({**calls, "": reference})
     verdicts = [Verdict(seconds[path] * 1e3, *judge(call(), expected)) for path, call in calls.items()]
@@ -71,11 +82,12 @@ def judge(found: List[np.ndarray], expected: List[np.ndarray]) -> Tuple[Optional
         return None, False
     largest, correct = 0.0, True
     for ours, theirs in zip(found, expected):
+        tolerance = HALF_PRECISION_TOLERANCE if theirs.dtype == np.float16 else TOLERANCE
         ours, theirs = ours.astype(float), theirs.astype(float)
         finite = np.isfinite(theirs)
         error = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))
         if not math.isfinite(error) or not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
             return None, False
         largest = max(largest, error)
-        correct = correct and bool(error <= TOLERANCE * np.abs(theirs[finite]).max(initial=1e-3))
+        correct = correct and bool(error <= tolerance * np.abs(theirs[finite]).max(initial=1e-3))
     return largest, correct

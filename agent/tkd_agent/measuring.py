@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-import uuid
 from pathlib import Path
 from typing import Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
 
 from tkd_agent.engines import Engine, Kernel, Task
 from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
-from tkd_agent.workers.workshop import Workshop, must
+from tkd_agent.workers.workshop import Workshop
 from tkd_core.errors import TkdError
 from tkd_core.records import Outcome, Record, make_record
 
@@ -29,7 +28,7 @@ class Measurer:
         for record in history:
             self._note(record)
         # Time limits follow the machine: a board builds ten times slower than a server.
-        self._build_limit = max(15.0, 100 * self._probe())
+        self._build_limit = max(15.0, 100 * workshop.probe_seconds)
 
     @property
     def mean_build_seconds(self) -> float:
@@ -49,26 +48,13 @@ class Measurer:
         if not self._best and self._failures >= _HOPELESS_AFTER:
             raise TkdError(f"all {self._failures} programs failed, the last with: {self._last_failure}")
 
-    def _probe(self) -> float:
-        """Build and run a kernel that is known to be good, so that a broken set-up is named at once."""
-        device, start = self._workshop.device, time.monotonic()
-        with must("build a trivial kernel (is a C compiler installed?)"):
-            (kernel,) = self._workshop.share_out(
-                lambda builder, path: builder.call(Engine.build_probe, device, path, timeout=120), [self._new_path()]
-            )
-        seconds = time.monotonic() - start
-        with self._workshop.runner() as runner, must(f"run a trivial kernel (is {device.target!r} this machine?)"):
-            runner.call(Engine.time_kernel, kernel, None, timeout=60)
-        Path(kernel.path).unlink()
-        return min(seconds, 2.0)  # it may have waited for the lock
-
     def _build(self, builder: Worker, trial: Trial, deadline: float) -> Union[Kernel, Outcome, None]:
         start = time.monotonic()
         if start > deadline:
             return None
         task, program = trial
         try:
-            device, path = self._workshop.device, self._new_path()
+            device, path = self._workshop.device, self._workshop.new_kernel_path()
             kernel = builder.call(Engine.build, task, device, program, path, timeout=self._build_limit)
         except CallFailed as failure:
             return self._failed(failure, Outcome.BUILD_FAILED, Outcome.BUILD_TIMEOUT)
@@ -93,6 +79,3 @@ class Measurer:
     def _note(self, record: Record) -> None:
         if record.latency:
             self._best[record.task] = min(record.latency, self._best.get(record.task, math.inf))
-
-    def _new_path(self) -> str:
-        return str(self._workshop.folder / f"kernel-{uuid.uuid4().hex}.so")  # dlopen remembers a name

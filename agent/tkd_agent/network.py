@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from typing import Dict, Tuple
 
 import numpy as np
@@ -46,6 +48,11 @@ def read_inputs(name: str, content: bytes, shapes: Shapes) -> Inputs:
             raise InputError(f"input {value.name!r} is not a tensor ({gist(error)}); export it as one") from None
         declared = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim]
         inputs[value.name] = dtype, _settle(value.name, declared if tensor.HasField("shape") else None, shapes)
+    needed = sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in inputs.values())
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise InputError(
+            f"the inputs of {name} take {needed >> 30} GiB, more than the agent has; give a smaller --shape"
+        )
     return inputs
 
 

@@ -17,9 +17,9 @@ from tkd_agent.network import Inputs, sample_inputs
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
 from tkd_core.errors import InputError, check_version, gist
-from tkd_core.files import check_output_file, read_file, write_file
+from tkd_core.files import check_output_file, read_file, refuse_overwriting, write_file
 from tkd_core.jobs import RESULT_VERSION, TuneResult
-from tkd_core.workspace import LIBRARY, RESULT
+from tkd_core.workspace import LIBRARY, RECORDS, RESULT
 
 
 def run_library(
@@ -29,6 +29,7 @@ def run_library(
     result = _read_result(folder / RESULT)
     inputs = {**sample_inputs(result.inputs, seed), **_read_inputs(files, result.inputs)}
     if save:
+        refuse_overwriting(save, [*files.values(), *(folder / name for name in (LIBRARY, RECORDS, RESULT))])
         check_output_file(save)
     with tempfile.TemporaryDirectory() as scratch:
         arrays, library = Path(scratch, "arrays.npz"), str((folder / LIBRARY).resolve())

@@ -59,8 +59,18 @@ class Search:
         seconds = sum(state.seconds for state in self._states.values())
         return seconds * 1e3 if seconds < math.inf else None
 
-    def run(self, trials: Optional[int], deadline: Callable[[], float], priority: Priority = by_latency) -> None:
-        """Until there are `trials` in all, the monotonic clock passes `deadline()`, or every task has finished."""
+    def run(
+        self,
+        trials: Optional[int],
+        end: float = math.inf,
+        closing_seconds: Callable[[], float] = lambda: 0.0,
+        priority: Priority = by_latency,
+    ) -> None:
+        """Until there are `trials` in all, all tasks are done, or it is time to close by the monotonic `end`."""
+
+        def deadline() -> float:
+            return end - closing_seconds()
+
         began, first = time.monotonic(), self.trials
         while time.monotonic() < deadline():
             plan = self._plan(math.inf if trials is None else trials - self.trials, priority)
@@ -69,6 +79,7 @@ class Search:
             left = deadline() - time.monotonic()
             if trials is not None and self.trials > first:
                 left = min(left, (time.monotonic() - began) / (self.trials - first) * (trials - self.trials))
+            left += closing_seconds()
             self._link.progress(Progress("tuning", self.trials, left if left < math.inf else None, self.latency_ms))
 
             for record in report_all(self._link, self.measurer.measure(self._propose(plan), deadline())):

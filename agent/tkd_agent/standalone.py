@@ -13,7 +13,7 @@ from tkd_core.bundle import SHIPPED_STUDENT
 from tkd_core.console import stop_on_signals
 from tkd_core.device import Device
 from tkd_core.files import PathLike, make_writable_folder, read_file
-from tkd_core.jobs import Progress, Shapes, TuneJob, TuneResult, less_spent, model_name, tuning_seconds
+from tkd_core.jobs import Progress, Shapes, TuneJob, TuneResult, less_spent, make_job, model_name, tuning_seconds
 from tkd_core.records import Record
 from tkd_core.workspace import Workspace
 
@@ -59,7 +59,8 @@ def tune_alone(
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
     workspace = Workspace.for_tuning(Path(out))
-    job = TuneJob(
+    job = make_job(
+        TuneJob,
         names=(model_name(network),),
         shapes=shapes or {},
         target=target,

@@ -48,7 +48,7 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
         if time.monotonic() + closing_seconds() > end:
             needed = time.monotonic() - start + closing_seconds()
             tell("compiling", f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
-        search.run(job.trials, lambda: end - closing_seconds())
+        search.run(job.trials, end, closing_seconds)
 
         tell("compiling")
         workshop.dismiss_builders(keep=1)

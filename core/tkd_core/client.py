@@ -62,6 +62,8 @@ def run_job(
             elif isinstance(message, Batch):
                 report(decode_records(files[0]))
             elif isinstance(message, Failed):
+                if message.exit_code == Interrupted.exit_code and cancelled == math.inf:
+                    raise TkdError("the agent was stopped; start it again, and the same command resumes")
                 raise error_for(message.exit_code, message.message)
             elif isinstance(message, (Tuned, Adapted)):
                 return message.result, files[0]

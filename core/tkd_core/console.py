@@ -102,11 +102,12 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
 
 
 def print_tuned(result: TuneResult, folder: object) -> None:
-    print(f"tuned         {result.latency_ms:9.3f} ms")
+    shipped = "tuned" if result.tasks_tuned else "shipped"
+    print(f"{shipped:14}{result.latency_ms:9.3f} ms")
     for name, ms in (("untuned", result.untuned_ms), ("ONNX Runtime", result.onnxruntime_ms)):
-        print(f"{name:14}{ms:9.3f} ms   tuned is {ms / result.latency_ms:.2f}x as fast")
+        print(f"{name:14}{ms:9.3f} ms   {shipped} is {ms / result.latency_ms:.2f}x as fast")
     print(
         f"{result.trials} trials in {result.seconds:.0f} s; {result.tasks_tuned} of {result.tasks} tasks tuned; "
         f"largest difference from ONNX Runtime {result.max_abs_error:.2g}"
     )
-    print(f"{folder}/model.so is tuned for {result.target}; run it with TVM_NUM_THREADS={result.threads}")
+    print(f"{folder}/model.so is built for {result.target}; run it with TVM_NUM_THREADS={result.threads}")

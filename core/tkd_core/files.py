@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from pathlib import Path
-from typing import Union
+from typing import Iterable, Optional, Union
 
 from tkd_core.errors import InputError, TkdError
 
@@ -32,6 +32,11 @@ def check_output_file(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name")
     make_writable_folder(path.parent)
+
+
+def refuse_overwriting(output: PathLike, inputs: Iterable[Optional[PathLike]]) -> None:
+    if os.path.realpath(output) in [os.path.realpath(path) for path in inputs if path]:
+        raise InputError(f"writing {output} would overwrite an input; give another name")
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Dict, Optional, Tuple, TypeVar, Union
+from typing import Dict, Optional, Tuple, Type, TypeVar, Union
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -31,6 +32,9 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
     def __post_init__(self) -> None:
         if self.threads is not None and self.threads < 1:
             raise InputError(f"--threads is {self.threads}; give 1 or more")
+        for name, shape in self.shapes.items():
+            if min(shape, default=1) < 1:
+                raise InputError(f"the shape of {name!r} is {shape}; give sizes of 1 or more")
         if self.seed < 0:
             raise InputError(f"--seed is {self.seed}; give 0 or more")
 
@@ -63,6 +67,15 @@ class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
 
 AnyJob = Union[TuneJob, AdaptJob]
 SomeJob = TypeVar("SomeJob", bound=Job)
+
+
+def make_job(kind: Type[SomeJob], **fields: object) -> SomeJob:
+    """From a caller's values, which may be NumPy's numbers, lists for tuples, or wrong."""
+    try:
+        plain = msgspec.to_builtins(fields, enc_hook=lambda value: value.tolist())
+        return msgspec.convert(plain, kind, strict=False)
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
+        raise InputError(f"an argument has the wrong type ({error}); see docs/api.md") from None
 
 
 def budget_seconds(minutes: Optional[float]) -> Optional[float]:

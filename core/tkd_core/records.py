@@ -165,7 +165,7 @@ def read_logs(paths: Iterable[PathLike]) -> Log:
     whole = Log()
     for path in map(Path, paths):
         try:
-            for file in _files_in(path) if path.is_dir() else [path]:
+            for file in log_files(path):
                 log = parse_log(_lines(file), str(path))
                 whole.records += log.records
                 whole.skipped_lines += log.skipped_lines
@@ -174,10 +174,12 @@ def read_logs(paths: Iterable[PathLike]) -> Log:
     return whole
 
 
-def _files_in(folder: Path) -> List[Path]:
+def log_files(path: Path) -> List[Path]:
     """A folder's logs, without the libraries, models and results that lie beside them."""
-    files = (file for file in folder.rglob("*") if file.is_file() and file.name != "result.json")
-    visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+    if not path.is_dir():
+        return [path]
+    files = (file for file in path.rglob("*") if file.is_file() and file.name != "result.json")
+    visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts))
     return sorted(file for file in visible if file.suffix not in (".so", ".onnx", ".safetensors", ".html", ".md"))
 
 

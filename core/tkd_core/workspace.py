@@ -84,8 +84,8 @@ class Workspace:
         return time.monotonic() - self._began
 
     def resume(self, job: Job, models: Sequence[bytes]) -> None:
-        """Count the time of an interrupted run, if it was of the same job."""
-        digest = hashlib.sha256(msgspec.json.encode([sorted(job.shapes.items()), job.target, job.threads]))
+        """Count the time of an interrupted run, if it was of the same job with the same budget."""
+        digest = hashlib.sha256(msgspec.json.encode([sorted(job.shapes.items()), job.target, job.threads, job.seconds]))
         for model in models:
             digest.update(model)
         self._job = digest.hexdigest()

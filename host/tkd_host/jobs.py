@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Callable, Optional, Sequence, Tuple, Union
@@ -9,7 +10,7 @@ from typing import Callable, Optional, Sequence, Tuple, Union
 from tkd_core.client import run_job
 from tkd_core.console import stop_on_signals
 from tkd_core.errors import InputError
-from tkd_core.files import PathLike, read_file, write_file
+from tkd_core.files import PathLike, read_file, refuse_overwriting, write_file
 from tkd_core.jobs import (
     AdaptJob,
     AdaptResult,
@@ -20,6 +21,7 @@ from tkd_core.jobs import (
     TuneResult,
     budget_seconds,
     less_spent,
+    make_job,
     model_name,
     tuning_seconds,
 )
@@ -43,7 +45,8 @@ def tune(
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Tune an ONNX model, and write model.so, records.json and result.json in the folder `out`."""
-    job = TuneJob(
+    job = make_job(
+        TuneJob,
         names=(model_name(network),),
         shapes=shapes or {},
         target=target,
@@ -59,7 +62,7 @@ def tune(
 
 
 def adapt(
-    networks: Sequence[PathLike],
+    networks: Union[PathLike, Sequence[PathLike]],
     out: PathLike,
     *,
     teacher: Optional[PathLike] = None,
@@ -76,7 +79,9 @@ def adapt(
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> AdaptResult:
     """Write a student for the agent's device, from the tasks of `networks`, or else of a built-in spread."""
-    job = AdaptJob(
+    networks = [networks] if isinstance(networks, (str, os.PathLike)) else list(networks)
+    job = make_job(
+        AdaptJob,
         names=tuple(map(model_name, networks)),
         shapes=shapes or {},
         target=target,
@@ -87,8 +92,7 @@ def adapt(
         sampler=sampler,
         transfer=transfer,
     )
-    if Path(out).resolve() in [Path(path).resolve() for path in [*networks, teacher] if path]:
-        raise InputError(f"--out would overwrite the input {out}; give another name")
+    refuse_overwriting(out, [*networks, teacher])
     with Workspace.for_adapting(Path(out)) as workspace:
         result, bundle = _run(job, networks, teacher, workspace, host, device, progress)
         assert isinstance(result, AdaptResult)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Iterable, Union
+from pathlib import Path
+from typing import Iterator, List, Optional, Sequence, Tuple, Union
 
 import msgspec
 from msgspec.structs import replace
 
 from tkd_core.errors import InputError
 from tkd_core.files import PathLike
-from tkd_core.records import Log, read_logs
+from tkd_core.records import Log, log_files, read_logs
 
-Paths = Union[PathLike, Iterable[PathLike]]
+Paths = Union[PathLike, Sequence[PathLike]]
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -24,15 +25,25 @@ class Summary(msgspec.Struct, frozen=True):
     tasks: int
 
 
-def read_named(paths: Paths) -> Log:
-    """Paths with one name are one device. A file whose own name has an = in it is read as it is."""
-    whole = Log()
+def _named(paths: Paths) -> Iterator[Tuple[Optional[str], Path]]:
+    """A file whose own name has an = in it is taken as it is."""
     for given in [paths] if isinstance(paths, (str, os.PathLike)) else paths:
         path = os.fspath(given)
         name, _, rest = path.partition("=")
-        named = bool(name and rest) and os.sep not in name and not os.path.exists(path)
-        log = read_logs([rest if named else path])
-        if named:
+        named = name and rest and os.sep not in name and not os.path.exists(path)
+        yield (name, Path(rest)) if named else (None, Path(path))
+
+
+def files_of(paths: Paths) -> List[Path]:
+    return [file for _, path in _named(paths) for file in log_files(path)]
+
+
+def read_named(paths: Paths) -> Log:
+    """Paths with one name are one device."""
+    whole = Log()
+    for name, path in _named(paths):
+        log = read_logs([path])
+        if name:
             devices = {device: replace(device, name=name) for device in {record.device for record in log.records}}
             log.records = [dataclasses.replace(record, device=devices[record.device]) for record in log.records]
         whole.records += log.records

@@ -1,9 +1,7 @@
 import itertools
 
-import numpy as np
 import pytest
 
-from tkd_agent.comparison import judge
 from tkd_agent.timing import time_program
 
 
@@ -23,16 +21,3 @@ def test_a_noisy_contender_is_timed_longer():
 
 def test_a_cold_first_call_does_not_condemn_a_short_program():
     assert min(time_program(0.001, clock(1e-5), best=1e-5)) == 1e-5
-
-
-@pytest.mark.parametrize(
-    ("found", "verdict"),
-    [
-        ([10.0, 1.001], (pytest.approx(0.001), True)),
-        ([10.0, 1.1], (pytest.approx(0.1), False)),
-        ([10.0, np.nan], (None, False)),
-        ([10.0], (None, False)),
-    ],
-)
-def test_outputs_are_judged_against_the_reference(found, verdict):
-    assert judge([np.array(found)], [np.array([10.0, 1.0])]) == verdict

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import numpy as np
 import onnx
@@ -71,7 +72,13 @@ def inputs(tmp_path, tiny):
         ("tune tiny.onnx --out out --threads 9999", "may use only"),
         ("tune tiny.onnx --out out --device board", "add --host"),
         ("tune tiny.onnx --out out --host ipc://nobody", "no host answers"),
+        ("tune dynamic.onnx --out out --shape x=9999999999,8,12,12", "smaller --shape"),
+        ("tune tiny.onnx --out out --target 'llvm -mcpu=bogus'", "does not know the processor 'bogus'"),
+        ("tune tiny.onnx --out out --target 'llvm -mtriple=riscv64-linux-gnu'", "run the agent on the board"),
+        ("adapt tiny.onnx --out student.onnx --minutes 0.001", "nothing was measured"),
         ("adapt tiny.onnx --out tiny.onnx", "overwrite"),
+        ("train board=text.onnx --out ./text.onnx", "overwrite"),
+        ("export other.onnx --out other.onnx", "overwrite"),
         ("adapt --out student.onnx --sampler best", "choose from tkd, random"),
         ("train text.onnx --out teacher", "not Ansor records"),
         (f"score tiny.onnx {CPU_RECORDS}", "not a TKD cost model"),
@@ -79,9 +86,9 @@ def inputs(tmp_path, tiny):
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(inputs, arguments, words):
     before = set(inputs.iterdir())
-    done = run("tkd_host", *arguments.split(), cwd=inputs)
+    done = run("tkd_host", *shlex.split(arguments), cwd=inputs)
     *progress, last = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (2, "")
     assert words in last
-    assert all(line.startswith(("importing", "reading")) for line in progress)
+    assert all(line.startswith(("importing", "reading", "sampling")) for line in progress)
     assert set(inputs.iterdir()) == before

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import queue
 import threading
+import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +17,7 @@ from tkd_agent.machine import choose_threads, thread_environment
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
 from tkd_core.device import Device
-from tkd_core.errors import TkdError
+from tkd_core.errors import InputError, TkdError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,6 +28,7 @@ _MOST_BUILDERS = 6  # each holds a copy of TVM
 class Workshop:
     device: Device
     engine: str
+    probe_seconds: float  # to build a trivial kernel
 
     def __init__(self, folder: Path, target: str, threads: Optional[int], stop: threading.Event) -> None:
         self.folder = folder.resolve()
@@ -41,7 +44,7 @@ class Workshop:
             with lock.working(self.stop), ThreadPoolExecutor() as pool, must("start TVM"):
                 list(pool.map(Worker.start, [self._runner, *self._builders]))
                 self.engine = self._runner.call(Engine.name, timeout=60)
-                self.device = self._runner.call(Engine.describe_device, self._target, self._threads, timeout=60)
+            self._probe()
         except BaseException:
             self.__exit__()
             raise
@@ -50,6 +53,26 @@ class Workshop:
     def __exit__(self, *_: object) -> None:
         self.dismiss_builders()
         self._runner.close()
+
+    def _probe(self) -> None:
+        """Describe the device and run a kernel that is known to be good, so that a broken set-up is named at once."""
+        try:
+            with self.runner() as runner:
+                self.device = runner.call(Engine.describe_device, self._target, self._threads, timeout=60)
+                start = time.monotonic()
+                kernel = runner.call(Engine.build_probe, self.device, self.new_kernel_path(), timeout=120)
+                self.probe_seconds = time.monotonic() - start
+                runner.call(Engine.time_kernel, kernel, None, timeout=60)
+        except CallFailed as failure:
+            cause = str(failure).partition("; see ")[0].partition(" -o ")[0]
+            raise InputError(
+                f"the agent cannot run a trivial kernel for {self._target!r} ({cause}); it needs a C compiler, "
+                "and a target that its own machine runs: to tune for a board, run the agent on the board"
+            ) from None
+        os.unlink(kernel.path)
+
+    def new_kernel_path(self) -> str:
+        return str(self.folder / f"kernel-{uuid.uuid4().hex}.so")  # dlopen remembers a name
 
     @property
     def builders(self) -> int:

@@ -29,6 +29,8 @@ def choose_target(wanted: str, threads: int) -> Any:
         raise InputError(f"TVM does not know the target {wanted!r} ({gist(error)}); use --target cpu") from None
     if target.kind.name != "llvm":
         raise InputError(f"TKD tunes for CPUs only, and {wanted!r} is not one; use --target cpu or an llvm target")
+    if target.mcpu and target.mcpu not in map(str, codegen.llvm_get_cpu_archlist(target)):
+        raise InputError(f"LLVM does not know the processor {target.mcpu!r}; use --target cpu, or correct -mcpu")
     return tvm.target.Target({**target.export(), "num-cores": threads})
 
 

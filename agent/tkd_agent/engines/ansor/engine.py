@@ -20,6 +20,7 @@ from tkd_agent.network import Network
 from tkd_agent.predictor import Predictor
 from tkd_agent.timing import time_program
 from tkd_core.device import Device
+from tkd_core.errors import InputError
 
 # Ansor spends 3 ms on each candidate besides scoring it, so these set what a round of search costs.
 _POPULATION, _GENERATIONS, _SURVIVORS = 64, 4, 64
@@ -120,6 +121,8 @@ class AnsorEngine:
         return _build(schedule, list(tensors), device, path)
 
     def build_probe(self, device: Device, path: str) -> Kernel:
+        if cc.get_cc() is None:
+            raise InputError("the agent's machine has no C compiler to link with; install gcc, or set CC")
         source = te.placeholder((64, 64))
         result = te.compute(source.shape, lambda i, j: source[i, j] * source[i, j] + 1)
         schedule = te.create_schedule(result.op)
