@@ -20,7 +20,7 @@ from tkd_core.jobs import Progress, TuneJob, TuneResult
 from tkd_core.records import Record
 from tkd_core.runtime import PROVIDER
 
-_CHECK_SECONDS = 12  # the last round's timing, then loading, checking and timing the libraries
+_CHECK_SECONDS = 16  # the last round's timing, then loading, checking and timing the libraries
 
 
 def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, folder: Path) -> Tuple[TuneResult, bytes]:
