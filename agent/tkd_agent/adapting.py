@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import List, Sequence, Tuple
 
-import msgspec
 import numpy as np
 
 from tkd_agent.engines import Engine, Task
@@ -15,13 +14,12 @@ from tkd_agent.link import Link, report_all
 from tkd_agent.measuring import Measurer, Trial
 from tkd_agent.predictor import Predictor
 from tkd_agent.preparing import distinct_tasks, store_networks
-from tkd_agent.task_state import identity
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.ansor_steps import parse_steps
 from tkd_core.errors import InputError
 from tkd_core.jobs import AdaptJob, AdaptResult, Progress
-from tkd_core.records import Record, program_steps
+from tkd_core.records import Record, identity, program_steps
 from tkd_core.sampling import SAMPLERS
 
 POOL = 128  # programs a task
@@ -61,7 +59,7 @@ def adapt(
             raise InputError("the models have no task to learn from; give one with convolutions or matrix products")
         link.progress(Progress("sampling"))
         pools = sample_pools(workshop, tasks, POOL, job.seed)
-        measured = {(r.task, msgspec.json.encode(r.steps)) for r in history if r.device.target == device.target}
+        measured = {(r.task, r.identity) for r in history if r.device.target == device.target}
         chosen = [
             [n for n, program in enumerate(pool) if (task.key, identity(program)) in measured]
             for task, pool in zip(tasks, pools)

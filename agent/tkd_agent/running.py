@@ -39,8 +39,7 @@ def run_library(
             with lock.timing():
                 ms = worker.call(run_and_time, library, list(inputs), str(arrays), timeout=3600)
         except CallFailed as failure:
-            cause = str(failure).partition("; see ")[0]
-            raise InputError(f"cannot run {library} ({cause}); tune the model again, on this machine") from None
+            raise InputError(f"cannot run {library} ({failure.cause}); tune the model again, on this machine") from None
         finally:
             worker.close()
         if save:

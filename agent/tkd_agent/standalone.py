@@ -13,7 +13,7 @@ from tkd_core.bundle import SHIPPED_STUDENT
 from tkd_core.console import stop_on_signals
 from tkd_core.device import Device
 from tkd_core.files import PathLike, make_writable_folder, read_file
-from tkd_core.jobs import Progress, Shapes, TuneJob, TuneResult, less_spent, make_job, model_name, tuning_seconds
+from tkd_core.jobs import Progress, Shapes, TuneResult, less_spent, tuning_job
 from tkd_core.records import Record
 from tkd_core.workspace import Workspace
 
@@ -59,16 +59,7 @@ def tune_alone(
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
     workspace = Workspace.for_tuning(Path(out))
-    job = make_job(
-        TuneJob,
-        names=(model_name(network),),
-        shapes=shapes or {},
-        target=target,
-        threads=threads,
-        seconds=tuning_seconds(minutes, trials),
-        seed=seed,
-        trials=trials,
-    )
+    job = tuning_job(network, minutes=minutes, trials=trials, shapes=shapes, target=target, threads=threads, seed=seed)
     content, student = read_file(network), model or SHIPPED_STUDENT
     Predictor(student).info.require_kind("cpu")
     with stop_on_signals() as stop, workspace:

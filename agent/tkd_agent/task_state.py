@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import List, Optional, Set
 
-import msgspec
 import numpy as np
 
 from tkd_agent.engines import Candidate, Proposal, Task
-from tkd_core.records import Record, program_steps
+from tkd_core.records import Record, identity
 from tkd_core.sampling import pick_by_filter
 
 EXPLORATION = 0.1  # the share of trials that the filter picks, from the unguided samples
@@ -17,10 +16,6 @@ _PARENTS = 8  # of the fastest measured programs, and as many of the last round'
 _SAME_SCORE = 0.02  # programs that score this close mostly differ in nothing that matters
 _PATIENCE = 2  # rounds with nothing new to measure
 _HOPELESS_AFTER = 24  # failures with no success
-
-
-def identity(program: str) -> bytes:
-    return msgspec.json.encode(program_steps(program))
 
 
 class TaskState:
@@ -51,7 +46,7 @@ class TaskState:
 
     def add(self, record: Record) -> None:
         self.trials += 1
-        self._measured.add(msgspec.json.encode(record.steps))
+        self._measured.add(record.identity)
         if record.latency:
             self._fastest = sorted([*self._fastest, record], key=lambda fast: fast.latency or 0)[:_PARENTS]
 

@@ -84,8 +84,11 @@ def budget_seconds(minutes: Optional[float]) -> Optional[float]:
     return minutes and minutes * 60
 
 
-def tuning_seconds(minutes: Optional[float], trials: Optional[int]) -> Optional[float]:
-    return budget_seconds(DEFAULT_MINUTES if minutes is None and trials is None else minutes)
+def tuning_job(
+    network: PathLike, *, minutes: Optional[float], trials: Optional[int], shapes: Optional[Shapes], **fields: object
+) -> TuneJob:
+    seconds = budget_seconds(DEFAULT_MINUTES if minutes is None and trials is None else minutes)
+    return make_job(TuneJob, names=[model_name(network)], seconds=seconds, trials=trials, shapes=shapes or {}, **fields)
 
 
 def less_spent(job: SomeJob, seconds: float) -> SomeJob:

@@ -31,7 +31,7 @@ def pools(records: Iterable[Record]) -> List[List[Record]]:
         distinct: Dict[bytes, Record] = {}
         for record in group:
             if len(distinct) < POOL:
-                distinct.setdefault(msgspec.json.encode(record.steps), record)
+                distinct.setdefault(record.identity, record)
         found.append(list(distinct.values()))
     return [pool for pool in found if len(pool) > 1]
 

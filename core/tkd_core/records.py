@@ -57,6 +57,11 @@ class Record:
         return parse_steps(self.steps, self.computation)
 
     @property
+    def identity(self) -> bytes:
+        """Equal for two records of one task if they are of the same program."""
+        return msgspec.json.encode(self.steps)
+
+    @property
     def program(self) -> str:
         """The part of the line that says what to build."""
         return json.dumps(json.loads(self.line)["i"])
@@ -105,6 +110,11 @@ def _latency(costs: Sequence[float], error: int) -> Optional[float]:
 
 def program_steps(program: str) -> List[Step]:
     return msgspec.json.decode(program)[1][1]
+
+
+def identity(program: str) -> bytes:
+    """What `Record.identity` will be once the program is measured."""
+    return msgspec.json.encode(program_steps(program))
 
 
 def make_record(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Callable, Optional, Sequence, Tuple, Union
@@ -10,20 +9,19 @@ from typing import Callable, Optional, Sequence, Tuple, Union
 from tkd_core.client import run_job
 from tkd_core.console import stop_on_signals
 from tkd_core.errors import InputError
-from tkd_core.files import PathLike, read_file, refuse_overwriting, write_file
+from tkd_core.files import PathLike, Paths, path_list, read_file, refuse_overwriting, write_file
 from tkd_core.jobs import (
     AdaptJob,
     AdaptResult,
     AnyJob,
     Progress,
     Shapes,
-    TuneJob,
     TuneResult,
     budget_seconds,
     less_spent,
     make_job,
     model_name,
-    tuning_seconds,
+    tuning_job,
 )
 from tkd_core.workspace import Workspace
 from tkd_host.local import local_host
@@ -45,16 +43,7 @@ def tune(
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Tune an ONNX model, and write model.so, records.json and result.json in the folder `out`."""
-    job = make_job(
-        TuneJob,
-        names=(model_name(network),),
-        shapes=shapes or {},
-        target=target,
-        threads=threads,
-        seconds=tuning_seconds(minutes, trials),
-        seed=seed,
-        trials=trials,
-    )
+    job = tuning_job(network, minutes=minutes, trials=trials, shapes=shapes, target=target, threads=threads, seed=seed)
     with Workspace.for_tuning(Path(out)) as workspace:
         result, library = _run(job, [network], model, workspace, host, device, progress)
         assert isinstance(result, TuneResult)
@@ -62,7 +51,7 @@ def tune(
 
 
 def adapt(
-    networks: Union[PathLike, Sequence[PathLike]],
+    networks: Paths,
     out: PathLike,
     *,
     teacher: Optional[PathLike] = None,
@@ -79,7 +68,7 @@ def adapt(
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> AdaptResult:
     """Write a student for the agent's device, from the tasks of `networks`, or else of a built-in spread."""
-    networks = [networks] if isinstance(networks, (str, os.PathLike)) else list(networks)
+    networks = path_list(networks)
     job = make_job(
         AdaptJob,
         names=tuple(map(model_name, networks)),

@@ -5,16 +5,14 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
-from typing import Iterator, List, Optional, Sequence, Tuple, Union
+from typing import Iterator, List, Optional, Tuple
 
 import msgspec
 from msgspec.structs import replace
 
 from tkd_core.errors import InputError
-from tkd_core.files import PathLike
+from tkd_core.files import Paths, path_list
 from tkd_core.records import Log, log_files, read_logs
-
-Paths = Union[PathLike, Sequence[PathLike]]
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -27,7 +25,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 def _named(paths: Paths) -> Iterator[Tuple[Optional[str], Path]]:
     """A file whose own name has an = in it is taken as it is."""
-    for given in [paths] if isinstance(paths, (str, os.PathLike)) else paths:
+    for given in path_list(paths):
         path = os.fspath(given)
         name, _, rest = path.partition("=")
         named = name and rest and os.sep not in name and not os.path.exists(path)

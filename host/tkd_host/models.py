@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,14 +12,14 @@ import numpy as np
 
 from tkd_core import lock, metrics
 from tkd_core.errors import InputError
-from tkd_core.files import PathLike, check_output_file, read_file, refuse_overwriting, write_file
+from tkd_core.files import PathLike, Paths, check_output_file, path_list, read_file, refuse_overwriting, write_file
 from tkd_core.jobs import Progress
 from tkd_core.records import Record
 from tkd_host import architectures
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import load_model, to_bundle, to_safetensors
 from tkd_host.learning.transfer import from_logs
-from tkd_host.logs import Paths, files_of, read_some
+from tkd_host.logs import files_of, read_some
 
 
 def _load(path: PathLike) -> CostModel:
@@ -47,7 +46,7 @@ def train(
     """Train a teacher on Ansor logs or, given one, distil its student. An `out` that ends in .onnx gets a bundle."""
     if arch and teacher:
         raise InputError("a student has its teacher's architecture; give --arch or --teacher, not both")
-    paths = paths if isinstance(paths, (str, os.PathLike)) else list(paths)
+    paths = path_list(paths)
     refuse_overwriting(out, [teacher, *files_of(paths)])
     start = _load(teacher) if teacher else architectures.teacher_architecture(arch or architectures.DEFAULT)
     check_output_file(Path(out))

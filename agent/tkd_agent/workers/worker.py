@@ -28,6 +28,10 @@ _START_SECONDS = 300
 class CallFailed(Exception):
     """The call raised, or took its process with it."""
 
+    def __init__(self, cause: str, log: Optional[Path] = None) -> None:
+        super().__init__(f"{cause}; see {log}" if log else cause)
+        self.cause = cause  # for callers whose log will be gone
+
 
 class CallTimedOut(CallFailed):
     pass
@@ -98,7 +102,7 @@ class Worker:
                     if not chunk:
                         code = process.wait()
                         cause = signal.Signals(-code).name if code < 0 else f"status {code}"
-                        raise CallFailed(f"the worker died with {cause}; see {self._log}")
+                        raise CallFailed(f"the worker died with {cause}", self._log)
                     line += chunk
         except BaseException:
             self.close()

@@ -64,7 +64,7 @@ class Workshop:
                 self.probe_seconds = time.monotonic() - start
                 runner.call(Engine.time_kernel, kernel, None, timeout=60)
         except CallFailed as failure:
-            cause = str(failure).partition("; see ")[0].partition(" -o ")[0]
+            cause = failure.cause.partition(" -o ")[0]  # the linker's command line is long
             raise InputError(
                 f"the agent cannot run a trivial kernel for {self._target!r} ({cause}); it needs a C compiler, "
                 "and a target that its own machine runs: to tune for a board, run the agent on the board"
