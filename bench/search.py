@@ -32,7 +32,7 @@ from tkd_agent.search import Search
 from tkd_agent.standalone import StandaloneLink
 from tkd_agent.tuning import tune
 from tkd_agent.workers.workshop import Workshop
-from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.device import Device
 from tkd_core.jobs import TuneJob
 
@@ -82,7 +82,7 @@ class Benchmark:
         """Starting the workers counts, as stock Ansor's does."""
         start, records = time.perf_counter(), []  # type: float, list
         with self._workshop() as workshop:
-            link = StandaloneLink(SHIPPED_STUDENT.read_bytes(), records.extend)
+            link = StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), records.extend)
             Search(workshop, [task], link).run(_ROUND)
         valid = sum(record.latency is not None for record in records)
         return {"seconds": time.perf_counter() - start, "trials": len(records), "valid": valid}

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_host.learning.course import SHIPPED_TEACHER
 from tkd_host.learning.storage import digest, load_model
 
@@ -51,12 +51,12 @@ def test_no_benchmark_task_or_twin_was_measured(records):
     assert not signatures & BENCHMARK
 
 
-@pytest.mark.parametrize("path", [SHIPPED_TEACHER, SHIPPED_STUDENT])
+@pytest.mark.parametrize("path", [SHIPPED_TEACHER, SHIPPED_STUDENTS["cpu"]])
 def test_a_shipped_model_is_small_and_knows_only_the_kept_records(records, path):
     assert path.stat().st_size < 2 << 20
     assert set(load_model(path.read_bytes(), str(path)).info.tasks) == {record.task for record in records}
 
 
 def test_the_student_is_the_teachers():
-    student, teacher = (load_model(path.read_bytes(), str(path)) for path in (SHIPPED_STUDENT, SHIPPED_TEACHER))
+    student, teacher = (load_model(path.read_bytes(), str(path)) for path in (SHIPPED_STUDENTS["cpu"], SHIPPED_TEACHER))
     assert student.info.parent == digest(teacher)

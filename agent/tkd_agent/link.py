@@ -19,6 +19,9 @@ class Link(Protocol):
     def begin(self, device: Device) -> None:
         """Say what the job runs on."""
 
+    def offer(self, pool: Sequence[Record]) -> None:
+        """Pass on unmeasured programs, on which a teacher can show its scores to a student."""
+
     def student(self, *, retrained: bool = False) -> Optional[bytes]:
         """The newest bundle, or None to search by chance. `retrained` waits for one that has seen every batch."""
 

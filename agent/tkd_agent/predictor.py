@@ -19,7 +19,7 @@ _BATCH = 256  # keeps the activations in cache
 class Predictor:
     """A student, from a bundle's path or bytes. It is tried on its check vector before it is trusted."""
 
-    def __init__(self, source: Union[PathLike, bytes] = bundle.SHIPPED_STUDENT, *, threads: int = 1) -> None:
+    def __init__(self, source: Union[PathLike, bytes] = bundle.SHIPPED_STUDENTS["cpu"], *, threads: int = 1) -> None:
         name = "the bundle" if isinstance(source, bytes) else str(source)
         content = source if isinstance(source, bytes) else read_file(source)
         try:

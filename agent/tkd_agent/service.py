@@ -36,6 +36,9 @@ class HostLink:
     def begin(self, device: Device) -> None:
         self._outbox.put(Letter(Started(self.job, device)))
 
+    def offer(self, pool: Sequence[Record]) -> None:
+        self._outbox.put(Letter(protocol.Pool(self.job), [encode_records(pool)]))
+
     def student(self, *, retrained: bool = False) -> bytes:
         if retrained:
             self._wants += 1

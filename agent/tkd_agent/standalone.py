@@ -9,7 +9,7 @@ from typing import Callable, Optional, Sequence
 
 from tkd_agent.predictor import Predictor
 from tkd_agent.tuning import tune
-from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.console import stop_on_signals
 from tkd_core.device import Device
 from tkd_core.files import PathLike, make_writable_folder, read_file
@@ -32,6 +32,9 @@ class StandaloneLink:
         self.stop = stop or threading.Event()
 
     def begin(self, device: Device) -> None:
+        pass
+
+    def offer(self, pool: Sequence[Record]) -> None:
         pass
 
     def student(self, *, retrained: bool = False) -> Optional[bytes]:
@@ -60,7 +63,7 @@ def tune_alone(
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
     workspace = Workspace.for_tuning(Path(out))
     job = tuning_job(network, minutes=minutes, trials=trials, shapes=shapes, target=target, threads=threads, seed=seed)
-    content, student = read_file(network), model or SHIPPED_STUDENT
+    content, student = read_file(network), model or SHIPPED_STUDENTS["cpu"]
     Predictor(student).info.require_kind("cpu")
     with stop_on_signals() as stop, workspace:
         workspace.resume(job, [content])

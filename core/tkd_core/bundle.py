@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 METADATA_KEY = "tkd"
 OPSET, IR_VERSION = 13, 7  # ONNX Runtime 1.11, the last for JetPack 4, loads these
 INPUT, OUTPUT = "features", "scores"
-SHIPPED_STUDENT = Path(__file__).parent / "shipped" / "cpu-student.onnx"
+SHIPPED_STUDENTS = {kind: Path(__file__).parent / "shipped" / f"{kind}-student.onnx" for kind in ("cpu", "gpu")}
 
 
 class Architecture(Struct, frozen=True):
@@ -27,6 +27,8 @@ class Architecture(Struct, frozen=True):
     heads: int
     encoder_layers: int
     decoder_layers: int
+    network: str = "attention"
+    members: int = 1  # of an ensemble
 
 
 class CheckVector(Struct, frozen=True):
@@ -45,6 +47,7 @@ class ModelInfo(Struct, frozen=True):
     tasks: Tuple[str, ...] = ()
     parent: Optional[str] = None  # a digest of the model that it was distilled or exported from
     check: Optional[CheckVector] = None
+    fingerprints: Tuple[str, ...] = ()  # of its tasks, whose keys may differ in another log
 
     def featurize(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
         self.require_kind(device.kind)
@@ -53,7 +56,10 @@ class ModelInfo(Struct, frozen=True):
     def require_kind(self, kind: Kind) -> None:
         if kind != self.kind:
             mine, theirs = self.kind.upper(), kind.upper()
-            raise InputError(f"a {mine} cost model cannot score {theirs} programs; train one on {theirs} records")
+            raise InputError(
+                f"a {mine} cost model cannot score {theirs} programs; use the shipped {theirs} model, "
+                f"or train one on {theirs} records"
+            )
 
     @property
     def input_shape(self) -> Tuple[int, ...]:

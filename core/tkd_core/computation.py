@@ -17,7 +17,7 @@ class Read(Struct, frozen=True, array_like=True):
     packed: bool = False  # weights that the compiler lays out in the order of the loops
 
 
-class Operation(Struct, frozen=True, array_like=True):
+class Operation(Struct, frozen=True, array_like=True, cache_hash=True):
     """An input if it has no cost; else one loop nest, which writes an element for each point of `spatial`."""
 
     spatial: Tuple[int, ...]
@@ -25,6 +25,7 @@ class Operation(Struct, frozen=True, array_like=True):
     reads: Tuple[Read, ...] = ()
     cost: int = 0  # arithmetic for one point, roughly
     branches: bool = False
+    inferred: bool = False  # from a log's steps. It is then the task's tiled nest, and all that is known of the task
 
 
 Computation = Tuple[Operation, ...]  # producers before consumers

@@ -27,6 +27,12 @@ class Device(Struct, frozen=True):
     warp: int = 1
     shared_bytes: int = 48 << 10
     max_threads: int = 1
+    # What a GPU's records do not say. `resident` is what one multiprocessor holds at a time.
+    multiprocessors: int = 16
+    resident_threads: int = 2048
+    resident_shared_bytes: int = 64 << 10
+    resident_registers: int = 64 << 10
+    block_registers: int = 64 << 10
 
     def __post_init__(self) -> None:
         if not all(0 < limit < 1 << 40 for limit in astuple(self) if isinstance(limit, int)):

@@ -54,6 +54,7 @@ class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
     ratio: float = 0.09  # alpha of algorithm 1
     sampler: str = "tkd"
     transfer: str = "distill"
+    replay: bool = False  # its one file is then a log, which stands in for the device
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,3 +134,4 @@ class AdaptResult(Struct, frozen=True):
     pool: int
     trials: int
     students: int
+    replayed: bool = False

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Callable, Dict, Iterable, List, Sequence
+from typing import Callable, Dict, Iterable, List, Sequence, Tuple
 
 import msgspec
 import numpy as np
 
+from tkd_core.device import Device
 from tkd_core.errors import InputError
-from tkd_core.records import Record, by_task
+from tkd_core.garbage import without_collection
+from tkd_core.records import Record
 
 POOL, SUBSET, SUBSETS = 128, 64, 50
 
@@ -22,18 +24,18 @@ class Evaluation(msgspec.Struct, frozen=True):
     weighted_top1: float  # equation 6: summed latencies, so that slow tasks weigh more
     weighted_top5: float
     tasks: int
+    seen_tasks: int = 0  # of those, how many the model was trained on
 
 
+@without_collection()
 def pools(records: Iterable[Record]) -> List[List[Record]]:
     """Each task's first distinct programs. A log's later ones crowd near the best, where any pick looks good."""
-    found = []
-    for group in by_task(records):
-        distinct: Dict[bytes, Record] = {}
-        for record in group:
-            if len(distinct) < POOL:
-                distinct.setdefault(record.identity, record)
-        found.append(list(distinct.values()))
-    return [pool for pool in found if len(pool) > 1]
+    found: Dict[Tuple[Device, str], Dict[bytes, Record]] = {}
+    for record in records:
+        pool = found.setdefault((record.device, record.task), {})
+        if record.latency and len(pool) < POOL:
+            pool.setdefault(record.identity, record)
+    return [list(pool.values()) for pool in found.values() if len(pool) > 1]
 
 
 def evaluate(score: Scorer, records: Iterable[Record], seed: int = 0) -> Evaluation:

@@ -38,7 +38,7 @@ class Ping(_Message, frozen=True):
 
 
 class Submit(_Message, frozen=True):
-    """From a client. Files: earlier records, a cost model or nothing, then the ONNX models."""
+    """From a client. Files: earlier records, a cost model or nothing, then the ONNX models or a log to replay."""
 
     job: str
     spec: AnyJob
@@ -46,7 +46,7 @@ class Submit(_Message, frozen=True):
 
 
 class Assign(_Message, frozen=True):
-    """To an agent. Files: earlier records, then the ONNX models."""
+    """To an agent. Files: earlier records, then the ONNX models or a log to replay."""
 
     job: str
     spec: AnyJob
@@ -64,6 +64,12 @@ class Started(_Message, frozen=True):
 class Report(_Message, frozen=True):
     job: str
     progress: Progress
+
+
+class Pool(_Message, frozen=True):
+    """File: the unmeasured programs that an adapting job picks from, as a log."""
+
+    job: str
 
 
 class Batch(_Message, frozen=True):
@@ -106,7 +112,9 @@ class Failed(_Message, frozen=True):
     message: str
 
 
-Message = Union[Hello, Ping, Submit, Assign, Cancel, Started, Report, Batch, Want, Student, Tuned, Adapted, Failed]
+Message = Union[
+    Hello, Ping, Submit, Assign, Cancel, Started, Report, Pool, Batch, Want, Student, Tuned, Adapted, Failed
+]
 
 _decode = msgspec.json.Decoder(Message).decode
 
@@ -119,7 +127,7 @@ class Letter(NamedTuple):
 def _file_count(message: Message) -> int:
     if isinstance(message, (Submit, Assign)):
         return len(message.spec.names) + (2 if isinstance(message, Submit) else 1)
-    return int(isinstance(message, (Batch, Student, Tuned, Adapted)))
+    return int(isinstance(message, (Pool, Batch, Student, Tuned, Adapted)))
 
 
 def encode(letter: Letter) -> List[bytes]:

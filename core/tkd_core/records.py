@@ -6,29 +6,37 @@ TKD adds what Ansor leaves out, the device and what each task computes, in comme
 from __future__ import annotations
 
 import gzip
+import hashlib
 import io
 import json
 import os
 import statistics
 import time
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Set, Tuple
 
 import msgspec
 
-from tkd_core.ansor_steps import parse_steps
+from tkd_core.ansor import AnsorSchedule, parse_steps
+from tkd_core.ansor.inference import VOTERS, infer_computation
 from tkd_core.computation import Computation
 from tkd_core.device import Device, device_from_target
 from tkd_core.errors import InputError, TkdError, check_version
 from tkd_core.files import PathLike
-from tkd_core.schedule import Schedule, Step
+from tkd_core.garbage import without_collection
+from tkd_core.known_devices import known_limits
+from tkd_core.schedule import Step
 
 NOTE_VERSION = 1
 _NOTE = "# tkd "
 _FAILED_COST = 1e10
+_NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl"
+_PART = 512  # lines
 
 
 class Outcome(IntEnum):
@@ -52,8 +60,8 @@ class Record:
     latency: Optional[float]  # the median cost in seconds; None if it failed or was never measured
     line: str
 
-    @property
-    def schedule(self) -> Schedule:
+    @cached_property
+    def schedule(self) -> AnsorSchedule:
         return parse_steps(self.steps, self.computation)
 
     @property
@@ -62,9 +70,25 @@ class Record:
         return msgspec.json.encode(self.steps)
 
     @property
+    def fingerprint(self) -> Optional[str]:
+        """Equal for two tasks that are described alike, whatever their keys."""
+        return hashlib.sha256(msgspec.json.encode(self.computation)).hexdigest()[:12] if self.computation else None
+
+    @property
     def program(self) -> str:
         """The part of the line that says what to build."""
-        return json.dumps(json.loads(self.line)["i"])
+        return bytes(msgspec.json.decode(self.line, type=_Program).i).decode()
+
+    @property
+    def failed(self) -> bool:
+        """Unlike a program that was never measured."""
+        if self.latency:
+            return False
+        result = _decode_line(self.line).r
+        return result.error != Outcome.OK or any(result.costs)
+
+    def unmeasured(self) -> Record:
+        return unmeasured_record(self.device, self.computation, self.program)
 
 
 @dataclass
@@ -100,6 +124,10 @@ class _Line(msgspec.Struct):
     r: _Result
 
 
+class _Program(msgspec.Struct):
+    i: msgspec.Raw
+
+
 _decode_line = msgspec.json.Decoder(_Line).decode
 
 
@@ -125,40 +153,83 @@ def make_record(
     return record_from_line(device, computation, f'{{"i": {program}, "r": {json.dumps(result)}, "v": "v0.6"}}')
 
 
+def unmeasured_record(device: Device, computation: Optional[Computation], program: str) -> Record:
+    """A cost of 0 is how published logs mark the programs that are still to be measured."""
+    return record_from_line(device, computation, f'{{"i": {program}, "r": [[0], 0, 0, 0], "v": "v0.6"}}')
+
+
 def record_from_line(device: Device, computation: Optional[Computation], line: str) -> Record:
     parsed = _decode_line(line)
     task, (_, steps) = parsed.i
     return Record(device, task.key, computation, steps, _latency(parsed.r.costs, parsed.r.error), line)
 
 
-def parse_log(lines: Iterable[str], name: str) -> Log:
-    """`name` is the device of the records that no note describes."""
-    log = Log()
-    devices: Dict[str, Device] = {}
-    computations: Dict[str, Computation] = {}
-    for line in lines:
-        line = line.strip("\0\ufeff \t\r\n")
-        try:
-            if line.startswith(_NOTE):
-                text = line[len(_NOTE) :]
-                check_version(f"the log {name}", msgspec.json.decode(text, type=_Versioned).version, NOTE_VERSION)
-                note = msgspec.json.decode(text, type=_Note)
-                if note.device:
-                    devices[note.device.target] = note.device
-                if note.task and note.computation:
-                    computations[note.task] = note.computation
-            elif line and not line.startswith("#"):
-                parsed = _decode_line(line)
-                task, (_, steps) = parsed.i
-                if task.target not in devices:
-                    devices[task.target] = device_from_target(name, task.target, task.hardware)
-                latency = _latency(parsed.r.costs, parsed.r.error)
-                record = Record(devices[task.target], task.key, computations.get(task.key), steps, latency, line)
-                parse_steps(steps, record.computation)
-                log.records.append(record)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            log.skipped_lines += 1
-    return log
+class _Parser:
+    """Of one file, a part at a time."""
+
+    def __init__(self, source: str, name: Optional[str]) -> None:
+        self._source, self._name = source, name
+        self._limits = known_limits(name) if name else {}
+        self._devices: Dict[str, Device] = {}
+        self._computations: Dict[str, Optional[Computation]] = {}
+
+    @without_collection()
+    def parse(self, lines: Iterable[str]) -> Log:
+        log = Log()
+        records = []
+        for line in lines:
+            line = line.strip("\0\ufeff \t\r\n")
+            try:
+                if line.startswith(_NOTE):
+                    self._note(line[len(_NOTE) :])
+                elif line and not line.startswith("#"):
+                    records.append(self._record(line))
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                log.skipped_lines += 1
+        log.records = list(filter(_is_sound, self._describe(records)))
+        log.skipped_lines += len(records) - len(log.records)
+        return log
+
+    def _note(self, text: str) -> None:
+        check_version(f"the log {self._source}", msgspec.json.decode(text, type=_Versioned).version, NOTE_VERSION)
+        note = msgspec.json.decode(text, type=_Note)
+        if note.device:
+            self._add_device(note.device)
+        if note.task and note.computation:
+            self._computations[note.task] = note.computation
+
+    def _add_device(self, device: Device) -> None:
+        self._devices[device.target] = msgspec.structs.replace(device, name=self._name or device.name, **self._limits)
+
+    def _record(self, line: str) -> Record:
+        parsed = _decode_line(line)
+        task, (_, steps) = parsed.i
+        if task.target not in self._devices:
+            self._add_device(device_from_target(self._source, task.target, task.hardware))
+        latency = _latency(parsed.r.costs, parsed.r.error)
+        return Record(self._devices[task.target], task.key, self._computations.get(task.key), steps, latency, line)
+
+    def _describe(self, records: List[Record]) -> List[Record]:
+        """Give a GPU task that has no note the description that its programs imply."""
+        bare: Dict[str, List[Record]] = {}
+        for record in records:
+            if record.device.kind == "gpu" and record.task not in self._computations:
+                bare.setdefault(record.task, []).append(record)
+        for task, group in bare.items():
+            self._computations[task] = infer_computation([r.schedule for r in group[:VOTERS] if _is_sound(r)])
+        return [replace(r, computation=self._computations[r.task]) if r.task in bare else r for r in records]
+
+
+def _is_sound(record: Record) -> bool:
+    try:
+        return bool(record.schedule)
+    except ValueError:
+        return False
+
+
+def parse_log(lines: Iterable[str], source: str) -> Log:
+    """`source` is the device of the records that no note describes."""
+    return _Parser(source, None).parse(lines)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -170,18 +241,20 @@ def _lines(path: Path) -> Iterator[str]:
             yield "the torn end of a compressed file, which counts as a skipped line"
 
 
+def read_parts(file: Path, source: str, name: Optional[str] = None) -> Iterator[Log]:
+    """One file, plain or gzipped, in bounded memory. `name` says which device measured it, whatever its notes say."""
+    parser, lines = _Parser(source, name), _lines(file)
+    try:
+        while part := list(islice(lines, _PART)):
+            yield parser.parse(part)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}; check the path") from None
+
+
 def read_logs(paths: Iterable[PathLike]) -> Log:
-    """Each path is a file or a folder of them, plain or gzipped, and stands for one device."""
-    whole = Log()
-    for path in map(Path, paths):
-        try:
-            for file in log_files(path):
-                log = parse_log(_lines(file), str(path))
-                whole.records += log.records
-                whole.skipped_lines += log.skipped_lines
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename or path}: {error.strerror}; check the path") from None
-    return whole
+    """Each path is a file or a folder of them, and stands for one device."""
+    parts = [part for path in map(Path, paths) for file in log_files(path) for part in read_parts(file, str(path))]
+    return Log([record for part in parts for record in part.records], sum(part.skipped_lines for part in parts))
 
 
 def log_files(path: Path) -> List[Path]:
@@ -190,7 +263,7 @@ def log_files(path: Path) -> List[Path]:
         return [path]
     files = (file for file in path.rglob("*") if file.is_file() and file.name != "result.json")
     visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts))
-    return sorted(file for file in visible if file.suffix not in (".so", ".onnx", ".safetensors", ".html", ".md"))
+    return sorted(file for file in visible if file.suffix not in _NOT_LOGS)
 
 
 def by_task(records: Iterable[Record]) -> List[List[Record]]:

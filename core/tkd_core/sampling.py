@@ -8,6 +8,7 @@ import numpy as np
 
 REPRESENTATIVE_SHARE = 0.3  # beta of algorithm 1
 BATCH = 128  # N of algorithm 1
+_FEWEST = 4  # measurements of a task: fewer give too few pairs to rank
 
 
 class Sampler(Protocol):
@@ -15,6 +16,17 @@ class Sampler(Protocol):
         self, scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()
     ) -> List[int]:
         """Pick `count` positions in one task's pool, none of them already `chosen`."""
+
+
+def share_budget(sizes: Sequence[int], ratio: float, rng: np.random.Generator) -> List[int]:
+    """How many programs of each pool to measure: one budget, dealt evenly to as many tasks as it serves well."""
+    budget = max(int(round(ratio * sum(sizes), 6)), 2)
+    order = [task for task in rng.permutation(len(sizes)).tolist() if sizes[task]]
+    served = max(budget // _FEWEST, 1)
+    while sum(sizes[task] for task in order[:served]) < budget and served < len(order):
+        served += 1
+    turns = [task for turn in range(max(sizes, default=0)) for task in order[:served] if turn < sizes[task]]
+    return np.bincount(np.array(turns[:budget], int), minlength=len(sizes)).tolist()
 
 
 def pick_at_random(scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()) -> List[int]:

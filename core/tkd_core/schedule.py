@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Protocol, Sequence, Tuple
 
 from tkd_core.computation import Operation
 
@@ -38,6 +38,24 @@ class Nest(NamedTuple):
     inlined_branches: bool
 
 
-class Schedule(NamedTuple):
-    steps: Sequence[Step]
-    nests: List[Nest]
+class Kernel(NamedTuple):
+    """One launch on a GPU."""
+
+    operation: Optional[Operation]  # of its tiled nest
+    tiles: List[Tile]  # of that nest, or none
+    blocks: int
+    threads: int
+    unroll_limit: int
+    stages: int
+    fetch_vectors: Dict[int, int]  # how many elements a thread copies to shared memory at once, by their source
+
+
+class Schedule(Protocol):
+    @property
+    def steps(self) -> Sequence[Step]: ...
+
+    @property
+    def nests(self) -> List[Nest]: ...
+
+    @property
+    def kernels(self) -> List[Kernel]: ...

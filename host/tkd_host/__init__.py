@@ -23,7 +23,8 @@ __all__ = [
 if TYPE_CHECKING:
     from tkd_host.jobs import adapt, tune
     from tkd_host.logs import summarize
-    from tkd_host.models import evaluate, export, score, train
+    from tkd_host.models import evaluate, export, score
+    from tkd_host.teaching import train
 else:
 
     def __getattr__(name: str) -> object:
@@ -31,7 +32,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name != "summarize":
             require_torch()
-        home = {"adapt": "jobs", "tune": "jobs", "summarize": "logs"}.get(name, "models")
+        home = {"adapt": "jobs", "tune": "jobs", "summarize": "logs", "train": "teaching"}.get(name, "models")
         return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, Callable, Optional, Sequence
@@ -35,14 +37,13 @@ def _tune(arguments: Namespace) -> None:
 
 
 def _adapt(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("teacher", "ratio", "sampler", "transfer")}
+    chosen = {name: getattr(arguments, name) for name in ("teacher", "replay", "ratio", "sampler", "transfer")}
     with progress_line() as progress:
         result = tkd_host.adapt(
             arguments.networks, arguments.out, progress=progress, **chosen, **_job_options(arguments)
         )
-    print(
-        f"measured {result.trials} of {result.pool} programs, of {result.tasks} tasks; the student is {arguments.out}"
-    )
+    how = "replayed" if result.replayed else "measured"
+    print(f"{how} {result.trials} of {result.pool} programs, of {result.tasks} tasks; the student is {arguments.out}")
 
 
 def _records(arguments: Namespace) -> None:
@@ -50,10 +51,11 @@ def _records(arguments: Namespace) -> None:
 
 
 def _train(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("arch", "teacher", "seed")}
+    chosen = {name: getattr(arguments, name) for name in ("arch", "teacher", "cache", "seed")}
     with progress_line() as progress:
         tkd_host.train(arguments.paths, arguments.out, progress=progress, **chosen)
-    print(f"the {'student' if arguments.teacher else 'teacher'} is {arguments.out}")
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
+        print(f"the {'student' if arguments.teacher else 'teacher'} is {arguments.out}")
 
 
 def _export(arguments: Namespace) -> None:
@@ -67,7 +69,11 @@ def _score(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
-    _print_fields(tkd_host.evaluate(arguments.model, arguments.paths, seed=arguments.seed), arguments.json)
+    figures = tkd_host.evaluate(arguments.model, arguments.paths, seed=arguments.seed)
+    _print_fields(figures, arguments.json)
+    if figures.seen_tasks:
+        seen = f"{figures.seen_tasks} of these {figures.tasks} tasks"
+        print(f"note: the model was trained on {seen}, so expect less on new ones", file=sys.stderr)
 
 
 def _serve(arguments: Namespace) -> None:
@@ -108,6 +114,7 @@ def _parser() -> Parser:
     adapt.add_argument("networks", nargs="*", metavar="MODEL.onnx", help="(default: a built-in spread of tasks)")
     adapt.add_argument("--out", required=True, metavar="FILE.onnx")
     adapt.add_argument("--teacher", metavar="FILE", help="(default: the shipped teacher)")
+    adapt.add_argument("--replay", nargs="+", metavar="[NAME=]PATH", help="recorded logs, in the place of a device")
     adapt.add_argument("--ratio", type=float, default=0.09, help="the share of the pool to measure (default: 0.09)")
     adapt.add_argument("--sampler", default="tkd", metavar="S", help="tkd (the default) or random")
     adapt.add_argument("--transfer", default="distill", metavar="T", help="distill (the default), finetune or scratch")
@@ -121,8 +128,9 @@ def _parser() -> Parser:
     train = command("train", _train, "train a teacher on Ansor logs, or distil a student")
     _add_paths(train)
     train.add_argument("--out", required=True, metavar="FILE", help="safetensors, or a bundle if it ends in .onnx")
-    train.add_argument("--arch", metavar="A", help="tiles (the default), or tkd for the paper's model")
+    train.add_argument("--arch", metavar="A", help="tiles (the default), tkd for the paper's model, or tlp")
     train.add_argument("--teacher", metavar="FILE", help="distil this teacher's student")
+    train.add_argument("--cache", metavar="DIR", help="keep the logs' features there, for later runs")
     options.add_seed(train)
 
     export = command("export", _export, "write a model as an ONNX bundle")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import threading
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Callable, Optional, Sequence, Tuple, Union
+from tempfile import TemporaryDirectory
+from typing import Callable, Iterator, Optional, Sequence, Tuple, Union
 
 from tkd_core.client import run_job
 from tkd_core.console import stop_on_signals
@@ -23,8 +25,11 @@ from tkd_core.jobs import (
     model_name,
     tuning_job,
 )
+from tkd_core.metrics import pools
+from tkd_core.records import encode_records
 from tkd_core.workspace import Workspace
 from tkd_host.local import local_host
+from tkd_host.logs import describe_paths, find_logs, stream_records
 
 
 def tune(
@@ -45,7 +50,7 @@ def tune(
     """Tune an ONNX model, and write model.so, records.json and result.json in the folder `out`."""
     job = tuning_job(network, minutes=minutes, trials=trials, shapes=shapes, target=target, threads=threads, seed=seed)
     with Workspace.for_tuning(Path(out)) as workspace:
-        result, library = _run(job, [network], model, workspace, host, device, progress)
+        result, library = _run(job, [read_file(network)], model, workspace, host, device, progress)
         assert isinstance(result, TuneResult)
         return workspace.ship(result, library)
 
@@ -55,6 +60,7 @@ def adapt(
     out: PathLike,
     *,
     teacher: Optional[PathLike] = None,
+    replay: Optional[Paths] = None,
     ratio: float = 0.09,
     sampler: str = "tkd",
     transfer: str = "distill",
@@ -67,11 +73,19 @@ def adapt(
     seed: int = 0,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> AdaptResult:
-    """Write a student for the agent's device, from the tasks of `networks`, or else of a built-in spread."""
-    networks = path_list(networks)
+    """Write a student for the agent's device, from the tasks of `networks`, or else of a built-in spread.
+
+    With `replay`, those logs stand in for the tasks and the device.
+    """
+    networks, logs = path_list(networks), path_list(replay or [])
+    if logs and (networks or shapes or threads or host or device or target != "cpu"):
+        raise InputError(
+            "--replay takes its tasks and its device from the logs; "
+            "leave out the models, --shape, --target, --threads, --host and --device"
+        )
     job = make_job(
         AdaptJob,
-        names=tuple(map(model_name, networks)),
+        names=("the replayed logs",) if logs else tuple(map(model_name, networks)),
         shapes=shapes or {},
         target=target,
         threads=threads,
@@ -80,18 +94,38 @@ def adapt(
         ratio=ratio,
         sampler=sampler,
         transfer=transfer,
+        replay=bool(logs),
     )
-    refuse_overwriting(out, [*networks, teacher])
-    with Workspace.for_adapting(Path(out)) as workspace:
-        result, bundle = _run(job, networks, teacher, workspace, host, device, progress)
+    workspace, inputs = Workspace.for_adapting(Path(out)), [*networks, teacher, *(log.file for log in find_logs(logs))]
+    for output in (out, workspace.log):
+        refuse_overwriting(output, inputs)
+    with workspace:
+        files = [_pools_to_replay(logs)] if logs else list(map(read_file, networks))
+        result, bundle = _run(job, files, teacher, workspace, host, device, progress)
         assert isinstance(result, AdaptResult)
         write_file(Path(out), bundle)
     return result
 
 
+def _pools_to_replay(logs: Paths) -> bytes:
+    found = pools(stream_records(logs))
+    if not found:
+        raise InputError(f"{describe_paths(logs)}: no task has two measured programs; give logs of a tuning run")
+    return encode_records(record for pool in found for record in pool)
+
+
+@contextmanager
+def _private_host(job: AnyJob, workspace: Workspace, stop: threading.Event) -> Iterator[str]:
+    """A replay's host starts empty, so that it knows no latency beyond the budget."""
+    replay = isinstance(job, AdaptJob) and job.replay
+    folder = TemporaryDirectory() if replay else nullcontext(str(workspace.state))
+    with folder as state, local_host(Path(state), stop) as address:
+        yield address
+
+
 def _run(
     job: AnyJob,
-    networks: Sequence[PathLike],
+    files: Sequence[bytes],
     cost_model: Optional[PathLike],
     workspace: Workspace,
     host: Optional[str],
@@ -100,16 +134,15 @@ def _run(
 ) -> Tuple[Union[TuneResult, AdaptResult], bytes]:
     if device is not None and host is None:
         raise InputError("--device names one of a host's agents; add --host, or leave it out to use this machine")
-    models = [read_file(network) for network in networks]
     weights = b"" if cost_model is None else read_file(cost_model)
     if cost_model is not None and not weights:
         raise InputError(f"{cost_model} is empty; give a cost model from `tkd train` or `tkd adapt`")
-    workspace.resume(job, models)
-    with stop_on_signals() as stop, nullcontext(host) if host else local_host(workspace.state, stop) as address:
+    workspace.resume(job, files)
+    with stop_on_signals() as stop, nullcontext(host) if host else _private_host(job, workspace, stop) as address:
         return run_job(
             address,
             less_spent(job, workspace.seconds),
-            models,
+            files,
             agent=device,
             cost_model=weights,
             history=workspace.history,

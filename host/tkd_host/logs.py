@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from pathlib import Path
-from typing import Iterator, List, Optional, Tuple
+from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import msgspec
-from msgspec.structs import replace
 
 from tkd_core.errors import InputError
 from tkd_core.files import Paths, path_list
-from tkd_core.records import Log, log_files, read_logs
+from tkd_core.records import Log, Record, log_files, read_parts
+
+_TENSET = "measure_records"  # holds a folder for each device. Beside it lie pickles, and programs with no results
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -23,42 +23,66 @@ class Summary(msgspec.Struct, frozen=True):
     tasks: int
 
 
+class LogFile(NamedTuple):
+    file: Path
+    source: str  # the path that the user gave for it
+    name: Optional[str]  # of its device
+
+    def parts(self) -> Iterator[Log]:
+        return read_parts(*self)
+
+
 def _named(paths: Paths) -> Iterator[Tuple[Optional[str], Path]]:
     """A file whose own name has an = in it is taken as it is."""
     for given in path_list(paths):
         path = os.fspath(given)
         name, _, rest = path.partition("=")
-        named = name and rest and os.sep not in name and not os.path.exists(path)
-        yield (name, Path(rest)) if named else (None, Path(path))
+        if name and rest and os.sep not in name and not os.path.exists(path):
+            yield name, Path(rest)
+        else:
+            yield from _devices_in(Path(path))
 
 
-def files_of(paths: Paths) -> List[Path]:
-    return [file for _, path in _named(paths) for file in log_files(path)]
+def _devices_in(path: Path) -> List[Tuple[Optional[str], Path]]:
+    """One with no name, unless the path is a part of TenSet's layout."""
+    whole = Path(os.path.abspath(path))
+    if whole.parent.name == _TENSET and os.path.isdir(path):
+        return [(whole.name, path)]
+    parent = path if whole.name == _TENSET else path / _TENSET
+    folders = sorted(folder for folder in parent.glob("[!.]*") if folder.is_dir()) if os.path.isdir(parent) else []
+    return [(folder.name, folder) for folder in folders] or [(None, path)]
 
 
-def read_named(paths: Paths) -> Log:
+def find_logs(paths: Paths) -> List[LogFile]:
     """Paths with one name are one device."""
-    whole = Log()
-    for name, path in _named(paths):
-        log = read_logs([path])
-        if name:
-            devices = {device: replace(device, name=name) for device in {record.device for record in log.records}}
-            log.records = [dataclasses.replace(record, device=devices[record.device]) for record in log.records]
-        whole.records += log.records
-        whole.skipped_lines += log.skipped_lines
-    return whole
+    return [LogFile(file, str(path), name) for name, path in _named(paths) for file in log_files(path)]
 
 
-def read_some(paths: Paths) -> Log:
-    log = read_named(paths)
-    if not log.records:
-        found = f"{log.skipped_lines} lines that are not Ansor records" if log.skipped_lines else "no record"
-        raise InputError(f"the logs hold {found}; give an Ansor tuning log, such as the records.json of `tkd tune`")
-    return log
+def describe_paths(paths: Paths) -> str:
+    names = [os.fspath(path) for path in path_list(paths)]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def stream_records(paths: Paths) -> Iterator[Record]:
+    """In order, and never all in memory. Logs with none are refused."""
+    paths, records, skipped_lines = path_list(paths), 0, 0
+    for log in find_logs(paths):
+        for part in log.parts():
+            records, skipped_lines = records + len(part.records), skipped_lines + part.skipped_lines
+            yield from part.records
+    if not records:
+        found = f"{skipped_lines} lines that are not Ansor records" if skipped_lines else "no record"
+        raise InputError(
+            f"{describe_paths(paths)}: found {found}; give an Ansor tuning log, such as the records.json of `tkd tune`"
+        )
 
 
 def summarize(paths: Paths) -> Summary:
     """Count what Ansor logs hold."""
-    log = read_named(paths)
-    records, valid = len(log.records), sum(record.latency is not None for record in log.records)
-    return Summary(records, valid, records - valid, log.skipped_lines, len({record.task for record in log.records}))
+    records, valid, skipped_lines, tasks = 0, 0, 0, set()
+    for log in find_logs(paths):
+        for part in log.parts():
+            records, skipped_lines = records + len(part.records), skipped_lines + part.skipped_lines
+            valid += sum(record.latency is not None for record in part.records)
+            tasks |= {record.task for record in part.records}
+    return Summary(records, valid, records - valid, skipped_lines, len(tasks))

@@ -122,6 +122,8 @@ class Host:
         assert trainer
         if isinstance(message, Started):
             trainer.device = message.device
+        elif isinstance(message, protocol.Pool):
+            trainer.pool = letter.files[0]
         elif isinstance(message, Want):
             trainer.wants = message.number
         elif job.request.job in self._jobs:

@@ -6,7 +6,7 @@ import hashlib
 import sqlite3
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Iterable, Iterator, List, Optional
+from typing import Dict, Iterable, Iterator, List, Optional
 
 import msgspec
 
@@ -57,26 +57,27 @@ class Store:
     def add(self, records: Iterable[Record]) -> None:
         """A record that is already there is left out, so that a resumed job may send its whole log."""
         with self._transaction() as database:
+            devices = _devices(database)
             for record in records:
-                device = _text(record.device)
-                database.execute("INSERT OR IGNORE INTO devices (description) VALUES (?)", [device])
+                if record.device not in devices:
+                    database.execute("INSERT OR IGNORE INTO devices (description) VALUES (?)", [_text(record.device)])
+                    devices = _devices(database)
                 if record.computation:
                     database.execute(
                         "INSERT OR IGNORE INTO tasks VALUES (?, ?)", [record.task, _text(record.computation)]
                     )
                 database.execute(
-                    "INSERT OR IGNORE INTO records (device, task, line, digest) "
-                    "SELECT id, ?, ?, ? FROM devices WHERE description = ?",
-                    [record.task, record.line, hashlib.sha256(record.line.encode()).digest()[:16], device],
+                    "INSERT OR IGNORE INTO records (device, task, line, digest) VALUES (?, ?, ?, ?)",
+                    [devices[record.device], record.task, record.line, _digest(record.line)],
                 )
 
     def newest(self, device: Device, limit: int) -> List[Record]:
         """A device's last records, oldest first."""
         with self._transaction() as database:
             rows = database.execute(
-                "SELECT computation, line FROM records JOIN devices ON devices.id = device "
-                "LEFT JOIN tasks ON key = task WHERE description = ? ORDER BY records.id DESC LIMIT ?",
-                [_text(device), limit],
+                "SELECT computation, line FROM records LEFT JOIN tasks ON key = task "
+                "WHERE device = ? ORDER BY id DESC LIMIT ?",
+                [_devices(database).get(device), limit],
             ).fetchall()
         computations = {text: _computation(text) for text in {text for text, _ in rows}}
         return [record_from_line(device, computations[text], line) for text, line in reversed(rows)]
@@ -88,6 +89,16 @@ class Store:
                 yield database
         except sqlite3.Error as error:
             raise TkdError(f"the host's store {self._path} failed: {error}") from None
+
+
+def _devices(database: sqlite3.Connection) -> Dict[Device, int]:
+    """By what a description means, not by its text, which lacks the limits that later releases added."""
+    rows = database.execute("SELECT description, id FROM devices")
+    return {msgspec.json.decode(description, type=Device): number for description, number in rows}
+
+
+def _digest(line: str) -> bytes:
+    return hashlib.sha256(line.encode()).digest()[:16]
 
 
 def _computation(text: Optional[str]) -> Optional[Computation]:

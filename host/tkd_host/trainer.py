@@ -13,23 +13,26 @@ from tkd_core.device import Device
 from tkd_core.errors import Interrupted, TkdError, gist
 from tkd_core.jobs import AnyJob, Progress, TuneJob
 from tkd_core.protocol import Failed, Letter, Report, Student
+from tkd_core.records import decode_records
 from tkd_host.store import Store
 
 if TYPE_CHECKING:
     from tkd_host.learning.course import Course
 
 TIME_SHARE = 0.1  # of a job's time: the agent may be on this machine, and cannot time while the host trains
-_MOST_RECORDS = 4000
+_TUNING_RECORDS, _ADAPTING_RECORDS = 4000, 40_000  # the newest, that a student learns from
+_TOO_FEW = "there are too few measurements yet to judge a new one by"
 
 _log = logging.getLogger(__name__)
 
 
 class Trainer(threading.Thread):
-    """The host sets `device`, `batches` and `wants` as the agent's messages come."""
+    """The host sets `device`, `pool`, `batches` and `wants` as the agent's messages come."""
 
     def __init__(self, job: str, spec: AnyJob, cost_model: bytes, store: Store, post: Callable[[Letter], None]) -> None:
         super().__init__(name=f"trainer of {job}")
         self.device: Optional[Device] = None
+        self.pool = b""
         self.batches = self.wants = 0
         self.stop = threading.Event()
         self._job, self._spec, self._cost_model, self._store, self._post = job, spec, cost_model, store, post
@@ -42,10 +45,15 @@ class Trainer(threading.Thread):
                 import torch
 
                 from tkd_host.learning.course import Course
+                from tkd_host.learning.storage import load_model
 
                 torch.set_num_threads(1)  # the agent's builders have the other cores
-                course = Course(self._spec, self._cost_model)
-            self._teach(course)
+                name = "the --model file" if isinstance(self._spec, TuneJob) else "the --teacher file"
+                given = load_model(self._cost_model, name) if self._cost_model else None
+            while self.device is None:
+                if self.stop.wait(0.05):
+                    return
+            self._teach(Course(self._spec, given, self.device.kind), self.device)
         except Interrupted:
             pass
         except TkdError as error:
@@ -54,13 +62,10 @@ class Trainer(threading.Thread):
             _log.exception("training for job %s failed", self._job)
             self._post(Letter(Failed(self._job, TkdError.exit_code, f"the host failed: {gist(error)}")))
 
-    def _teach(self, course: Course) -> None:
+    def _teach(self, course: Course, device: Device) -> None:
         learned, sent = -1, None  # the store may hold records from before the job's first batch
         while not self.stop.wait(0.05):
-            device, wants, batches = self.device, self.wants, self.batches
-            if device is None:
-                continue
-            course.teacher.info.require_kind(device.kind)
+            wants, batches = self.wants, self.batches
             if sent and learned < batches and (wants > sent[0] or self._has_time()):
                 self._learn(course, device)
                 learned = batches
@@ -76,21 +81,30 @@ class Trainer(threading.Thread):
 
     def _learn(self, course: Course, device: Device) -> None:
         # A job that waits for its student gets a whole one.
-        bounded = isinstance(self._spec, TuneJob) and self._spec.seconds
-        allowance = TIME_SHARE * bounded - self._spent if bounded else math.inf
+        tuning = isinstance(self._spec, TuneJob)
+        allowance = TIME_SHARE * self._spec.seconds - self._spent if tuning and self._spec.seconds else math.inf
         with lock.working(self.stop):
             start = time.monotonic()
 
-            def proceed() -> bool:
+            def proceed(_: float) -> bool:
                 if self.stop.is_set():
                     raise Interrupted
                 return time.monotonic() - start < allowance
 
             try:
-                course.learn(self._store.newest(device, _MOST_RECORDS), proceed)
+                if self.pool:
+                    pool, self.pool = decode_records(self.pool), b""
+                    course.study(pool, proceed)
+                records = self._store.newest(device, _TUNING_RECORDS if tuning else _ADAPTING_RECORDS)
+                won = course.learn(records, proceed)
+                if not tuning and records and not won:
+                    self._notify("the new one did not beat it on held-back measurements" if won is False else _TOO_FEW)
             except Interrupted:
                 raise
             except TkdError as error:
-                self._post(Letter(Report(self._job, Progress("", notice=f"the last student is kept: {error}"))))
+                self._notify(str(error))
         self._last_cost = time.monotonic() - start
         self._spent += self._last_cost
+
+    def _notify(self, why: str) -> None:
+        self._post(Letter(Report(self._job, Progress("", notice=f"the last student is kept: {why}"))))

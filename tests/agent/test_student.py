@@ -7,7 +7,7 @@ from tvm import auto_scheduler, te
 
 from tkd_agent.engines.ansor import StudentModel
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.device import Device
 from tkd_core.errors import InputError
 
@@ -31,7 +31,7 @@ def test_sketch_policy_takes_the_student_and_climbs_its_scores():
 
 
 def test_a_bundle_whose_weights_changed_is_refused():
-    bundle = onnx.load(SHIPPED_STUDENT)
+    bundle = onnx.load(SHIPPED_STUDENTS["cpu"])
     weight = next(weight for weight in bundle.graph.initializer if weight.name == "head.weight")
     weight.raw_data = bytes(len(weight.raw_data))
     with pytest.raises(InputError, match="check scores"):

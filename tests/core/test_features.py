@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tkd_core.ansor_steps import parse_steps
+from tkd_core.ansor import parse_steps
 from tkd_core.computation import Operation, Read
 from tkd_core.device import Device
 from tkd_core.features import FEATURE_SETS

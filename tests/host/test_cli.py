@@ -8,7 +8,7 @@ from onnx import helper
 
 from samples import CPU_RECORDS, onnx_model, run, tiny_network
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.records import encode_records
 from tkd_host.cli import main
 
@@ -47,7 +47,7 @@ def inputs(tmp_path, tiny):
     (tmp_path / "det.onnx").write_bytes(onnx_model([helper.make_node("Det", ["x"], ["y"])], {"x": (3, 4, 4)}))
     custom = helper.make_node("Frobnicate", ["x"], ["y"], domain="example")
     (tmp_path / "custom.onnx").write_bytes(onnx_model([custom], {"x": (4,)}, domains=["example"]))
-    bundle = onnx.load(SHIPPED_STUDENT)
+    bundle = onnx.load(SHIPPED_STUDENTS["cpu"])
     bundle.metadata_props[0].value = bundle.metadata_props[0].value.replace(
         '"feature_version":1', '"feature_version":9'
     )

@@ -8,7 +8,7 @@ import zmq
 
 from tkd_agent.predictor import Predictor
 from tkd_core import protocol as p
-from tkd_core.bundle import SHIPPED_STUDENT
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.client import run_job
 from tkd_core.errors import InputError
 from tkd_core.jobs import AdaptJob, TuneJob
@@ -58,7 +58,7 @@ def test_a_batch_reaches_the_client_and_brings_a_new_student(connect, few_record
     client.send(p.Letter(p.Submit("j", AdaptJob(names=())), [b"", b""]))
     expect(agent, p.Assign)
     agent.send(p.Letter(p.Started("j", few_records[0].device)))
-    assert expect(agent, p.Student).files == [SHIPPED_STUDENT.read_bytes()]
+    assert expect(agent, p.Student).files == [SHIPPED_STUDENTS["cpu"].read_bytes()]
 
     agent.send(p.Letter(p.Batch("j"), [encode_records(few_records)]))
     agent.send(p.Letter(p.Want("j", 1)))

@@ -8,29 +8,18 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import chain
-from typing import List, Optional, Sequence, Tuple
+from typing import Optional, Sequence, Tuple
 
 import numpy as np
 
 from tkd_core.computation import Operation
 from tkd_core.device import Device
+from tkd_core.features.columns import ELEMENT_BYTES, Columns, heaviest_rows, log, shares, used
 from tkd_core.schedule import LEVELS, R0, R1, R2, REDUCTION_LEVELS, S2, S3, S4, Nest, Schedule
 
 ROWS = 8
 _AXES, _BUFFERS, _DIMENSIONS = 10, 3, 5  # the output and the two largest inputs; more axes share the last slot
-_ELEMENT_BYTES = 4
 _SCALARS = Nest._fields[2:15] + Nest._fields[16:]
-
-Columns = List[np.ndarray]
-
-
-def _log(values: np.ndarray) -> np.ndarray:
-    return np.log2(np.maximum(values, 2.0**-16)) / 4
-
-
-def _used(wanted: np.ndarray, unit: float) -> np.ndarray:
-    """The share of lanes, cores or warps that is busy when work comes in whole units."""
-    return wanted / (np.ceil(wanted / unit) * unit)
 
 
 class _Batch:
@@ -38,7 +27,7 @@ class _Batch:
 
     def __init__(self, nests: Sequence[Nest], device: Device) -> None:
         self.device = device
-        self.lanes = max(device.vector_bytes // _ELEMENT_BYTES, 1)
+        self.lanes = max(device.vector_bytes // ELEMENT_BYTES, 1)
         table = np.array([nest[2:15] + nest[16:] + nest.rolled for nest in nests], float).reshape(-1, len(_SCALARS) + 3)
         self.of = dict(zip(_SCALARS, table.T))
         self.rolled_axis, self.rolled_level, self.rolled_extent = table.T[-3:]
@@ -67,15 +56,15 @@ def _loop_columns(batch: _Batch) -> Columns:
     registers = batch.accumulators / vector * np.ceil(vector / batch.lanes)
     return [
         np.ones_like(vector), of["tiled"], of["cache"], of["attached"],
-        *_log(batch.level).T, _log(batch.work) / 2, _log(of["repeats"]),
-        of["guest_period"] > 0, _log(np.maximum(of["guest_period"], 1)),
-        _log(of["parallel"] / device.cores), _used(of["parallel"], device.cores), _log(1 + of["launches"]),
-        _log(vector / batch.lanes), _used(vector, batch.lanes), vector > 1, vector % batch.lanes == 0,
-        _log(batch.accumulators), _log(batch.accumulations), _log(registers / device.registers),
+        *log(batch.level).T, log(batch.work) / 2, log(of["repeats"]),
+        of["guest_period"] > 0, log(np.maximum(of["guest_period"], 1)),
+        log(of["parallel"] / device.cores), used(of["parallel"], device.cores), log(1 + of["launches"]),
+        log(vector / batch.lanes), used(vector, batch.lanes), vector > 1, vector % batch.lanes == 0,
+        log(batch.accumulators), log(batch.accumulations), log(registers / device.registers),
         np.minimum(registers / device.registers, 2), registers < device.registers,
-        _log(1 + of["unroll_limit"]), *(body[:, level] <= of["unroll_limit"] for level in (S4, R2, S3)),
-        _log(of["blocks"]), _log(of["virtual_threads"]), _log(of["threads"] / device.max_threads),
-        _used(of["threads"], device.warp),
+        log(1 + of["unroll_limit"]), *(body[:, level] <= of["unroll_limit"] for level in (S4, R2, S3)),
+        log(of["blocks"]), log(of["virtual_threads"]), log(of["threads"] / device.max_threads),
+        used(of["threads"], device.warp),
     ]  # fmt: skip
 
 
@@ -119,7 +108,7 @@ def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
     reuse = batch.points / total
 
     def reuse_within(cache_bytes: int) -> np.ndarray:
-        return np.where(total * _ELEMENT_BYTES <= cache_bytes, reuse, reuse[:, S4:]).max(axis=1)
+        return np.where(total * ELEMENT_BYTES <= cache_bytes, reuse, reuse[:, S4:]).max(axis=1)
 
     # LLVM vectorises a long contiguous loop whether or not the schedule asks for it.
     run = batch.factors[each, contiguous.astype(int)]
@@ -130,15 +119,15 @@ def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
     )
     vectors = batch.level[:, S4] / width
     columns = [
-        np.ones_like(points), _log(1 + cost), branches, _log(1 + of["inlined_cost"]), of["inlined_branches"],
-        _log(batch.work / np.maximum(points, 1)), gathers, first_follows, second_follows,
-        *(_log(total[:, level] * _ELEMENT_BYTES / device.l1_bytes) for level in (S4, R2, S3, R1, S2)),
-        *(_log(reuse[:, level]) for level in (S4, R2, S3, R1)),
-        _log(reuse_within(device.l1_bytes)), _log(reuse_within(device.l2_bytes)),
-        _log(run[:, S4] / batch.lanes), _used(run[:, S4], batch.lanes), _log(run[:, S3]),
-        _log(vectors / device.registers), np.minimum(loads / vectors, 3),
-        *(_log(np.maximum(spans[:, buffer, 0, level], 1)) for buffer in (0, 1) for level in (R2, R1)),
-        _log(of["unrolled"]), _log(batch.rolled_extent), batch.rolled_axis == contiguous,
+        np.ones_like(points), log(1 + cost), branches, log(1 + of["inlined_cost"]), of["inlined_branches"],
+        log(batch.work / np.maximum(points, 1)), gathers, first_follows, second_follows,
+        *(log(total[:, level] * ELEMENT_BYTES / device.l1_bytes) for level in (S4, R2, S3, R1, S2)),
+        *(log(reuse[:, level]) for level in (S4, R2, S3, R1)),
+        log(reuse_within(device.l1_bytes)), log(reuse_within(device.l2_bytes)),
+        log(run[:, S4] / batch.lanes), used(run[:, S4], batch.lanes), log(run[:, S3]),
+        log(vectors / device.registers), np.minimum(loads / vectors, 3),
+        *(log(np.maximum(spans[:, buffer, 0, level], 1)) for buffer in (0, 1) for level in (R2, R1)),
+        log(of["unrolled"]), log(batch.rolled_extent), batch.rolled_axis == contiguous,
         np.isin(batch.rolled_level, REDUCTION_LEVELS), batch.rolled_level == S4,
     ]  # fmt: skip
     return [column * (points > 0) for column in columns]
@@ -146,17 +135,8 @@ def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
 
 def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
     nests = [nest for schedule in schedules for nest in schedule.nests]
-    counts = np.array([len(schedule.nests) for schedule in schedules], int)
-    program = np.repeat(np.arange(len(schedules)), counts)
+    counts = [len(schedule.nests) for schedule in schedules]
     batch = _Batch(nests, device)
-
-    share = batch.work / np.bincount(program, batch.work, len(schedules))[program]
-    columns = [*_loop_columns(batch), *_memory_columns(batch, nests), share, _log(share)]
-    rows = np.nan_to_num(np.stack(columns, axis=1)).clip(-16, 16)
-
-    order = np.lexsort((-batch.work, program))
-    rank = np.arange(len(nests)) - np.repeat(np.cumsum(counts) - counts, counts)
-    kept = rank < ROWS
-    features = np.zeros((len(schedules), ROWS, len(columns)), np.float32)
-    features[program[kept], rank[kept]] = rows[order[kept]]
-    return features
+    share = shares(counts, batch.work)
+    columns = [*_loop_columns(batch), *_memory_columns(batch, nests), share, log(share)]
+    return heaviest_rows(columns, counts, batch.work, ROWS)

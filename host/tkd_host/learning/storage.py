@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from tkd_core.bundle import ModelInfo, read_info, write_info
 from tkd_core.errors import InputError
+from tkd_core.files import PathLike, read_file
 from tkd_export import export_bundle, read_bundle
 from tkd_host.learning.model import CostModel
+from tkd_host.learning.networks import NETWORKS, build_model
 
 _MOST_LAYERS = 64
 
@@ -31,15 +33,21 @@ def digest(model: CostModel) -> str:
     return hashlib.sha256(safetensors.torch.save(model.state_dict())).hexdigest()[:16]
 
 
+def read_model(path: PathLike) -> CostModel:
+    return load_model(read_file(path), str(path))
+
+
 def load_model(content: bytes, name: str) -> CostModel:
     """From either format."""
     info, weights = _read_safetensors(content, name) if content[8:9] == b"{" else read_bundle(content, name)
     shape = info.architecture
+    if shape.network not in NETWORKS:
+        raise InputError(f"{name} holds the unknown network {shape.network!r}; install the TKD that made it")
     try:
         if max(shape.encoder_layers, shape.decoder_layers) > _MOST_LAYERS or shape.width % shape.heads:
             raise ValueError
         with torch.device("meta"):  # allocates nothing, whatever size the file claims
-            model = CostModel(replace(info, check=None))
+            model = build_model(replace(info, check=None))
         model.load_state_dict({key: weights[key].float().clone() for key in model.state_dict()}, assign=True)
         if not all(weight.isfinite().all() for weight in model.parameters()):
             raise ValueError

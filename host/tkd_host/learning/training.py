@@ -2,92 +2,99 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from dataclasses import dataclass
-from typing import Callable, List, NamedTuple, Optional, Sequence
+from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tkd_core.bundle import ModelInfo
-from tkd_core.records import Record, by_task
-from tkd_host.learning.losses import attention_distance, attention_map, lambda_rank, log_speed_error
-from tkd_host.learning.model import CostModel
+from tkd_host.learning.checkpoint import Checkpoint
+from tkd_host.learning.examples import Examples
+from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error
+from tkd_host.learning.model import CostModel, without_padding
+from tkd_host.learning.plans import Plan
+from tkd_host.learning.team import ALONE, Team
 
-DISTILLATION_WEIGHT = 0.5  # beta of equation 5
-_TASKS, _LIST = 4, 24  # a step ranks this many programs, of each of this many tasks
 _WARM_UP = 0.05
 
-
-@dataclass(frozen=True)
-class Plan:
-    steps: int
-    rate: float
-    weight_decay: float = 0.0
+Proceed = Callable[[float], bool]  # asked before each step, with the share that is done
 
 
-class Examples(NamedTuple):
-    """One task's programs on one device."""
+class Lesson(NamedTuple):
+    """A model that is ready to train, with all that its training needs."""
 
-    features: Tensor
-    labels: Tensor
+    model: CostModel
+    examples: List[Examples]
+    plan: Plan
+    teacher: Optional[CostModel]
+    seed: int
 
-
-def make_examples(records: Sequence[Record], info: ModelInfo) -> List[Examples]:
-    """Only the tasks that have something to rank."""
-    examples = []
-    for group in by_task(records):
-        latencies = np.array([record.latency for record in group])
-        if np.ptp(latencies) > 0:
-            features = info.featurize([record.schedule for record in group], group[0].device)
-            labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
-            examples.append(Examples(torch.from_numpy(features), torch.from_numpy(labels)))
-    return examples
-
-
-def fit(
-    model: CostModel,
-    examples: Sequence[Examples],
-    plan: Plan,
-    seed: int,
-    teacher: Optional[CostModel] = None,
-    proceed: Callable[[], bool] = lambda: True,
-) -> None:
-    """With a teacher, the model also learns its attention maps. `proceed` is asked before each step."""
-    rng = np.random.default_rng(seed)
-    sizes = np.sqrt([len(task.labels) for task in examples])
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=plan.weight_decay, fused=True)
-    for step in range(plan.steps):
-        if not proceed():
-            return
-        done = (step + 0.5) / plan.steps
-        optimizer.param_groups[0]["lr"] = plan.rate * min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
-        lists = [_draw(examples[n], rng) for n in rng.choice(len(examples), _TASKS, p=sizes / sizes.sum())]
+    def run(
+        self, proceed: Proceed = lambda _: True, checkpoint: Optional[Checkpoint] = None, team: Team = ALONE
+    ) -> CostModel:
+        """A step's draws depend on nothing but its number, so a resumed run ends as an unbroken one would."""
+        model, plan, device = self.model.to(team.device), self.plan, team.device
+        steps = -(-plan.steps // team.size)
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=plan.weight_decay, fused=True)
+        first = checkpoint.restore(model, optimizer) if checkpoint else 0
+        objective = team.in_step(_Objective(model, self.teacher, plan).to(device))
+        sizes = np.sqrt([len(task.labels) for task in self.examples])
+        try:
+            for step in range(first, steps):
+                if not proceed(step / steps):
+                    break
+                done = (step + 0.5) / steps
+                optimizer.param_groups[0]["lr"] = plan.rate * min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
+                rng = np.random.default_rng([self.seed, step, team.rank])
+                tasks = [self.examples[n] for n in rng.choice(len(sizes), plan.lists, p=sizes / sizes.sum())]
+                optimizer.zero_grad()
+                objective(*(torch.from_numpy(array).to(device) for array in _draw(tasks, plan, rng))).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), plan.clip)
+                optimizer.step()
+                if checkpoint and checkpoint.due:
+                    checkpoint.save(model, optimizer)
+        except KeyboardInterrupt:
+            if checkpoint:
+                checkpoint.save(model, optimizer)
+            raise
         optimizer.zero_grad()
-        _loss(model, lists, teacher).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        return model.cpu()
 
 
-def _draw(task: Examples, rng: np.random.Generator) -> Examples:
-    chosen = torch.from_numpy(rng.permutation(len(task.labels))[:_LIST])
-    return Examples(task.features[chosen], task.labels[chosen])
+def _draw(tasks: Sequence[Examples], plan: Plan, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
+    """Features of all programs drawn; and [list, program] of their labels, and of their places in the features."""
+    drawn = [task.draw(plan.length, rng) for task in tasks]
+    features = without_padding(np.concatenate([task.features(chosen) for task, chosen in zip(tasks, drawn)]))
+    if plan.noise:
+        noise = rng.standard_normal(features.shape, np.float32) * plan.noise * features.any(2, keepdims=True)
+        features[..., :-1] += noise[..., :-1]  # the last column weighs the rows
+    real = np.arange(max(map(len, drawn))) < np.array(list(map(len, drawn)))[:, None]
+    labels, places = np.zeros(real.shape, np.float32), np.zeros(real.shape, int)
+    labels[real] = np.concatenate([task.labels[chosen] for task, chosen in zip(tasks, drawn)])
+    places[real] = np.arange(len(features))
+    return features, labels, places
 
 
-def _loss(model: CostModel, lists: Sequence[Examples], teacher: Optional[CostModel]) -> Tensor:
-    features = torch.cat([task.features for task in lists])
-    features = features[:, : max(int(features.any(2).any(0).sum()), 1)]  # padding comes last, and costs time
-    trace = model.trace(features)
-    scores = trace.scores.split([len(task.labels) for task in lists])
-    # The paper's model keeps the paper's loss.
-    terms = [lambda_rank] if model.info.architecture.features == "primitives" else [lambda_rank, log_speed_error]
-    loss = torch.stack([term(part, task.labels) for part, task in zip(scores, lists) for term in terms]).sum() / len(
-        lists
-    )
-    if teacher is not None:
-        with torch.no_grad():
-            taught = teacher.trace(features)
-        for ours, theirs in ((trace.encoded, taught.encoded), (trace.decoded, taught.decoded)):
-            loss = loss + DISTILLATION_WEIGHT / 2 * attention_distance(ours, attention_map(theirs))
-    return loss
+class _Objective(nn.Module):
+    """A module, because DistributedDataParallel follows only what `forward` does."""
+
+    def __init__(self, model: CostModel, teacher: Optional[CostModel], plan: Plan) -> None:
+        super().__init__()
+        self._model, self._plan = model, plan
+        self._teacher = copy.deepcopy(teacher).requires_grad_(False) if teacher else None
+
+    def forward(self, features: Tensor, labels: Tensor, places: Tensor) -> Tensor:
+        plan, trace, real = self._plan, self._model.trace(features), (labels > 0).float()
+        scores, terms = trace.scores[:, places], []
+        if plan.ranking:
+            terms.append(plan.ranking * lambda_rank(scores, labels, real))
+        if plan.regression:  # LambdaRank learns little from slow programs
+            terms.append(plan.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
+        if self._teacher:
+            taught = self._teacher.trace(features)
+            if plan.imitation:
+                terms.append(plan.imitation * offset_error(scores, taught.scores.mean(0)[places], real))
+            terms += [plan.attention / 2 * attention_distance(*pair) for pair in zip(trace.layers, taught.layers)]
+        return torch.stack(terms).sum()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import json
-from contextlib import contextmanager
-from typing import Any, Dict, Iterator, Optional, Sequence, Tuple
+from typing import Any, Dict, Optional, Sequence, Tuple
 
 import numpy as np
 from tvm import auto_scheduler
@@ -14,9 +12,11 @@ from tvm.auto_scheduler.cost_model.cost_model import PythonBasedModel
 
 from tkd_agent.engines.ansor.describe import describe_computation, describe_device
 from tkd_agent.predictor import Predictor
-from tkd_core.ansor_steps import parse_steps
+from tkd_core.ansor import parse_steps
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.computation import Computation
 from tkd_core.device import Device
+from tkd_core.garbage import without_collection
 from tkd_core.records import program_steps
 
 SHARPNESS = 4  # how strongly evolution favours high scores; at 1 it hardly climbs
@@ -31,18 +31,6 @@ def read_state(program: str) -> Any:
     return _ffi_api.DeserializeMeasureInput(program).state
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Parsing makes many small lists and no cycles, and sets off passes over all of TVM's Python objects."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class StudentModel(PythonBasedModel):
     """Scores Ansor's candidates from their steps, without lowering them.
 
@@ -52,12 +40,13 @@ class StudentModel(PythonBasedModel):
     def __init__(self, predictor: Optional[Predictor] = None) -> None:
         super().__init__()
         self.predictor = predictor or Predictor()
+        self._shipped = predictor is None
         self._descriptions: Dict[Tuple[str, str], Tuple[Computation, Device]] = {}
 
     def update(self, inputs: Any, results: Any) -> None:
         """Students learn on the host, not inside the search."""
 
-    @_without_collection()
+    @without_collection()
     def predict(self, task: Any, states: Sequence[Any]) -> np.ndarray:
         """Positive and increasing in the student's score, because Ansor picks parents in proportion to it.
 
@@ -67,6 +56,8 @@ class StudentModel(PythonBasedModel):
         if not programs:
             return np.zeros(0)
         computation, device = self._describe(task, programs[0])
+        if self._shipped and self.predictor.info.kind != device.kind:
+            self.predictor = Predictor(SHIPPED_STUDENTS[device.kind])
         schedules = {}
         for position, program in enumerate(programs):
             try:

@@ -1,0 +1,38 @@
+"""The agent's own machine: Ansor samples the programs, and they are built and timed."""
+
+from __future__ import annotations
+
+from typing import Iterator, List, Sequence
+
+from tkd_agent.engines import Engine, Task
+from tkd_agent.measuring import Measurer
+from tkd_agent.network import Network
+from tkd_agent.preparing import distinct_tasks
+from tkd_agent.workers.worker import CallFailed, Worker
+from tkd_agent.workers.workshop import Workshop
+from tkd_core.errors import InputError
+from tkd_core.metrics import POOL
+from tkd_core.records import Record, unmeasured_record
+
+
+class Machine:
+    def __init__(self, workshop: Workshop, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
+        self.device = workshop.device
+        self._workshop, self._seed = workshop, seed
+        self._measurer = Measurer(workshop, history)
+        self._tasks = {task.key: task for task in distinct_tasks(workshop, networks)}
+        if not self._tasks:
+            raise InputError("the models have no task to learn from; give one with convolutions or matrix products")
+
+    def pools(self) -> List[List[Record]]:
+        return self._workshop.share_out(self._sample, self._tasks.values())
+
+    def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
+        return self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], deadline)
+
+    def _sample(self, builder: Worker, task: Task) -> List[Record]:
+        try:
+            programs = builder.call(Engine.sample, task, self.device, POOL, self._seed, timeout=120)
+        except CallFailed:
+            return []  # one task that Ansor cannot sample takes nothing from the others
+        return [unmeasured_record(self.device, task.computation, program) for program in programs]

@@ -1,0 +1,98 @@
+"""What a model learns from: each task's programs on one device, in memory or in the cache."""
+
+from __future__ import annotations
+
+from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
+
+import numpy as np
+
+from tkd_core.bundle import ModelInfo
+from tkd_core.device import Device
+from tkd_core.records import Record, by_task
+from tkd_host.cache import Group, Shard
+
+_BANDS, _BALANCE = 4, 0.75  # bands of latency in a doubling, and how far their sizes are evened out
+
+
+class Examples(NamedTuple):
+    group: Group
+    labels: np.ndarray  # the task's best latency over each program's
+    features: Callable[[np.ndarray], np.ndarray]  # of the programs at some positions
+    chances: np.ndarray  # cumulative
+
+    def all_features(self) -> np.ndarray:
+        return self.features(np.arange(len(self.labels)))
+
+    def scored(self, scores: np.ndarray) -> Examples:
+        """With a teacher's scores, which are twice the logarithm of speed, in the place of measurements."""
+        return _examples(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        if len(self.labels) <= count:
+            return np.arange(len(self.labels))
+        # One from each equal slice of the chances, which repeats fewer programs than independent draws do.
+        points = (np.arange(count) + rng.random(count)) / count * self.chances[-1]
+        return np.searchsorted(self.chances, points.astype(np.float32)).clip(max=len(self.labels) - 1)
+
+
+def _examples(group: Group, latencies: np.ndarray, features: Callable[[np.ndarray], np.ndarray]) -> Examples:
+    """A search's log crowds near the best, and a crowded band's programs are drawn less often."""
+    labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
+    bands = (-np.log2(labels) * _BANDS).astype(int)
+    return Examples(group, labels, features, np.cumsum(np.bincount(bands)[bands] ** -_BALANCE).astype(np.float32))
+
+
+def _in_memory(programs: Sequence[Record], latencies: np.ndarray, info: ModelInfo) -> Examples:
+    first = programs[0]
+    features = info.featurize([program.schedule for program in programs], first.device)
+    return _examples(Group(first.device, first.task, first.fingerprint), latencies, features.__getitem__)
+
+
+def measured_examples(records: Sequence[Record], info: ModelInfo) -> List[Examples]:
+    """Only the tasks that have something to rank."""
+    groups = [(group, np.array([record.latency for record in group])) for group in by_task(records)]
+    return [_in_memory(group, latencies, info) for group, latencies in groups if np.ptp(latencies) > 0]
+
+
+def unmeasured_examples(programs: Sequence[Record], info: ModelInfo) -> List[Examples]:
+    """For a teacher to score. Their labels say nothing."""
+    groups: Dict[str, List[Record]] = {}
+    for program in programs:
+        groups.setdefault(program.task, []).append(program)
+    return [_in_memory(group, np.ones(len(group)), info) for group in groups.values() if len(group) > 1]
+
+
+class _Cached:
+    """One task's programs, which may lie in several shards."""
+
+    def __init__(self, pieces: Sequence[Tuple[Shard, np.ndarray]], shape: Tuple[int, ...]) -> None:
+        self.entries = np.concatenate([entries for _, entries in pieces])
+        self._shards = [shard for shard, _ in pieces]
+        self._ends = np.cumsum([len(entries) for _, entries in pieces])
+        self._shape = shape
+
+    def features(self, positions: np.ndarray) -> np.ndarray:
+        features = np.empty((len(positions), *self._shape), np.float32)
+        owners = np.searchsorted(self._ends, positions, side="right")
+        for owner in np.unique(owners):
+            own = owners == owner
+            features[own] = self._shards[owner].read(self.entries[positions[own]], self._shape[0])
+        return features
+
+
+def cached_examples(shards: Sequence[Shard], info: ModelInfo) -> List[Examples]:
+    """Only the tasks that have something to rank."""
+    tasks: Dict[Tuple[Device, str], Tuple[Group, List[Tuple[Shard, np.ndarray]]]] = {}
+    for shard in shards:
+        entries = shard.entries()
+        entries = entries[np.argsort(entries["group"], kind="stable")]
+        ends = np.cumsum(np.bincount(entries["group"]))
+        for group, own in zip(shard.summary.groups, np.split(entries, ends)):
+            tasks.setdefault((group.device, group.task), (group, []))[1].append((shard, own))
+    shape, examples = info.input_shape, []
+    for key in list(tasks):
+        group, pieces = tasks.pop(key)
+        cached = _Cached(pieces, shape)
+        if np.ptp(cached.entries["latency"]) > 0:
+            examples.append(_examples(group, cached.entries["latency"], cached.features))
+    return examples

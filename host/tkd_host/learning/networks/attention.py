@@ -1,0 +1,67 @@
+"""The paper's network: a linear embedding, self-attention over a program's rows, and an MLP that scores them."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from tkd_core.bundle import ModelInfo
+from tkd_host.learning.model import CostModel, Trace
+
+MASKED = -1e4  # low enough for a softmax, and finite, so that a program with no rows still gets a score
+
+
+def rows_present(features: Tensor) -> Tensor:
+    return (features.abs().sum(-1) > 0).float()
+
+
+class SelfAttention(nn.Module):
+    """Plain matmul and softmax: torch's own attention does not export at opset 13."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.head_width = heads, width // heads
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+
+    def attend(self, rows: Tensor, bias: Tensor) -> Tensor:
+        query, key, value = (
+            project(rows).reshape(-1, int(rows.shape[1]), self.heads, self.head_width).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        weights = (query @ key.transpose(2, 3) * self.head_width**-0.5 + bias[:, None, None, :]).softmax(-1)
+        return self.mix((weights @ value).transpose(1, 2).flatten(2))
+
+
+class _EncoderLayer(SelfAttention):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__(width, heads)
+        self.norm = nn.LayerNorm(width)
+        self.feed = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+
+    def forward(self, rows: Tensor, bias: Tensor) -> Tensor:
+        rows = rows + self.attend(self.norm(rows), bias)
+        return rows + self.feed(rows)
+
+
+class Attention(CostModel):
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(info)
+        shape = info.architecture
+        self.embed = nn.Linear(info.input_shape[-1], shape.width)
+        self.encoder = nn.ModuleList(_EncoderLayer(shape.width, shape.heads) for _ in range(shape.encoder_layers))
+        self.decoder = nn.ModuleList(nn.Linear(shape.width, shape.width) for _ in range(shape.decoder_layers - 1))
+        self.head = nn.Linear(shape.width, 1)
+
+    def trace(self, features: Tensor) -> Trace:
+        present = rows_present(features)
+        bias = (1 - present) * MASKED
+        rows = self.embed(features)
+        for layer in self.encoder:
+            rows = layer(rows, bias)
+        encoded = rows
+        for layer in self.decoder:
+            rows = layer(rows).relu()
+        # The times of a program's parts add up, and a score is like the negative logarithm of a time.
+        costs = self.head(rows)[..., 0] + bias
+        largest = costs.max(1, keepdim=True).values
+        scores = -(largest[:, 0] + (costs - largest).exp().sum(1).log())
+        return Trace(scores[None], (encoded * present[..., None], rows * present[..., None]))

@@ -1,0 +1,69 @@
+"""How long each kind of lesson runs, and what weighs in its loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tkd_core.bundle import Architecture
+
+DISTILLATION_WEIGHT = 0.5  # beta of equation 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    rate: float
+    weight_decay: float = 0.0
+    clip: float = 1.0  # of the gradient's norm
+    lists: int = 4  # a step ranks this many tasks' programs
+    length: int = 24  # programs in a list
+    noise: float = 0.0  # added to the features
+    ranking: float = 1.0  # LambdaRank
+    regression: float = 0.0  # towards twice the logarithm of speed
+    imitation: float = 0.0  # towards the teacher's scores
+    attention: float = DISTILLATION_WEIGHT  # towards the teacher's attention maps
+
+
+def is_published(shape: Architecture) -> bool:
+    """The papers' models keep the papers' losses."""
+    return shape.features == "primitives"
+
+
+def from_random_weights(shape: Architecture, programs: int) -> Plan:
+    if shape.network == "ensemble":
+        steps = 50 + int(12 * programs**0.5)
+        return Plan(steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0)
+    steps = min(50 + programs // 3, max(6000, programs // 96))  # a large set is seen about once
+    if shape.network == "tlp":
+        return Plan(steps, 7e-4, weight_decay=1e-6, clip=0.5)
+    return Plan(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
+
+
+def update(shape: Architecture, programs: int) -> Plan:
+    """A trained model meets a device's measurements."""
+    plan = replace(from_random_weights(shape, programs), weight_decay=0.0)
+    if shape.network == "ensemble":
+        return replace(plan, steps=min(int(4.5 * programs**0.5), 600), rate=1e-3, noise=0.15)
+    return replace(plan, steps=min(20 + programs // 8, 400), rate=3e-4)
+
+
+def bolder(plan: Plan) -> Plan:
+    return replace(plan, rate=2 * plan.rate)
+
+
+def original_share(programs: int) -> float:
+    """Of an adapted teacher's score. The fewer the labels, the less they are trusted."""
+    return 0.5 / (1 + programs / 300)
+
+
+def imitate(shape: Architecture) -> Plan:
+    """A student meets its teacher's labels of unmeasured programs."""
+    return Plan(400, 4e-3 if shape.network == "ensemble" else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
+
+
+def from_teacher(shape: Architecture, programs: int) -> Plan:
+    """A student meets its teacher's own logs."""
+    plan = from_random_weights(shape, programs)
+    if shape.network == "ensemble":
+        return replace(plan, rate=4e-3, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
+    return plan

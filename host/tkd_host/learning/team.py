@@ -1,0 +1,61 @@
+"""The processes that train one model together: this one alone, or all that `torchrun` started."""
+
+from __future__ import annotations
+
+import os
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Iterator, NamedTuple
+
+import torch
+from torch import distributed, nn
+
+_PATIENCE = timedelta(hours=12)  # another machine may still be reading its logs
+
+
+class Team(NamedTuple):
+    size: int = 1
+    rank: int = 0
+    local_rank: int = 0  # on its machine
+
+    @classmethod
+    def from_environment(cls) -> Team:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return cls()
+        return cls(*(int(os.environ[name]) for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK")))
+
+    @property
+    def device(self) -> torch.device:
+        gpus = torch.cuda.device_count()
+        return torch.device("cuda", self.local_rank % gpus) if gpus else torch.device("cpu")
+
+    @contextmanager
+    def assembled(self) -> Iterator[None]:
+        if self.size == 1:
+            yield
+            return
+        # NCCL refuses two processes on one GPU.
+        own_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if own_gpus else "gloo", timeout=_PATIENCE)
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()
+
+    def in_step(self, module: nn.Module) -> nn.Module:
+        """Its gradients are then the mean of all processes'."""
+        return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
+
+    def from_leader(self, content: bytes) -> bytes:
+        """As a tensor, because torch would pickle an object."""
+        if self.size == 1:
+            return content
+        length = torch.tensor(len(content))
+        distributed.broadcast(length, 0)
+        buffer = bytearray(content) if self.rank == 0 else bytearray(int(length))
+        if buffer:
+            distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
+        return bytes(buffer)
+
+
+ALONE = Team()

@@ -1,0 +1,146 @@
+"""`tkd train`: from logs of any size to a teacher, or to a teacher's student."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import shutil
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Callable, Iterator, List, Optional, Sequence
+
+from tkd_core import lock
+from tkd_core.device import Kind
+from tkd_core.errors import InputError
+from tkd_core.files import (
+    PathLike,
+    Paths,
+    check_output_file,
+    make_writable_folder,
+    path_list,
+    refuse_overwriting,
+    write_file,
+)
+from tkd_core.jobs import Progress
+from tkd_host import architectures
+from tkd_host.cache import Shard, featurize_logs, forget_mappings
+from tkd_host.learning import transfer
+from tkd_host.learning.checkpoint import Checkpoint
+from tkd_host.learning.examples import cached_examples
+from tkd_host.learning.model import CostModel
+from tkd_host.learning.storage import digest, read_model, to_bundle, to_safetensors
+from tkd_host.learning.team import Team
+from tkd_host.learning.training import Lesson
+from tkd_host.logs import describe_paths, find_logs, stream_records
+
+_REPORT_SECONDS = 0.5
+
+
+def train(
+    paths: Paths,
+    out: PathLike,
+    *,
+    arch: Optional[str] = None,
+    teacher: Optional[PathLike] = None,
+    cache: Optional[PathLike] = None,
+    seed: int = 0,
+    progress: Callable[[Progress], None] = lambda _: None,
+) -> None:
+    """Train a teacher on Ansor logs or, given one, distil its student. An `out` that ends in .onnx gets a bundle."""
+    if arch and teacher:
+        raise InputError("a student has its teacher's architecture; give --arch or --teacher, not both")
+    arch, paths, out, team = arch or architectures.DEFAULT, path_list(paths), Path(out), Team.from_environment()
+    architectures.check_name(arch)
+    logs = find_logs(paths)
+    refuse_overwriting(out, [teacher, *(log.file for log in logs)])
+    given = read_model(teacher) if teacher else None
+    if team.rank:
+        progress = lambda _: None  # noqa: E731
+    progress(Progress("reading"))
+    kind = _kind(paths)
+    start = given or transfer.new_model(architectures.teacher_architecture(arch, kind), kind, seed)
+    start.info.require_kind(kind)
+    check_output_file(out)
+
+    with _work_folder(out, team) as folder:
+        shards = featurize_logs(logs, start.info, Path(cache or folder), _Countdown("reading", progress))
+        examples = cached_examples(shards, start.info)
+        if not examples:
+            cause = "no task has two programs of different latency"
+            raise InputError(f"{describe_paths(paths)}: {cause}; give logs of a longer run")
+        lesson = (transfer.from_teacher if given else transfer.from_scratch)(start, examples, seed)
+        checkpoint = Checkpoint(folder / f"{_run_name(lesson, shards, team)}.safetensors", team)
+        if team.size > 1 or team.device.type != "cpu":
+            progress(Progress("training", notice=f"training on {team.size} x {team.device.type}"))
+        model = _run(lesson, checkpoint, team, _Countdown("training", progress))
+        if team.rank == 0:
+            write_file(out, to_bundle(model) if out.suffix == ".onnx" else to_safetensors(model))
+
+
+def _kind(paths: List[PathLike]) -> Kind:
+    """Of the first valid record."""
+    failures = False
+    for record in stream_records(paths):
+        if record.latency:
+            return record.device.kind
+        failures = failures or record.failed
+    cause = "no valid measurement, only failures" if failures else "only costs of 0, which mark unmeasured programs"
+    raise InputError(f"{describe_paths(paths)}: found {cause}; give logs of a tuning run")
+
+
+@contextmanager
+def _work_folder(out: Path, team: Team) -> Iterator[Path]:
+    """It stays if the run is interrupted or fails, for the same command to go on from."""
+    folder = out.with_name(f".{out.name}.training")
+    make_writable_folder(folder)
+    try:
+        yield folder
+    except InputError:
+        if not any(folder.glob("*.safetensors")):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        forget_mappings()
+    if team.local_rank == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _run_name(lesson: Lesson, shards: Sequence[Shard], team: Team) -> str:
+    teacher = lesson.teacher and digest(lesson.teacher)
+    run = digest(lesson.model), teacher, lesson.plan, lesson.seed, team.size, [shard.path.name for shard in shards]
+    return hashlib.sha256(repr(run).encode()).hexdigest()[:16]
+
+
+def _run(lesson: Lesson, checkpoint: Checkpoint, team: Team, report: Callable[[float], None]) -> CostModel:
+    with team.assembled(), ExitStack() as held:
+
+        def proceed(done: float) -> bool:
+            report(done)
+            # Between two steps, an agent on this machine may time. The other processes wait for this one.
+            if team.local_rank == 0:
+                held.close()
+                held.enter_context(lock.working())
+            return True
+
+        return lesson.run(proceed, checkpoint, team)
+
+
+class _Countdown:
+    """Turns the share that is done into the time that is left."""
+
+    def __init__(self, phase: str, progress: Callable[[Progress], None]) -> None:
+        self._phase, self._progress = phase, progress
+        self._began = self._done_then = 0.0
+        self._shown = -math.inf
+
+    def __call__(self, done: float) -> None:
+        now = time.monotonic()
+        if not self._began:
+            self._began, self._done_then = now, done
+            if done:
+                self._progress(Progress(self._phase, notice=f"resuming from a checkpoint at {done:.0%}"))
+        elif now > self._shown + _REPORT_SECONDS:
+            left = (now - self._began) * (1 - done) / (done - self._done_then)
+            self._progress(Progress(self._phase, seconds_left=left))
+            self._shown = now
