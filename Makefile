@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-SHIPPED_TEACHER := host/tkd_host/shipped/cpu-teacher.safetensors
+TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test check bench shipped
+.PHONY: install demo test check bench bench-transfer shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 install: $(INSTALLED)
@@ -30,6 +30,14 @@ check: $(INSTALLED)
 bench: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/search.py $< --out build/bench
 
-shipped: $(INSTALLED)
-	$(BIN)/tkd train data/cpu-records.json.gz --out $(SHIPPED_TEACHER)
-	$(BIN)/tkd train data/cpu-records.json.gz --teacher $(SHIPPED_TEACHER) --out core/tkd_core/shipped/cpu-student.onnx
+# RECORDS is the folder of GPU logs that docs/shipped-models.md describes.
+bench-transfer: $(INSTALLED)
+	$(BIN)/python bench/transfer/run.py $(RECORDS)
+
+shipped: KIND := cpu
+shipped: LOGS := data/cpu-records.json.gz
+shipped-gpu: KIND := gpu
+shipped-gpu: LOGS := $(foreach gpu,v100 k80 mi50,$(gpu)=$(RECORDS)/$(gpu) $(gpu)=$(RECORDS)/other-operators/$(gpu))
+shipped shipped-gpu: $(INSTALLED)
+	$(BIN)/tkd train $(LOGS) --cache build/cache --out $(TEACHER)
+	$(BIN)/tkd train $(LOGS) --cache build/cache --teacher $(TEACHER) --out core/tkd_core/shipped/$(KIND)-student.onnx

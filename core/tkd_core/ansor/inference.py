@@ -8,13 +8,14 @@ a count stale when it mutates a tile, so a task's programs vote.
 from __future__ import annotations
 
 from math import prod
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from tkd_core.ansor import AnsorSchedule
 from tkd_core.computation import Computation, Index, Operation, Read
 from tkd_core.schedule import R1, REDUCTION_LEVELS
 
 VOTERS = 48
+_ODDNESS_VOTES = 2  # against an image or a window that is not square, or a huge window: a count may match by chance
 _STRIDES = 1, 2, 4
 # Spatial axes, reduction axes, and the indices of two operands. `yr` is a window: y times the stride, plus r.
 _OPERATORS = [
@@ -44,15 +45,16 @@ def infer_computation(schedules: Sequence[AnsorSchedule]) -> Optional[Computatio
     witnesses = list(filter(None, map(_witness, schedules[:VOTERS])))
     voters = [witness for witness in witnesses if witness[:3] == witnesses[0][:3]]
 
-    def votes(operation: Operation) -> int:
-        return sum(
+    def votes(candidate: Tuple[Operation, int]) -> int:
+        operation, oddness = candidate
+        return -_ODDNESS_VOTES * oddness + sum(
             prod(_spans(read.indices, voter.tile)) == count
             for voter in voters
             for read, count in zip(operation.reads, voter.counts)
         )
 
     best = max(_candidates(voters[0]), key=votes, default=None) if voters else None
-    return (best,) if best else None
+    return (best[0],) if best else None
 
 
 def _witness(schedule: AnsorSchedule) -> Optional[_Witness]:
@@ -74,21 +76,18 @@ def _spans(indices: Sequence[Index], extents: Sequence[int]) -> List[int]:
     return [1 + int(sum([stride * (extents[axis] - 1) for axis, stride in index])) for index in indices]
 
 
-def _candidates(witness: _Witness) -> Iterator[Operation]:
-    """Likeliest first, for a tie: square images and windows, and small strides."""
+def _candidates(witness: _Witness) -> Iterator[Tuple[Operation, int]]:
+    """Each with how odd its shapes are. Small strides come first, and so win a tie."""
     extents, rank = witness.extents, witness.rank
-
-    def oddness(operator: Sequence[str]) -> int:
-        size = dict(zip(operator[0] + operator[1], extents))
-        return (size.get("x") != size.get("y")) + (size.get("r") != size.get("s")) + (size.get("r", 1) > 11)
-
     fitting = [op for op in _OPERATORS if (len(op[0]), len(op[1])) == (rank, len(extents) - rank)]
-    for spatial, reduction, *operands in sorted(fitting, key=oddness):
+    for spatial, reduction, *operands in fitting:
         axes = {name: axis for axis, name in enumerate(spatial + reduction)}
+        size = dict(zip(axes, extents))
+        oddness = (size.get("x") != size.get("y")) + (size.get("r") != size.get("s")) + (size.get("s", 1) > 11)
         for stride in _STRIDES:
             indices = [tuple(_index(index, axes, stride) for index in operand.split()) for operand in operands]
             reads = tuple(Read(s, tuple(_spans(each, extents)), each) for s, each in zip(witness.sources, indices))
-            yield Operation(tuple(extents[:rank]), tuple(extents[rank:]), reads, cost=3, inferred=True)
+            yield Operation(tuple(extents[:rank]), tuple(extents[rank:]), reads, cost=3, inferred=True), oddness
 
 
 def _index(names: str, axes: Dict[str, int], stride: int) -> Index:
