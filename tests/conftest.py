@@ -1,10 +1,7 @@
-import os
-from pathlib import Path
-
 import pytest
 from hypothesis import settings
 
-from samples import CPU_RECORDS, tiny_network
+from samples import CPU_RECORDS, convolution, log_line, made_up_cost, sample_gpu_programs, tiny_network
 from tkd_core.records import by_task, read_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
@@ -22,11 +19,17 @@ def few_records(records):
 
 
 @pytest.fixture(scope="session")
-def gpu_records():
-    folder = os.environ.get("TKD_GPU_RECORDS")
-    if not folder:
-        pytest.skip("set TKD_GPU_RECORDS to a folder of Ansor logs from a GPU")
-    return read_logs(sorted(Path(folder).glob("*.json*"))[::12]).records
+def made_up_gpus(tmp_path_factory):
+    """Folders of real Ansor programs with made-up latencies: `wide` likes large blocks, and `slim` small ones."""
+    folder = tmp_path_factory.mktemp("gpus")
+    shapes = [(size, inputs, outputs) for size in (12, 16) for inputs in (8, 24) for outputs in (16, 32, 48)]
+    for number, shape in enumerate(shapes):
+        _, programs, _ = sample_gpu_programs(convolution, "NCHW", *shape, 3, 1, count=50)
+        for name, threads in (("wide", 512), ("slim", 32)):
+            (folder / name).mkdir(exist_ok=True)
+            lines = [log_line(program, made_up_cost(program, threads)) for program in programs]
+            (folder / name / f"{number:02}.json").write_text("".join(lines))
+    return folder
 
 
 @pytest.fixture

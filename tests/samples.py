@@ -1,5 +1,7 @@
 """Tiny models, real records and processes that several tests use."""
 
+import math
+import os
 import subprocess
 import sys
 import time
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 ROOT = Path(__file__).parent.parent
@@ -68,3 +71,49 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def gpu_logs(name):
+    """A folder or file of the public GPU records."""
+    folder = os.environ.get("TKD_GPU_RECORDS")
+    if not folder:
+        pytest.skip("set TKD_GPU_RECORDS to the folder of GPU logs that docs/shipped-models.md describes")
+    return Path(folder, name)
+
+
+def sample_gpu_programs(workload, *arguments, count=48):
+    """From Ansor's own GPU sketches, with the description that the engine gives. Sampling needs no GPU."""
+    from tvm import auto_scheduler
+
+    from tkd_agent.engines.ansor.cost_model import write_program
+    from tkd_agent.engines.ansor.describe import describe_computation
+
+    auto_scheduler.register_workload(workload, override=True)
+    hardware = auto_scheduler.HardwareParams(-1, 16, 64, 48 << 10, 2**31 - 1, 1024, 8, 32)
+    task = auto_scheduler.SearchTask(workload, arguments, target="cuda -arch=sm_62", hardware_params=hardware)
+    policy = auto_scheduler.SketchPolicy(task, params={"sample_init_min_population": count}, seed=1, verbose=0)
+    programs = [write_program(task, state) for state in policy.sample_initial_population()][:count]
+    return task, programs, describe_computation(task.compute_dag)
+
+
+def convolution(layout, size, inputs, outputs, window, stride):
+    from tvm import te, topi
+
+    if layout == "NCHW":
+        image, filters = te.placeholder((2, inputs, size, size)), te.placeholder((outputs, inputs, window, window))
+        return [image, filters, topi.nn.conv2d_nchw(image, filters, stride, window // 2, 1)]
+    image, filters = te.placeholder((2, size, size, inputs)), te.placeholder((window, window, inputs, outputs))
+    return [image, filters, topi.nn.relu(topi.nn.conv2d_nhwc(image, filters, stride, window // 2, 1))]
+
+
+def log_line(program, cost, error=0):
+    return f'{{"i": {program}, "r": [[{cost}], {error}, 1, 0], "v": "v0.6"}}\n'
+
+
+def made_up_cost(program, best_threads):
+    """A device that likes one size of block and deep unrolling, for a model to find out."""
+    from tkd_core.ansor import parse_steps
+    from tkd_core.records import program_steps
+
+    (kernel,) = parse_steps(program_steps(program)).kernels
+    return (1 + math.log2(kernel.threads / best_threads) ** 2) * (1 + 64 / (64 + kernel.unroll_limit))

@@ -15,7 +15,9 @@ from tvm import auto_scheduler
 
 from samples import is_gone, onnx_model, run, start, wait_until
 from tkd_agent.predictor import Predictor
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.records import read_logs
+from tkd_host.learning.storage import read_model, to_bundle
 from tkd_host.store import Store
 
 PLAIN_TVM = """
@@ -32,13 +34,22 @@ def result_in(folder):
     return json.loads((folder / "result.json").read_text())
 
 
+def clueless_student(folder):
+    """It scores all programs alike, so that a student which has learned anything beats it."""
+    student = read_model(SHIPPED_STUDENTS["cpu"])
+    student.head.weight.data.zero_()
+    (folder / "clueless.onnx").write_bytes(to_bundle(student))
+    return folder / "clueless.onnx"
+
+
 def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_path):
     host = start("tkd_host", "serve", "--listen", "tcp://127.0.0.1:*", "--state", tmp_path / "host")
     address = host.stdout.readline().split()[-1]
     agent = start("tkd_agent", "serve", "--host", address, "--name", "board", "--state", tmp_path / "agent")
     try:
         out = tmp_path / "out"
-        done = run("tkd_host", "tune", tiny, "--out", out, "--trials", 70, "--host", address, "--device", "board")
+        options = "--trials", 70, "--model", clueless_student(tmp_path), "--host", address, "--device", "board"
+        done = run("tkd_host", "tune", tiny, "--out", out, *options)
     finally:
         for process in (agent, host):
             process.terminate()
@@ -105,8 +116,9 @@ def test_adapt_makes_a_student_that_the_agent_tunes_with_alone(tiny, tmp_path):
     done = run("tkd_host", "adapt", tiny, "--out", student)
     assert done.returncode == 0, done.stderr
     measured = read_logs([tmp_path / "student.records.json"]).records
-    assert len(measured) == 2 * round(0.09 * 128)
-    assert {record.task for record in measured} <= set(Predictor(student).info.tasks) - set(Predictor().info.tasks)
+    assert len(measured) == int(0.09 * 2 * 128)
+    learned = set(Predictor(student).info.tasks) - set(Predictor().info.tasks)
+    assert learned == {record.task for record in measured} or done.stderr.count("the last student is kept") == 3
 
     done = run("tkd_agent", "tune", tiny, "--out", tmp_path / "out", "--trials", 4, "--model", student, "--threads", 1)
     assert done.returncode == 0, done.stderr

@@ -1,12 +1,16 @@
-"""The shipped models come from the kept records, which hold no task of a benchmark network and no near twin."""
+"""The shipped CPU models come from the kept records, which hold no task of a benchmark network and no near twin."""
 
 import math
+import sys
 
+import numpy as np
 import pytest
 
+from samples import ROOT, gpu_logs, run
+from tkd_agent.predictor import Predictor
 from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_host.learning.course import SHIPPED_TEACHER
-from tkd_host.learning.storage import digest, load_model
+from tkd_host.learning.course import SHIPPED_TEACHERS
+from tkd_host.learning.storage import digest, read_model
 
 # Kernel, stride, channels in and out.
 RESNET_18 = {(7, 2, 3, 64), *((3, 1, c, c) for c in (64, 128, 256, 512)), (1, 1, 512, 1000)}
@@ -51,12 +55,28 @@ def test_no_benchmark_task_or_twin_was_measured(records):
     assert not signatures & BENCHMARK
 
 
-@pytest.mark.parametrize("path", [SHIPPED_TEACHER, SHIPPED_STUDENTS["cpu"]])
+@pytest.mark.parametrize("path", [SHIPPED_TEACHERS["cpu"], SHIPPED_STUDENTS["cpu"]])
 def test_a_shipped_model_is_small_and_knows_only_the_kept_records(records, path):
     assert path.stat().st_size < 2 << 20
-    assert set(load_model(path.read_bytes(), str(path)).info.tasks) == {record.task for record in records}
+    assert set(read_model(path).info.tasks) == {record.task for record in records}
 
 
-def test_the_student_is_the_teachers():
-    student, teacher = (load_model(path.read_bytes(), str(path)) for path in (SHIPPED_STUDENTS["cpu"], SHIPPED_TEACHER))
-    assert student.info.parent == digest(teacher)
+@pytest.mark.parametrize("kind", SHIPPED_STUDENTS)
+def test_the_student_is_the_teachers(kind):
+    assert read_model(SHIPPED_STUDENTS[kind]).info.parent == digest(read_model(SHIPPED_TEACHERS[kind]))
+
+
+def test_the_gpu_student_knows_three_devices_and_eval_says_that_it_knows_their_tasks():
+    assert Predictor(SHIPPED_STUDENTS["gpu"]).info.devices == ("k80", "mi50", "v100")
+    done = run("tkd_host", "eval", SHIPPED_STUDENTS["gpu"], *sorted(gpu_logs("k80").iterdir())[:3])
+    assert "trained on 3 of these 3 tasks" in done.stderr
+
+
+def test_the_gpu_student_ranks_tuned_resnet_18_schedules_above_random_ones(monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "bench"), *sys.path])
+    from layouts import shares_beaten
+
+    log = gpu_logs("layouts/v0.5_comments_resnet18_cuda.json")
+    shares = list(shares_beaten(Predictor(SHIPPED_STUDENTS["gpu"]), str(log)).values())
+    assert len(shares) == 21
+    assert np.median(shares) > 0.75

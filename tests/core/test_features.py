@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -57,7 +59,7 @@ def test_tiles_do_not_depend_on_the_order_of_axes():
     schedule = matmul(described=False)
     (nest,) = schedule.nests
     renamed = nest._replace(tiles=[(2 - axis, level, extent) for axis, level, extent in nest.tiles])
-    first, second = FEATURE_SETS["tiles"].extract([schedule, schedule._replace(nests=[renamed])], CPU)
+    first, second = FEATURE_SETS["tiles"].extract([schedule, SimpleNamespace(nests=[renamed])], CPU)
     assert np.allclose(first, second)
 
 

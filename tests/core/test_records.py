@@ -28,6 +28,14 @@ def test_latency_is_the_median_of_a_real_measurement(records, costs, error, late
     assert record.latency == latency
 
 
+@pytest.mark.parametrize(
+    ("costs", "error", "failed"), [([0.1], 0, False), ([0], 0, False), ([1e10], 0, True), ([0], 4, True)]
+)
+def test_an_unmeasured_program_has_not_failed(records, costs, error, failed):
+    (record,) = parse_log([with_result(records[0], costs, error)], "board").records
+    assert record.failed == failed
+
+
 def test_a_failed_trial_is_a_record(records):
     record = make_record(records[0].device, None, records[0].program, [], Outcome.BUILD_TIMEOUT)
     assert record.latency is None
@@ -54,13 +62,6 @@ def test_a_torn_line_costs_only_itself(tmp_path, few_records):
 def test_a_newer_note_is_refused_by_name():
     with pytest.raises(InputError, match="version 99"):
         parse_log(['# tkd {"version": 99}'], "board")
-
-
-def test_gpu_logs_read_without_tvm(gpu_records):
-    tiled = [nest for record in gpu_records[::50] for nest in record.schedule.nests if nest.tiled]
-    assert {record.device.kind for record in gpu_records} == {"gpu"}
-    assert len(tiled) == len(gpu_records[::50])
-    assert all(1 <= nest.threads <= 1024 for nest in tiled)
 
 
 values = st.recursive(st.integers(-3, 300) | st.integers() | st.text(max_size=3) | st.none() | st.floats(), st.lists)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkd_core.sampling import SAMPLERS, pick_by_filter
+from tkd_core.sampling import SAMPLERS, pick_by_filter, share_budget
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -26,3 +26,16 @@ def test_the_filter_ignores_the_scale_and_sign_of_scores():
     scores = np.random.default_rng(1).normal(size=100)
     picks = [pick_by_filter(values, 9, np.random.default_rng(0)) for values in (scores, scores * 8 - 100)]
     assert picks[0] == picks[1]
+
+
+@given(st.lists(st.integers(0, 128), min_size=1, max_size=80), st.sampled_from([0.01, 0.03, 0.09, 0.5, 1.0]))
+def test_the_budget_is_spent_exactly_and_evenly(sizes, ratio):
+    quotas = share_budget(sizes, ratio, np.random.default_rng(0))
+    assert sum(quotas) == min(max(sum(sizes) * round(ratio * 100) // 100, 2), sum(sizes))
+    assert all(quota <= size for quota, size in zip(quotas, sizes))
+    unfilled = [quota for quota, size in zip(quotas, sizes) if 0 < quota < size]
+    assert max(unfilled, default=0) - min(unfilled, default=0) <= 1
+
+
+def test_a_small_budget_goes_to_fewer_tasks():
+    assert sorted(filter(None, share_budget([128] * 48, 0.01, np.random.default_rng(0)))) == [4] * 14 + [5]

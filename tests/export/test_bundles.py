@@ -5,15 +5,17 @@ import torch
 
 from tkd_agent.predictor import Predictor
 from tkd_core.errors import TkdError
+from tkd_core.records import read_logs
 from tkd_export import export_bundle
-from tkd_host.architectures import TEACHERS
+from tkd_host.architectures import TEACHERS, teacher_architecture
 from tkd_host.learning.storage import digest, load_model, to_bundle
 from tkd_host.learning.transfer import new_model
 
 
-@pytest.mark.parametrize("arch", TEACHERS)
-def test_a_bundle_scores_as_torch_does_at_any_batch_size(records, arch):
-    model = new_model(TEACHERS[arch], "cpu", seed=0)
+@pytest.mark.parametrize(("arch", "kind"), [*((arch, "cpu") for arch in TEACHERS), ("tiles", "gpu")])
+def test_a_bundle_scores_as_torch_does_at_any_batch_size(records, made_up_gpus, arch, kind):
+    model = new_model(teacher_architecture(arch, kind), kind, seed=0)
+    records = records if kind == "cpu" else read_logs([made_up_gpus / "wide"]).records
     content = to_bundle(model)
     graph = onnx.load_model_from_string(content)
     assert (graph.ir_version, [opset.version for opset in graph.opset_import]) == (7, [13])

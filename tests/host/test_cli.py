@@ -22,7 +22,7 @@ def tkd(capsys):
     return call
 
 
-@pytest.mark.parametrize("arch", ["tiles", "tkd"])
+@pytest.mark.parametrize("arch", ["tiles", "tkd", "tlp"])
 def test_train_export_score_and_eval(tkd, tmp_path, few_records, arch):
     log, teacher, bundle, sample = tmp_path / "log", tmp_path / "teacher", tmp_path / "t.onnx", few_records[:48]
     log.write_bytes(encode_records(sample) + b"torn")
@@ -36,7 +36,9 @@ def test_train_export_score_and_eval(tkd, tmp_path, few_records, arch):
     expected = predictor.score([record.schedule for record in sample], sample[0].device)
     for file in (teacher, bundle):
         assert np.allclose(list(map(float, tkd("score", file, log).split())), expected, atol=1e-3)
-    assert json.loads(tkd("eval", bundle, log, "--json"))["tau"] > 0.3
+    figures = json.loads(tkd("eval", bundle, log, "--json"))
+    assert figures["tau"] > 0.3
+    assert figures["seen_tasks"] == 2
 
 
 @pytest.fixture
@@ -80,6 +82,9 @@ def inputs(tmp_path, tiny):
         ("train board=text.onnx --out ./text.onnx", "overwrite"),
         ("export other.onnx --out other.onnx", "overwrite"),
         ("adapt --out student.onnx --sampler best", "choose from tkd, random"),
+        ("adapt tiny.onnx --out student.onnx --replay text.onnx", "leave out the models"),
+        ("adapt --out student.onnx --replay text.onnx", "text.onnx: found 1 lines that are not Ansor records"),
+        (f"adapt --out student.onnx --replay a={CPU_RECORDS} b={CPU_RECORDS}", "logs of 2 devices"),
         ("train text.onnx --out teacher", "not Ansor records"),
         (f"score tiny.onnx {CPU_RECORDS}", "not a TKD cost model"),
     ],

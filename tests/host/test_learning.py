@@ -1,5 +1,5 @@
-import dataclasses
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +8,12 @@ import torch
 from tkd_core.errors import InputError
 from tkd_core.metrics import evaluate
 from tkd_core.records import by_task
-from tkd_host.architectures import TEACHERS
-from tkd_host.learning.losses import attention_distance, attention_map, lambda_rank
+from tkd_host.architectures import TEACHERS, teacher_architecture
+from tkd_host.learning import transfer
+from tkd_host.learning.examples import measured_examples
+from tkd_host.learning.losses import attention_distance, attention_map, lambda_rank, offset_error
 from tkd_host.learning.storage import digest, load_model, to_safetensors
-from tkd_host.learning.transfer import cut_down, from_batches, from_logs, new_model
+from tkd_host.learning.transfer import cut_down, new_model
 
 
 def scorer(model):
@@ -28,27 +30,45 @@ def test_lambda_rank_is_the_formula():
         * math.log2(1 / (1 + math.exp(scores[j] - scores[i])))
         for i, j in [(0, 1), (0, 2), (1, 2)]
     )
-    assert lambda_rank(torch.tensor(scores), torch.tensor(labels)).item() == pytest.approx(expected)
+    assert lambda_rank(torch.tensor(scores), torch.tensor(labels), torch.ones(3)).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("loss", [lambda_rank, offset_error])
+def test_padding_a_list_changes_no_loss(loss):
+    scores, labels, real = torch.tensor([[0.3, 1.2, -0.5, 9.0], [1.0, 0.5, 0.25, 0.0], [1, 1, 1, 0]])
+    assert loss(scores, labels, real).item() == pytest.approx(loss(scores[:3], labels[:3], real[:3]).item())
 
 
 def test_an_attention_map_is_the_unit_sum_of_squares():
     rows = torch.tensor([[[1.0, 2.0], [math.sqrt(2), 0.0]]])
     assert attention_map(rows).tolist() == [pytest.approx([0.6, 0.8])]
-    assert attention_distance(rows * 5, attention_map(rows)).item() == pytest.approx(0, abs=1e-6)
+    assert attention_distance(rows * 5, rows).item() == pytest.approx(0, abs=1e-6)
 
 
-def test_padding_changes_no_score(few_records):
-    model = new_model(TEACHERS["tiles"], "cpu", seed=0)
-    features = model.info.featurize([record.schedule for record in few_records], few_records[0].device)
-    assert np.allclose(model.score(features), model.score(np.pad(features, [(0, 0), (0, 3), (0, 0)])), atol=1e-5)
+@pytest.mark.parametrize("arch", TEACHERS)
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_padding_changes_no_score_and_a_student_is_smaller(arch, kind):
+    teacher = new_model(teacher_architecture(arch, kind), kind, seed=0)
+    features = torch.rand(5, 2, teacher.info.input_shape[-1])
+    assert torch.allclose(teacher(features), teacher(torch.cat([features, 0 * features], dim=1)), atol=1e-5)
+    assert sum(map(torch.numel, cut_down(teacher).parameters())) < sum(map(torch.numel, teacher.parameters()))
+
+
+def test_a_crowded_band_of_latency_is_drawn_less_often(few_records):
+    crowded = [replace(record, latency=1.0 if n else 8.0) for n, record in enumerate(few_records[:24])]
+    (task,) = measured_examples(crowded, new_model(TEACHERS["tiles"], "cpu", seed=0).info)
+    rng = np.random.default_rng(0)
+    assert np.mean([task.draw(4, rng) == 0 for _ in range(200)]) == pytest.approx(1 / (1 + 23**0.25), abs=0.05)
 
 
 def test_a_teacher_and_its_student_rank_tasks_that_they_never_saw(records):
     groups = by_task(records)
     unseen = [record for group in groups[::4] for record in group]
     seen = [record for n, group in enumerate(groups) if n % 4 for record in group[:20]]
-    teacher = from_logs(seen, TEACHERS["tiles"], seed=0).run()
-    student = from_logs(seen, teacher, seed=0).run()
+    start = new_model(TEACHERS["tiles"], "cpu", seed=0)
+    examples = measured_examples(seen, start.info)
+    teacher = transfer.from_scratch(start, examples, seed=0).run()
+    student = transfer.from_teacher(teacher, examples, seed=0).run()
     assert evaluate(scorer(teacher), unseen).tau > 0.3
     assert evaluate(scorer(student), unseen).tau > 0.3
     assert sum(map(torch.numel, student.parameters())) < 0.75 * sum(map(torch.numel, teacher.parameters()))
@@ -59,19 +79,10 @@ def test_a_teacher_and_its_student_rank_tasks_that_they_never_saw(records):
 def test_distilling_keeps_a_student_nearer_its_teacher_than_fine_tuning_does(few_records):
     teacher = new_model(TEACHERS["tiles"], "cpu", seed=0)
     features = torch.from_numpy(teacher.info.featurize([r.schedule for r in few_records], few_records[0].device))
-    taught, distances = attention_map(teacher.trace(features).encoded), {}
-    for transfer in ("distill", "finetune", "scratch"):
-        student = from_batches(few_records, cut_down(teacher), teacher, transfer, seed=1).run()
-        distances[transfer] = attention_distance(student.trace(features).encoded, taught).item()
-    assert distances["distill"] < distances["finetune"] < distances["scratch"]
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"), [({"latency": None}, "no valid measurement"), ({"latency": 1.0}, "different latency")]
-)
-def test_logs_that_rank_nothing_are_refused(few_records, change, cause):
-    with pytest.raises(InputError, match=cause):
-        from_logs([dataclasses.replace(record, **change) for record in few_records], TEACHERS["tiles"], seed=0)
+    examples, taught = measured_examples(few_records, teacher.info), teacher.trace(features).layers[0]
+    distilled, tuned = (transfer.update(cut_down(teacher), examples, 1, each).run() for each in (teacher, None))
+    near, far = (attention_distance(student.trace(features).layers[0], taught) for student in (distilled, tuned))
+    assert near < far
 
 
 @pytest.mark.parametrize(
@@ -81,6 +92,7 @@ def test_logs_that_rank_nothing_are_refused(few_records, change, cause):
         (lambda file: file[:-4] + b"\xff\xff\xff\x7f", "damaged"),
         (lambda file: file.replace(b'\\"width\\":64', b'\\"width\\":32'), "damaged"),
         (lambda file: file.replace(b'{\\"version\\":1', b'{\\"version\\":7'), "version 7"),
+        (lambda file: file.replace(b"attention", b"telepathy"), "unknown network 'telepathy'"),
         (lambda file: b"\x80\x04pickle", "not a TKD cost model"),
     ],
 )

@@ -12,7 +12,7 @@ from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.client import run_job
 from tkd_core.errors import InputError
 from tkd_core.jobs import AdaptJob, TuneJob
-from tkd_core.records import encode_records
+from tkd_core.records import Outcome, encode_records, make_record
 from tkd_host.server import Host
 
 JOB = TuneJob(names=("model",))
@@ -56,6 +56,8 @@ def expect(socket, kind):
 def test_a_batch_reaches_the_client_and_brings_a_new_student(connect, few_records):
     agent, client = connect("board"), connect()
     client.send(p.Letter(p.Submit("j", AdaptJob(names=())), [b"", b""]))
+    # A device on which the shipped student has it all backwards, so that a new one must win.
+    few_records = [make_record(r.device, r.computation, r.program, [1e-6 / r.latency], Outcome.OK) for r in few_records]
     expect(agent, p.Assign)
     agent.send(p.Letter(p.Started("j", few_records[0].device)))
     assert expect(agent, p.Student).files == [SHIPPED_STUDENTS["cpu"].read_bytes()]

@@ -20,6 +20,18 @@ def test_records_are_kept_once_for_each_device(tmp_path, few_records):
     assert store.newest(other.device, 1000) == [other]
 
 
+def test_a_device_that_an_earlier_release_described_keeps_its_records(tmp_path, few_records):
+    Store(tmp_path / "db").add(few_records[:30])
+    with closing(sqlite3.connect(tmp_path / "db")) as database, database:
+        database.execute(
+            "UPDATE devices SET description = json_remove(description, '$.multiprocessors', '$.resident_threads', "
+            "'$.resident_shared_bytes', '$.resident_registers', '$.block_registers')"
+        )
+    store = Store(tmp_path / "db")
+    store.add(few_records)
+    assert store.newest(few_records[0].device, 1000) == few_records
+
+
 def test_a_newer_schema_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "db")) as database:
         database.execute("PRAGMA user_version = 99")

@@ -1,7 +1,7 @@
 """`tiles` for a GPU: a row for each kernel, heaviest first.
 
-An axis counts only through its tile factors and its strides in the buffers, never through its position. So the
-layout shows where the hardware feels it: in what is contiguous, and in which threads of a warp are neighbours.
+No column belongs to an axis. Their order shows only where the hardware feels it: in what is contiguous, in which
+threads are neighbours, and in which loops are innermost.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _runs(spans: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return spans[..., 0] * np.where(whole, spans[..., 1:], 1).prod(axis=-1)
 
 
-def _launch_columns(batch: Batch) -> Columns:
+def launch_columns(batch: Batch) -> Columns:
     device, blocks, threads = batch.device, batch.blocks, batch.threads
     return [
         np.ones_like(blocks), batch.tiled, (batch.stages > 1) & ~batch.tiled,
@@ -39,7 +39,7 @@ def _launch_columns(batch: Batch) -> Columns:
     ]  # fmt: skip
 
 
-def _tile_columns(batch: Batch) -> Columns:
+def tile_columns(batch: Batch) -> Columns:
     level, accumulators, step = batch.level, batch.accumulators, batch.step
     return [
         *log(level[:, [S1, R0, R1, S3, R2, S4]]).T, log(level[:, S1] * level[:, S4]), log(level[:, S3] * level[:, S4]),
@@ -52,7 +52,7 @@ def _tile_columns(batch: Batch) -> Columns:
     ]  # fmt: skip
 
 
-def _unrolling_columns(batch: Batch) -> Columns:
+def unrolling_columns(batch: Batch) -> Columns:
     """Loops are unrolled from the inside out while the body is within a limit. Virtual threads always are."""
     level, limit, step, each = batch.level, batch.unroll_limit, batch.step, np.arange(len(batch.step))
     loops = batch.factors[:, ::-1][..., _THREAD_LEVELS].transpose(0, 2, 1).reshape(-1, len(_THREAD_LEVELS) * AXES)
@@ -69,7 +69,7 @@ def _unrolling_columns(batch: Batch) -> Columns:
     return columns
 
 
-def _occupancy_columns(batch: Batch) -> Columns:
+def occupancy_columns(batch: Batch) -> Columns:
     device, accumulators = batch.device, batch.accumulators
     shared = batch.fetched.sum(axis=1) * ELEMENT_BYTES
     live = {level: accumulators + loads.sum(axis=1) for level, loads in batch.loads.items()}
@@ -98,7 +98,7 @@ def _warp_addresses(batch: Batch) -> np.ndarray:
     return np.sort(np.minimum(steps @ coordinates, 2.0**52).astype(int), axis=2)
 
 
-def _memory_columns(batch: Batch) -> Columns:
+def memory_columns(batch: Batch) -> Columns:
     threads, step, vectors = batch.threads[:, None], batch.step[:, None], batch.vectors
     fetched, loads, spans = batch.fetched, batch.loads, batch.block_spans
     runs = _runs(spans, batch.sizes)
@@ -141,8 +141,8 @@ def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
     counts = list(map(len, programs))
     with np.errstate(all="ignore"):  # a damaged record's numbers may overflow
         batch = Batch(list(chain.from_iterable(programs)), device)
-        tiled = np.stack([*_tile_columns(batch), *_unrolling_columns(batch)]) * batch.tiled
-        described = np.stack([batch.described, *_occupancy_columns(batch), *_memory_columns(batch)]) * batch.described
+        tiled = np.stack([*tile_columns(batch), *unrolling_columns(batch)]) * batch.tiled
+        described = np.stack([batch.described, *occupancy_columns(batch), *memory_columns(batch)]) * batch.described
         each_thread = np.where(batch.tiled, batch.level[:, R0] * batch.step, _UNTILED_WORK)
         work = np.sqrt(batch.blocks * batch.threads * each_thread)  # small kernels take longer than their arithmetic
-        return heaviest_rows([*_launch_columns(batch), *tiled, *described, shares(counts, work)], counts, work, ROWS)
+        return heaviest_rows([*launch_columns(batch), *tiled, *described, shares(counts, work)], counts, work, ROWS)

@@ -1,0 +1,90 @@
+"""`tkd adapt --replay`, through the real agent, sockets and host."""
+
+import json
+import math
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tkd_host
+from samples import ROOT, log_line, run
+from tkd_agent.predictor import Predictor
+from tkd_agent.testbeds.replay import Replay
+from tkd_core.records import read_logs
+from tkd_host.learning.course import SHIPPED_TEACHERS
+from tkd_host.learning.storage import digest, read_model
+from tkd_host.logs import stream_records
+
+
+@pytest.fixture(scope="module")
+def adapted(made_up_gpus, tmp_path_factory):
+    """A teacher from one made-up device, and its student for the other. Neither has seen the last two tasks."""
+    folder = tmp_path_factory.mktemp("replay")
+    tkd_host.train([f"wide={log}" for log in sorted((made_up_gpus / "wide").iterdir())[:10]], folder / "teacher")
+    logs = [f"slim={log}" for log in sorted((made_up_gpus / "slim").iterdir())]
+    options = "--teacher", "teacher", "--ratio", 0.2, "--out", "student.onnx"
+    done = run("tkd_host", "adapt", "--replay", *logs[:10], *options, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    student = digest(read_model(folder / "student.onnx"))
+    return SimpleNamespace(folder=folder, logs=logs, options=options, done=done, student=student)
+
+
+def test_a_few_labels_give_a_small_student_that_beats_its_teacher(adapted):
+    folder, logs, done = adapted.folder, adapted.logs, adapted.done
+    pool = len({(record.task, record.identity) for record in stream_records(logs[:10])})
+    assert f"replayed {pool // 5} of {pool} programs" in done.stdout
+    assert len(read_logs([folder / "student.records.json"]).records) == pool // 5
+
+    teacher, student = (tkd_host.evaluate(folder / name, logs[10:]) for name in ("teacher", "student.onnx"))
+    assert student.seen_tasks == 0
+    assert student.tau > 0.4 > 0 > teacher.tau
+    info = Predictor(folder / "student.onnx").info
+    assert (info.devices, info.architecture.members) == (("slim (replayed)", "wide"), 1)
+
+
+def test_a_second_run_asks_for_no_more_labels(adapted):
+    folder, logs, options = adapted.folder, adapted.logs, adapted.options
+    before = (folder / "student.records.json").read_bytes()
+    assert run("tkd_host", "adapt", "--replay", *logs[:10], *options, "--seed", 1, cwd=folder).returncode == 0
+    assert (folder / "student.records.json").read_bytes() == before
+
+
+def test_the_student_owes_nothing_to_a_latency_that_was_not_asked_for(adapted, tmp_path, monkeypatch):
+    """By the benchmark's way round the sockets, which must give the command's own student too."""
+    monkeypatch.setattr(sys, "path", [str(ROOT / "bench" / "transfer"), *sys.path])
+    from cells import DEFAULT, replay
+
+    folder, logs = adapted.folder, adapted.logs
+    asked = {(record.task, record.identity) for record in read_logs([folder / "student.records.json"]).records}
+    lines = [
+        record.line if (record.task, record.identity) in asked else log_line(record.program, n).strip()
+        for n, record in enumerate(stream_records(logs[:10]), 1)
+    ]
+    (tmp_path / "scrambled").write_text("\n".join(lines))
+    scrambled, threads = list(stream_records(f"slim={tmp_path / 'scrambled'}")), torch.get_num_threads()
+    torch.set_num_threads(1)  # as the host does: the order of a sum shows in the digest
+    try:
+        student = replay(scrambled, read_model(folder / "teacher"), DEFAULT, 0.2, seed=0)
+    finally:
+        torch.set_num_threads(threads)
+    assert digest(student) == adapted.student
+
+
+def test_a_pool_shows_no_result(made_up_gpus):
+    replay = Replay(read_logs([made_up_gpus / "slim"]).records)
+    pool = replay.pools()[0]
+    assert all(program.latency is None and json.loads(program.line)["r"] == [[0], 0, 0, 0] for program in pool)
+    (measured,) = replay.measure(pool[3:4], math.inf)
+    assert (measured.steps, measured.latency > 0) == (pool[3].steps, True)
+
+
+def test_the_default_teacher_fits_the_logs_and_a_cpu_teacher_is_refused(made_up_gpus, tmp_path):
+    replay = "adapt", "--replay", made_up_gpus / "slim" / "00.json", "--out", tmp_path / "student.onnx"
+    done = run("tkd_host", *replay, "--teacher", SHIPPED_TEACHERS["cpu"])
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "a CPU cost model cannot score GPU programs" in done.stderr
+
+    assert run("tkd_host", *replay).returncode == 0
+    assert "v100" in Predictor(tmp_path / "student.onnx").info.devices
