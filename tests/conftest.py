@@ -1,7 +1,10 @@
+import itertools
+import random
+
 import pytest
 from hypothesis import settings
 
-from samples import CPU_RECORDS, convolution, log_line, made_up_cost, sample_gpu_programs, tiny_network
+from samples import CPU_RECORDS, convolution, log_line, made_up_cost, retiled, sample_gpu_programs, tiny_network
 from tkd_core.records import by_task, read_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
@@ -20,12 +23,13 @@ def few_records(records):
 
 @pytest.fixture(scope="session")
 def made_up_gpus(tmp_path_factory):
-    """Folders of real Ansor programs with made-up latencies: `wide` likes large blocks, and `slim` small ones."""
-    folder = tmp_path_factory.mktemp("gpus")
-    shapes = [(size, inputs, outputs) for size in (12, 16) for inputs in (8, 24) for outputs in (16, 32, 48)]
-    for number, shape in enumerate(shapes):
-        _, programs, _ = sample_gpu_programs(convolution, "NCHW", *shape, 3, 1, count=50)
-        for name, threads in (("wide", 512), ("slim", 32)):
+    """Folders of GPU logs with made-up latencies: `wide` likes large blocks, and `slim` small ones."""
+    folder, rng = tmp_path_factory.mktemp("gpus"), random.Random(0)
+    _, (sampled,), _ = sample_gpu_programs(convolution, "NCHW", 16, 8, 32, 3, 1, count=1)
+    for number, (size, inputs, outputs) in enumerate(itertools.product((12, 16), (8, 24), (16, 32, 48))):
+        extents = 2, outputs, size, size, inputs, 3, 3
+        programs = [retiled(sampled, extents, rng) for _ in range(50)]
+        for name, threads in (("wide", 512), ("slim", 4)):
             (folder / name).mkdir(exist_ok=True)
             lines = [log_line(program, made_up_cost(program, threads)) for program in programs]
             (folder / name / f"{number:02}.json").write_text("".join(lines))

@@ -1,5 +1,6 @@
 """Tiny models, real records and processes that several tests use."""
 
+import json
 import math
 import os
 import subprocess
@@ -81,7 +82,7 @@ def gpu_logs(name):
     return Path(folder, name)
 
 
-def sample_gpu_programs(workload, *arguments, count=48):
+def sample_gpu_programs(workload, *arguments, count=24):
     """From Ansor's own GPU sketches, with the description that the engine gives. Sampling needs no GPU."""
     from tvm import auto_scheduler
 
@@ -104,6 +105,21 @@ def convolution(layout, size, inputs, outputs, window, stride):
         return [image, filters, topi.nn.conv2d_nchw(image, filters, stride, window // 2, 1)]
     image, filters = te.placeholder((2, size, size, inputs)), te.placeholder((window, window, inputs, outputs))
     return [image, filters, topi.nn.relu(topi.nn.conv2d_nhwc(image, filters, stride, window // 2, 1))]
+
+
+def retiled(program, extents, rng):
+    """A program of another task of the same kind, with random tiles. Ansor takes a quarter of a second over each."""
+    task, (_, steps) = parsed = json.loads(program)
+    task[0] = f"convolution {extents}"
+    for step, extent in zip([step for step in steps if step[0] == "SP" and len(step[4]) > 1], extents):
+        step[3], factors = extent, [1] * (len(step[4]) + 1)
+        for prime in (2, 3):
+            while extent % prime == 0:
+                extent //= prime
+                factors[rng.choice([2, rng.randrange(len(factors))])] *= prime
+        step[4] = factors[1:]
+    steps[-1][3] = f"auto_unroll_max_step${rng.choice([0, 16, 64, 512])}"
+    return json.dumps(parsed)
 
 
 def log_line(program, cost, error=0):
