@@ -81,7 +81,7 @@ def test_a_pool_shows_no_result(made_up_gpus):
 
 
 def test_the_default_teacher_fits_the_logs_and_a_cpu_teacher_is_refused(made_up_gpus, tmp_path):
-    replay = "adapt", "--replay", made_up_gpus / "slim" / "00.json", "--out", tmp_path / "student.onnx"
+    replay = "adapt", "--replay", *(made_up_gpus / "slim").glob("0[01].json"), "--out", tmp_path / "student.onnx"
     done = run("tkd_host", *replay, "--teacher", SHIPPED_TEACHERS["cpu"])
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert "a CPU cost model cannot score GPU programs" in done.stderr

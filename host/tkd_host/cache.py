@@ -34,6 +34,7 @@ from tkd_host.logs import LogFile
 VERSION = 1
 ENTRY = np.dtype([("group", "<u4"), ("latency", "<f4"), ("first_row", "<u4"), ("rows", "u1")])
 _ROW = np.dtype("<f2")
+_SHORTEST = 1e-20  # seconds; single precision would round a damaged latency to 0
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -165,7 +166,7 @@ def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
                 present = features.any(axis=2)
                 file.write(features[present].astype(_ROW).tobytes())
                 entry = np.zeros(len(run), ENTRY)
-                entry["group"], entry["latency"] = number, [record.latency for record in run]
+                entry["group"], entry["latency"] = number, np.maximum([r.latency or 0 for r in run], _SHORTEST)
                 entry["rows"] = counts = present.sum(axis=1)
                 entry["first_row"] = rows + np.cumsum(counts) - counts
                 entries.append(entry)

@@ -108,7 +108,7 @@ def adapt(
 
 
 def _pools_to_replay(logs: Paths) -> bytes:
-    found = pools(stream_records(logs))
+    found = pools(stream_records(logs, one_source=True))
     if not found:
         raise InputError(f"{describe_paths(logs)}: no task has two measured programs; give logs of a tuning run")
     return encode_records(record for pool in found for record in pool)

@@ -63,11 +63,11 @@ def describe_paths(paths: Paths) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def stream_records(paths: Paths) -> Iterator[Record]:
-    """In order, and never all in memory. Logs with none are refused."""
+def stream_records(paths: Paths, *, one_source: bool = False) -> Iterator[Record]:
+    """In order, and never all in memory. Logs with none are refused. `one_source` makes bare paths one device."""
     paths, records, skipped_lines = path_list(paths), 0, 0
     for log in find_logs(paths):
-        for part in log.parts():
+        for part in log._replace(source=describe_paths(paths) if one_source else log.source).parts():
             records, skipped_lines = records + len(part.records), skipped_lines + part.skipped_lines
             yield from part.records
     if not records:

@@ -20,7 +20,7 @@ class Replay:
     def __init__(self, records: Sequence[Record]) -> None:
         devices = {record.device for record in records}
         if len(devices) != 1:
-            raise InputError(f"--replay got logs of {len(devices)} devices; give one device's, each as NAME=PATH")
+            raise InputError(f"--replay got logs of {len(devices)} devices; give the logs of one")
         (recorded,) = devices
         self.device = msgspec.structs.replace(recorded, name=f"{recorded.name} (replayed)")
         self._pools = [[replace(record, device=self.device) for record in pool] for pool in pools(records)]
