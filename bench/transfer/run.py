@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="(default: one for each core)")
     arguments = parser.parse_args()
     if not (arguments.records / "folds.json").exists():
-        parser.error(f"{arguments.records} has no folds.json; docs/benchmarks.md says what the folder holds")
+        parser.error(f"{arguments.records} has no folds.json; docs/shipped-models.md says what the folder holds")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     ablation, path = Ablation(arguments.records, arguments.out), arguments.out / "results.jsonl"
