@@ -12,6 +12,7 @@ import tkd_host
 from samples import ROOT, log_line, run
 from tkd_agent.predictor import Predictor
 from tkd_agent.testbeds.replay import Replay
+from tkd_core.errors import InputError
 from tkd_core.records import read_logs
 from tkd_host.learning.course import SHIPPED_TEACHERS
 from tkd_host.learning.storage import digest, read_model
@@ -70,6 +71,19 @@ def test_the_student_owes_nothing_to_a_latency_that_was_not_asked_for(adapted, t
     finally:
         torch.set_num_threads(threads)
     assert digest(student) == adapted.student
+
+
+def test_labels_of_other_logs_cannot_get_in(adapted, made_up_gpus):
+    with pytest.raises(InputError, match="holds measurements from other logs"):
+        tkd_host.adapt([], adapted.folder / "student.onnx", replay=adapted.logs[:9])
+    with pytest.raises(InputError, match="outside their folder"):
+        tkd_host.adapt([], made_up_gpus / "slim" / "student.onnx", replay=made_up_gpus / "slim")
+
+
+def test_random_weights_are_not_written_as_a_student(made_up_gpus, tmp_path):
+    with pytest.raises(InputError, match="raise --ratio"):
+        tkd_host.adapt([], tmp_path / "s.onnx", replay=made_up_gpus / "slim" / "00.json", transfer="scratch")
+    assert not (tmp_path / "s.onnx").exists()
 
 
 def test_a_pool_shows_no_result(made_up_gpus):

@@ -34,7 +34,10 @@ def adapt(
     deadline = time.monotonic() + (job.seconds * (1 - _LAST_TRAINING) if job.seconds is not None else math.inf)
     link.progress(Progress("importing"))
     with _testbed(job, files, history, link, folder) as testbed:
-        return adapt_on(testbed, job, history, link, deadline)
+        result, student = adapt_on(testbed, job, history, link, deadline)
+    if not Predictor(student).info.tasks:
+        raise InputError(f"{result.trials} measurements gave no student that beats random weights; raise --ratio")
+    return result, student
 
 
 @contextmanager
@@ -68,6 +71,8 @@ def adapt_on(
     measured = {(record.task, record.identity) for record in history if record.device == testbed.device}
     chosen = [[n for n, record in enumerate(pool) if (record.task, record.identity) in measured] for pool in pools]
     trials = sum(map(len, chosen))
+    if trials > sum(quotas):
+        link.progress(Progress("sampling", notice=f"using all {trials} earlier measurements, which exceed --ratio"))
     students: Set[int] = set()
 
     def retrained() -> bytes:

@@ -29,6 +29,7 @@ def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
     """Each subcommand sets `run`, a function of the parsed arguments."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a result may name a file that the locale cannot spell
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it saves what Ctrl-C does
     try:
         arguments = parser.parse_args(argv)
         arguments.run(arguments)
@@ -41,6 +42,8 @@ def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
         return Interrupted.exit_code
     except BrokenPipeError:  # as in `tkd score | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     return 0
 
 

@@ -29,7 +29,7 @@ from tkd_core.metrics import pools
 from tkd_core.records import encode_records
 from tkd_core.workspace import Workspace
 from tkd_host.local import local_host
-from tkd_host.logs import describe_paths, find_logs, stream_records
+from tkd_host.logs import describe_paths, find_logs, folders_of, stream_records
 
 
 def tune(
@@ -99,24 +99,29 @@ def adapt(
     workspace, inputs = Workspace.for_adapting(Path(out)), [*networks, teacher, *(log.file for log in find_logs(logs))]
     for output in (out, workspace.log):
         refuse_overwriting(output, inputs)
+    if set(folders_of(logs)) & set(workspace.log.resolve().parents):
+        raise InputError(f"{workspace.log} would become one of the replayed logs; choose an --out outside their folder")
     with workspace:
-        files = [_pools_to_replay(logs)] if logs else list(map(read_file, networks))
+        files = [_pools_to_replay(logs, workspace)] if logs else list(map(read_file, networks))
         result, bundle = _run(job, files, teacher, workspace, host, device, progress)
         assert isinstance(result, AdaptResult)
         write_file(Path(out), bundle)
     return result
 
 
-def _pools_to_replay(logs: Paths) -> bytes:
+def _pools_to_replay(logs: Paths, workspace: Workspace) -> bytes:
     found = pools(stream_records(logs, one_source=True))
     if not found:
         raise InputError(f"{describe_paths(logs)}: no task has two measured programs; give logs of a tuning run")
-    return encode_records(record for pool in found for record in pool)
+    records = [record for pool in found for record in pool]
+    if not {record.line for record in workspace.history} <= {record.line for record in records}:
+        raise InputError(f"{workspace.log} holds measurements from other logs; move it away, or choose another --out")
+    return encode_records(records)
 
 
 @contextmanager
 def _private_host(job: AnyJob, workspace: Workspace, stop: threading.Event) -> Iterator[str]:
-    """A replay's host starts empty, so that it knows no latency beyond the budget."""
+    """A replay's host starts empty, so that it knows no latency but those in the job's own log."""
     replay = isinstance(job, AdaptJob) and job.replay
     folder = TemporaryDirectory() if replay else nullcontext(str(workspace.state))
     with folder as state, local_host(Path(state), stop) as address:

@@ -12,7 +12,8 @@ from tkd_core.errors import InputError
 from tkd_core.files import Paths, path_list
 from tkd_core.records import Log, Record, log_files, read_parts
 
-_TENSET = "measure_records"  # holds a folder for each device. Beside it lie pickles, and programs with no results
+# TenSet's layout: the first holds a folder for each device, and the second programs with no results.
+_MEASURED, _UNMEASURED = "measure_records", "to_measure_programs"
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -37,25 +38,27 @@ def _named(paths: Paths) -> Iterator[Tuple[Optional[str], Path]]:
     for given in path_list(paths):
         path = os.fspath(given)
         name, _, rest = path.partition("=")
-        if name and rest and os.sep not in name and not os.path.exists(path):
-            yield name, Path(rest)
-        else:
-            yield from _devices_in(Path(path))
+        named = name and rest and os.sep not in name and not os.path.exists(path)
+        yield (name, Path(rest)) if named else (None, Path(path))
 
 
-def _devices_in(path: Path) -> List[Tuple[Optional[str], Path]]:
-    """One with no name, unless the path is a part of TenSet's layout."""
-    whole = Path(os.path.abspath(path))
-    if whole.parent.name == _TENSET and os.path.isdir(path):
-        return [(whole.name, path)]
-    parent = path if whole.name == _TENSET else path / _TENSET
-    folders = sorted(folder for folder in parent.glob("[!.]*") if folder.is_dir()) if os.path.isdir(parent) else []
-    return [(folder.name, folder) for folder in folders] or [(None, path)]
+def _tenset_device(file: Path) -> Optional[str]:
+    folder = Path(os.path.abspath(file)).parent
+    return folder.name if folder.parent.name == _MEASURED else None
 
 
 def find_logs(paths: Paths) -> List[LogFile]:
     """Paths with one name are one device."""
-    return [LogFile(file, str(path), name) for name, path in _named(paths) for file in log_files(path)]
+    return [
+        LogFile(file, str(path), name or _tenset_device(file))
+        for name, path in _named(paths)
+        for file in log_files(path)
+        if not (file.parent == path / _UNMEASURED and (path / _MEASURED).is_dir())
+    ]
+
+
+def folders_of(paths: Paths) -> List[Path]:
+    return [path.resolve() for _, path in _named(paths) if os.path.isdir(path)]
 
 
 def describe_paths(paths: Paths) -> str:

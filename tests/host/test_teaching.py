@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tkd_host
-from samples import CPU_RECORDS, log_line
+from samples import CPU_RECORDS, log_line, start
 from tkd_core.errors import InputError
 from tkd_core.records import encode_records, read_logs
 from tkd_host import teaching
@@ -70,6 +70,18 @@ def test_tensets_layout_names_the_devices_and_leaves_the_rest_alone(tmp_path, ma
         devices = [next(log.parts()).records[0].device for log in find_logs(path)]
         assert [(device.name, device.multiprocessors) for device in devices] == [("k80", 13), ("t4", 40)]
     assert [log.name for log in find_logs(tmp_path / "measure_records" / "t4")] == ["t4"]
+    shutil.copy(two_logs[1], tmp_path / "own.json")
+    assert [log.name for log in find_logs(tmp_path)] == ["k80", "t4", None]
+
+
+def test_sigterm_leaves_a_checkpoint(tmp_path, made_up_gpus):
+    process = start("tkd_host", "train", made_up_gpus / "wide", "--out", tmp_path / "teacher")
+    while not process.stderr.readline().startswith("training,"):
+        assert process.poll() is None
+    process.terminate()
+    process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert len(list(tmp_path.glob(".teacher.training/*.safetensors"))) == 1
 
 
 def test_an_interrupted_run_resumes_and_ends_as_an_unbroken_one(tmp_path, two_logs, monkeypatch):

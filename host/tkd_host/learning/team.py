@@ -5,12 +5,22 @@ from __future__ import annotations
 import os
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import lru_cache
 from typing import Iterator, NamedTuple
 
 import torch
 from torch import distributed, nn
 
 _PATIENCE = timedelta(hours=12)  # another machine may still be reading its logs
+
+
+@lru_cache(maxsize=1)
+def _usable_gpus() -> int:
+    """Torch also counts a GPU that is too old for its kernels, or whose driver is."""
+    try:
+        return torch.cuda.device_count() if torch.cuda.is_available() and torch.ones(1, device="cuda").item() else 0
+    except RuntimeError:
+        return 0
 
 
 class Team(NamedTuple):
@@ -26,7 +36,7 @@ class Team(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        gpus = torch.cuda.device_count()
+        gpus = _usable_gpus()
         return torch.device("cuda", self.local_rank % gpus) if gpus else torch.device("cpu")
 
     @contextmanager
@@ -35,7 +45,7 @@ class Team(NamedTuple):
             yield
             return
         # NCCL refuses two processes on one GPU.
-        own_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+        own_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) <= _usable_gpus()
         distributed.init_process_group("cpu:gloo,cuda:nccl" if own_gpus else "gloo", timeout=_PATIENCE)
         try:
             yield
