@@ -34,7 +34,7 @@ SOURCE, TARGETS = "v100", ("k80", "mi50")
 FOLDS = SEEDS = range(3)
 RATIOS = 0.01, 0.03, 0.09
 ARCHITECTURES = {name: teacher_architecture(name, "gpu") for name in TEACHERS}
-# Designs that lost to the default, or equal it. They run with the default method only.
+# Other designs, beside the default. They run with the default method only.
 VARIANTS: Dict[str, Architecture] = {
     "narrow": replace(ARCHITECTURES["tiles"], width=32, encoder_layers=1),
     "no-limits": ARCHITECTURES["tiles"],  # its devices have no name, and so none of the table's limits
