@@ -34,12 +34,12 @@ def result_in(folder):
     return json.loads((folder / "result.json").read_text())
 
 
-def clueless_student(folder):
-    """It scores all programs alike, so that a student which has learned anything beats it."""
+def backwards_student(folder):
+    """It has the shipped student's knowledge backwards, so that one which has learned anything beats it."""
     student = read_model(SHIPPED_STUDENTS["cpu"])
-    student.head.weight.data.zero_()
-    (folder / "clueless.onnx").write_bytes(to_bundle(student))
-    return folder / "clueless.onnx"
+    student.head.weight.data.neg_()
+    (folder / "backwards.onnx").write_bytes(to_bundle(student))
+    return folder / "backwards.onnx"
 
 
 def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_path):
@@ -48,7 +48,7 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     agent = start("tkd_agent", "serve", "--host", address, "--name", "board", "--state", tmp_path / "agent")
     try:
         out = tmp_path / "out"
-        options = "--trials", 70, "--model", clueless_student(tmp_path), "--host", address, "--device", "board"
+        options = "--trials", 100, "--model", backwards_student(tmp_path), "--host", address, "--device", "board"
         done = run("tkd_host", "tune", tiny, "--out", out, *options)
     finally:
         for process in (agent, host):
@@ -59,7 +59,7 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     result, measured = result_in(out), read_logs([out]).records
     assert Store(tmp_path / "host" / "host.sqlite").newest(measured[0].device, 1000) == measured
     assert result["students"] >= 2
-    assert result["trials"] == len(measured) == len(list(auto_scheduler.load_records(str(out / "records.json")))) == 70
+    assert result["trials"] == len(measured) == len(list(auto_scheduler.load_records(str(out / "records.json")))) == 100
     assert result["tasks"] == 2
     assert result["tasks_tuned"] == (2 if result["latency_ms"] < result["untuned_ms"] else 0)
     assert result["latency_ms"] <= result["untuned_ms"]

@@ -48,6 +48,7 @@ class Trainer(threading.Thread):
                 from tkd_host.learning.storage import load_model
 
                 torch.set_num_threads(1)  # the agent's builders have the other cores
+                torch.optim.AdamW([torch.zeros(1)])  # the first takes seconds to import, which is not an update's cost
                 name = "the --model file" if isinstance(self._spec, TuneJob) else "the --teacher file"
                 given = load_model(self._cost_model, name) if self._cost_model else None
             while self.device is None:

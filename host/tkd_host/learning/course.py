@@ -17,6 +17,7 @@ from tkd_host.learning.plans import is_published
 from tkd_host.learning.storage import read_model, to_bundle
 from tkd_host.learning.training import Proceed
 
+_FEWEST_HELD = 6
 _SHIPPED = Path(__file__).parent.parent / "shipped"
 SHIPPED_TEACHERS = {kind: _SHIPPED / f"{kind}-teacher.safetensors" for kind in SHIPPED_STUDENTS}
 
@@ -62,7 +63,8 @@ class Course:
         """Whether a new student took the last one's place; None while the records are too few to try."""
         parts = promotion.hold_back(records, whole_tasks=self._adapting)
         examples, held = (measured_examples(part, self._first.info) for part in parts)
-        if not examples or not held:
+        # A tuning job's time for training is short, and is not spent on a verdict that would be chance.
+        if not examples or sum(len(task.labels) for task in held) < (2 if self._adapting else _FEWEST_HELD):
             return None
         challenger = self._train(examples, proceed)
         won = promotion.wins(challenger, self.student, held)
