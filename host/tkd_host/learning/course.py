@@ -10,11 +10,12 @@ from tkd_core.device import Kind
 from tkd_core.files import read_file
 from tkd_core.jobs import AdaptJob, AnyJob
 from tkd_core.records import Record
+from tkd_host.architectures import student_architecture
 from tkd_host.learning import promotion, transfer
 from tkd_host.learning.examples import Examples, measured_examples, unmeasured_examples
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.plans import is_published
-from tkd_host.learning.storage import read_model, to_bundle
+from tkd_host.learning.storage import load_model, read_model, to_bundle
 from tkd_host.learning.training import Proceed
 
 _FEWEST_HELD = 6
@@ -37,13 +38,14 @@ class Course:
         self._untrained = False  # the first student is its teacher cut down, and knows less
         self._bundle: Optional[bytes] = None
         if self._transfer == "scratch":
-            self._first = transfer.new_model(transfer.cut_down(self._teacher).info.architecture, kind, self._seed)
+            self._first = transfer.new_model(student_architecture(self._teacher.info.architecture), kind, self._seed)
         elif self._transfer == "finetune" or (given and not self._adapting):
             self._first = self._teacher
         elif given:
             self._first, self._untrained = transfer.cut_down(given), True
         else:
-            self._first, self._bundle = read_model(SHIPPED_STUDENTS[kind]), read_file(SHIPPED_STUDENTS[kind])
+            self._bundle = read_file(SHIPPED_STUDENTS[kind])
+            self._first = load_model(self._bundle, str(SHIPPED_STUDENTS[kind]))
         self.student = self._first
 
     @property

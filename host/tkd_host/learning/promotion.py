@@ -36,4 +36,4 @@ def agreement(model: CostModel, examples: Sequence[Examples]) -> float:
 
 
 def wins(challenger: CostModel, holder: CostModel, held: Sequence[Examples]) -> bool:
-    return bool(held) and agreement(challenger, held) > agreement(holder, held)
+    return agreement(challenger, held) > agreement(holder, held)
