@@ -1,42 +1,49 @@
 """Measures programs of the built-in spread of tasks, with the agent's own search, builder and runner.
 
-With no --model the programs are unguided samples; with one they are what that student's search proposes.
-Records are appended to the log, and a run that is stopped resumes from it.
+With no --model, chance takes the student's place. Every task gets the same number of trials. Records are appended to
+the log, and a run that is stopped resumes from it.
 """
 
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
+from tqdm import tqdm
+
+from tkd_agent.engines import Extraction
 from tkd_agent.preparing import distinct_tasks, store_networks
-from tkd_agent.search import Search, evenly
+from tkd_agent.search import ROUND_TRIALS, Search
 from tkd_agent.spread import spread_model
 from tkd_agent.standalone import StandaloneLink
+from tkd_agent.testbeds.machine import FOOTPRINT
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.records import LogWriter, read_logs
+
+_TASKS_A_ROUND = 8
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
-    parser.add_argument("--trials", type=int, required=True, help="stop when the log holds this many")
+    parser.add_argument("--trials", type=int, required=True, help="stop when the log holds this many of each task")
     parser.add_argument("--model", type=Path, help="the bundle that guides the search")
     arguments = parser.parse_args()
 
     folder = arguments.log.with_suffix(".work")
     folder.mkdir(parents=True, exist_ok=True)
     writer = LogWriter()
-    link = StandaloneLink(
-        arguments.model and arguments.model.read_bytes(),
-        lambda records: writer.append(arguments.log, records),
-        lambda progress: print(progress, file=sys.stderr),
-    )
+    student = arguments.model and arguments.model.read_bytes()
+    link = StandaloneLink(student, lambda records: writer.append(arguments.log, records))
     history = read_logs([arguments.log]).records if arguments.log.exists() else []
     with Workshop(folder, "cpu", None, link.stop) as workshop:
         tasks = distinct_tasks(workshop, store_networks(["spread"], [spread_model()], {}, folder))
-        Search(workshop, tasks, link, history).run(arguments.trials, priority=evenly)
+        search = Search(workshop, Extraction(tasks, [], {}, 0, FOOTPRINT), link, history, without=["shipped-library"])
+        with tqdm(total=arguments.trials * len(tasks), initial=search.trials, mininterval=10) as bar:
+            while waiting := [s for s in search.states.values() if s.trials < arguments.trials and not s.exhausted]:
+                turn = sorted(waiting, key=lambda state: state.trials)[:_TASKS_A_ROUND]
+                search.play([(state, ROUND_TRIALS) for state in turn])
+                bar.update(search.trials - bar.n)
 
 
 if __name__ == "__main__":

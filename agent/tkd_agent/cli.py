@@ -38,6 +38,7 @@ def _tune(arguments: Namespace) -> None:
             arguments.out,
             trials=arguments.trials,
             model=arguments.model,
+            without=arguments.without,
             progress=progress,
             **options.job_options(arguments),
         )

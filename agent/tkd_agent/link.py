@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from pathlib import Path
-from typing import Iterable, List, Optional, Protocol, Sequence, Set
+from typing import Collection, Iterable, List, NamedTuple, Optional, Protocol, Sequence, Set
 
 from tkd_core.device import Device
 from tkd_core.files import write_file
@@ -13,11 +13,20 @@ from tkd_core.jobs import Progress
 from tkd_core.records import Record
 
 
+class Loan(NamedTuple):
+    """From the host's library, for one device."""
+
+    records: Sequence[Record] = ()  # all that it has of the job's tasks, and the best of each other task
+    settled: Collection[str] = ()  # the tasks that an earlier job tuned, with as large a budget
+
+
 class Link(Protocol):
     stop: threading.Event
 
     def begin(self, device: Device) -> None:
         """Say what the job runs on."""
+
+    def borrow(self, tasks: Sequence[str]) -> Loan: ...
 
     def offer(self, pool: Sequence[Record]) -> None:
         """Pass on unmeasured programs, on which a teacher can show its scores to a student."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
+from pathlib import Path
 from typing import Dict, Tuple
 
 import numpy as np
 from msgspec import Struct
 
+from tkd_core.device import Device
 from tkd_core.errors import InputError, gist
 from tkd_core.jobs import Shapes
 
@@ -19,6 +22,10 @@ class Network(Struct, frozen=True):
     name: str
     path: str
     inputs: Inputs
+
+    def kept(self, device: Device, suffix: str) -> Path:
+        """Where something that was slow to make for this device lies, for a run that resumes."""
+        return Path(f"{self.path}.{hashlib.sha256(device.target.encode()).hexdigest()[:8]}.{suffix}")
 
 
 def read_inputs(name: str, content: bytes, shapes: Shapes) -> Inputs:

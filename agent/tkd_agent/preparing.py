@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Dict, List, Sequence, Tuple
+from typing import List, Sequence
 
 import msgspec
 
-from tkd_agent.engines import Engine, Task
+from tkd_agent.engines import Engine, Extraction, Task
 from tkd_agent.network import Network, read_inputs
 from tkd_agent.workers.worker import Worker
 from tkd_agent.workers.workshop import Workshop, must
@@ -19,11 +19,6 @@ from tkd_core.files import write_file
 from tkd_core.jobs import Shapes
 
 GRAPH_SECONDS = 3600  # the limit on importing or compiling a whole network
-
-
-class Extraction(msgspec.Struct, frozen=True):
-    tasks: List[Task]
-    seconds: float
 
 
 def store_networks(names: Sequence[str], models: Sequence[bytes], shapes: Shapes, folder: Path) -> List[Network]:
@@ -42,38 +37,30 @@ def store_networks(names: Sequence[str], models: Sequence[bytes], shapes: Shapes
     return networks
 
 
-def kept_path(network: Network, device: Device, suffix: str) -> Path:
-    return Path(f"{network.path}.{hashlib.sha256(device.target.encode()).hexdigest()[:8]}.{suffix}")
-
-
 def extract(builder: Worker, network: Network, device: Device) -> Extraction:
-    kept = kept_path(network, device, "tasks.json")
-    if not kept.exists():
-        start = time.monotonic()
-        with must(f"extract the tasks of {network.name}"):
-            tasks = builder.call(Engine.extract_tasks, network, device, timeout=GRAPH_SECONDS)
-        write_file(kept, msgspec.json.encode(Extraction(tasks, time.monotonic() - start)))
-    return msgspec.json.decode(kept.read_bytes(), type=Extraction)
+    kept = network.kept(device, "extraction.json")
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(kept.read_bytes(), type=Extraction)
+    extraction = builder.call(Engine.extract, network, device, timeout=GRAPH_SECONDS)
+    write_file(kept, msgspec.json.encode(extraction))
+    return extraction
 
 
 def distinct_tasks(workshop: Workshop, networks: Sequence[Network]) -> List[Task]:
-    found = workshop.share_out(lambda builder, network: extract(builder, network, workshop.device), networks)
-    tasks: Dict[str, Task] = {task.key: task for extraction in found for task in extraction.tasks}
-    return list(tasks.values())
+    """Of every way."""
+
+    def tasks_of(builder: Worker, network: Network) -> List[Task]:
+        with must(f"extract the tasks of {network.name}"):
+            return extract(builder, network, workshop.device).tasks
+
+    return list({task.key: task for tasks in workshop.share_out(tasks_of, networks) for task in tasks}.values())
 
 
-def prepare_for_tuning(workshop: Workshop, network: Network) -> Tuple[Extraction, Path]:
-    """The tasks, and the untuned library, which is compiled meanwhile."""
-    device, untuned = workshop.device, kept_path(network, workshop.device, "untuned.so")
-
-    def compile_untuned(builder: Worker) -> None:
-        if not untuned.exists():
-            draft = untuned.with_suffix(".draft.so")
-            with must(f"compile {network.name}"):
-                builder.call(Engine.compile, network, device, None, str(draft), timeout=GRAPH_SECONDS)
-            draft.replace(untuned)
-
-    extractions: List[Extraction] = []
-    steps = [lambda builder: extractions.append(extract(builder, network, device)), compile_untuned]
-    workshop.share_out(lambda builder, step: step(builder), steps)
-    return extractions[0], untuned
+def compile_untuned(builder: Worker, network: Network, device: Device) -> Path:
+    untuned = network.kept(device, "untuned.so")
+    if not untuned.exists():
+        draft = untuned.with_suffix(".draft.so")
+        with must(f"compile {network.name}"):
+            builder.call(Engine.compile, network, device, None, str(draft), timeout=GRAPH_SECONDS)
+        draft.replace(untuned)
+    return untuned

@@ -2,102 +2,125 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from typing import Callable, Iterable, List, Optional, Sequence, Tuple
+from typing import Callable, Collection, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from tkd_agent.engines import Engine, Proposal, Task
-from tkd_agent.link import Link, StudentFiles, report_all
+from tkd_agent.engines import Decision, Engine, Extraction, Leads, Proposal, Way
+from tkd_agent.library import SHIPPED_LIBRARY, Library
+from tkd_agent.link import Link, Loan, StudentFiles, report_all
 from tkd_agent.measuring import Measurer, Trial
+from tkd_agent.outlook import Outlook, kernels_of
 from tkd_agent.task_state import TaskState
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.jobs import Progress
-from tkd_core.records import Record
+from tkd_core.records import Record, read_logs
 
-Priority = Callable[[TaskState], float]
+Plan = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials of each
 
-FIRST_TRIALS, ROUND_TRIALS = 3, 8  # of one task in one round
+FIRST_TRIALS, ROUND_TRIALS = 3, 7  # of one task in one round
+_MOST_TASKS = 40  # in one round, whose records are lost if the job is stopped before they are timed
 _SEARCH_SECONDS = 120  # Ansor samples for ever if it finds no valid program
-
-
-def by_latency(state: TaskState) -> float:
-    """Trials go to each task in proportion to its part of the network's latency."""
-    return state.seconds / max(state.trials, 1)
-
-
-def evenly(state: TaskState) -> float:
-    return -state.trials
+_STALLED = 14  # trials with no progress, after which evolution looks beyond the descent
 
 
 class Search:
+    """`without` names the techniques that are switched off."""
+
     def __init__(
-        self, workshop: Workshop, tasks: Sequence[Task], link: Link, history: Iterable[Record] = (), seed: int = 0
+        self,
+        workshop: Workshop,
+        extraction: Extraction,
+        link: Link,
+        history: Sequence[Record] = (),
+        seed: int = 0,
+        without: Collection[str] = (),
     ) -> None:
-        self._workshop = workshop
-        self._link = link
-        self._states = {task.key: TaskState(task) for task in tasks}
-        ours = [r for r in history if r.task in self._states and r.device.target == workshop.device.target]
-        for record in ours:
-            self._states[record.task].add(record)
-        self._rng = np.random.default_rng([seed, len(ours)])  # a resumed run must not draw the same programs
-        self.measurer = Measurer(workshop, ours)
+        if "graph" in without:
+            extraction = replace(extraction, choices={name: ways[:1] for name, ways in extraction.choices.items()})
+        self._workshop, self._extraction, self._link, self._without = workshop, extraction, link, without
+        self.states = {task.key: TaskState(task) for task in extraction.tasks}
+        self._fixtures = {fixture.key: fixture for fixture in extraction.fixtures}
+
+        loan = Loan() if "library" in without else link.borrow(list(self.states))
+        shipped = [] if {"library", "shipped-library"} & {*without} else read_logs([SHIPPED_LIBRARY]).records
+        self._library = Library(workshop.device, [*shipped, *loan.records, *history])
+        ours = list(filter(self._is_ours, history))
+        known = list({record.line: record for record in filter(self._is_ours, [*loan.records, *ours])}.values())
+        for record in known:
+            self.states[record.task].add(record)
+        for key in self.states.keys() & loan.settled if not ours else ():
+            self.states[key].settled = True
+
+        self.trials = len(ours)
+        self._rng = np.random.default_rng([seed, len(known)])  # a resumed run must not draw the same programs
+        self.measurer = Measurer(workshop, known, extraction.weight_bytes, "careful-timing" not in without)
         self.students = StudentFiles(link, workshop.folder)
 
-    @property
-    def trials(self) -> int:
-        return sum(state.trials for state in self._states.values())
+    def _is_ours(self, record: Record) -> bool:
+        return record.task in self.states and record.device.target == self._workshop.device.target
 
     @property
-    def winners(self) -> List[Record]:
-        return [state.winner for state in self._states.values() if state.winner]
+    def _outlook(self) -> Outlook:
+        return Outlook(self._extraction, self.states, self._workshop.peak, self.measurer.seconds)
 
     @property
     def latency_ms(self) -> Optional[float]:
-        seconds = sum(state.seconds for state in self._states.values())
-        return seconds * 1e3 if seconds < math.inf else None
+        return self._outlook.seconds * 1e3 if any(state.parents for state in self.states.values()) else None
 
-    def run(
-        self,
-        trials: Optional[int],
-        end: float = math.inf,
-        closing_seconds: Callable[[], float] = lambda: 0.0,
-        priority: Priority = by_latency,
-    ) -> None:
-        """Until there are `trials` in all, all tasks are done, or it is time to close by the monotonic `end`."""
+    def run(self, trials: Optional[int], end: float = math.inf, closing: Callable[[], float] = lambda: 0.0) -> bool:
+        """Until there are `trials` in all, or `closing` seconds are left of the monotonic `end`.
 
-        def deadline() -> float:
-            return end - closing_seconds()
-
+        Returns True if it ends sooner, because every task has converged.
+        """
         began, first = time.monotonic(), self.trials
-        while time.monotonic() < deadline():
-            plan = self._plan(math.inf if trials is None else trials - self.trials, priority)
-            if not plan:
-                return
-            left = deadline() - time.monotonic()
+        while (left := end - closing() - time.monotonic()) > 0 and (trials is None or self.trials < trials):
+            plan = self._plan(math.inf if trials is None else trials - self.trials)
             if trials is not None and self.trials > first:
                 left = min(left, (time.monotonic() - began) / (self.trials - first) * (trials - self.trials))
-            left += closing_seconds()
+            left += closing()
             self._link.progress(Progress("tuning", self.trials, left if left < math.inf else None, self.latency_ms))
+            if not self.play(plan, end - closing()):
+                return True
+        return False
 
-            for record in report_all(self._link, self.measurer.measure(self._propose(plan), deadline())):
-                self._states[record.task].add(record)
+    def play(self, plan: Plan, deadline: float = math.inf) -> bool:
+        """One round. False if there was nothing to measure."""
+        outlook = self._outlook
+        contests = [[way for way, _ in outlook.contenders(choice)] for choice in self._extraction.choices]
+        wanted = {key for ways in contests for way in ways for key in way.fixtures}
+        fixtures = [self._fixtures[key] for key in sorted(wanted) if self.measurer.seconds(key) is None]
+        if not plan and not fixtures:
+            return False
+        for record in report_all(self._link, self.measurer.measure(self._propose(plan), deadline, fixtures)):
+            self.states[record.task].add(record)
+            self._library.add(record)
+            self.trials += 1
+        played = {state.task.key for state, _ in plan}
+        for ways in contests:  # the machine's drift must not decide between ways
+            if len(ways) > 1 and any(played & way.tasks.keys() for way in ways):
+                self.measurer.compare([key for way in ways for key, _ in kernels_of(way)])
+        self._workshop.measure_peak(self._extraction.weight_bytes)
+        return True
 
-    def _plan(self, trials_left: float, priority: Priority) -> List[Tuple[TaskState, int]]:
-        """The tasks of the next round, and the trials of each. Every task gets a first, short turn."""
-        waiting = [state for state in self._states.values() if not state.finished]
-        untried = [state for state in waiting if not state.trials]
-        if untried:
-            count = (
-                int(min(FIRST_TRIALS, max(trials_left // len(untried), 1))) if trials_left < math.inf else FIRST_TRIALS
-            )
-            turn = sorted(untried, key=lambda state: -state.task.weight * state.task.points)[
-                : 3 * self._workshop.builders
-            ]
+    def _plan(self, trials_left: float) -> Plan:
+        """Every task gets a first, short turn. After that, trials go where they can save the most."""
+        if "budget" in self._without:
+            priorities = {key: 1 / (1 + self.states[key].trials) for key in self._outlook.savings()}
         else:
-            turn = sorted(waiting, key=priority, reverse=True)[: self._workshop.builders]
+            priorities = self._outlook.priorities()
+        ranked = [self.states[key] for key in sorted(priorities, key=priorities.__getitem__, reverse=True)]
+        turn = [state for state in ranked if not state.trials][:_MOST_TASKS]
+        if turn:
+            count = int(min(FIRST_TRIALS, max(trials_left / len(turn), 1)))
+        else:
+            turn = ranked[: 2 * self._workshop.builders]
+            turn = [state for state in turn if priorities[state.task.key] >= priorities[ranked[0].task.key] / 4]
             count = ROUND_TRIALS
         plan = []
         for state in turn:
@@ -106,24 +129,73 @@ class Search:
                 trials_left -= count
         return plan
 
-    def _propose(self, plan: List[Tuple[TaskState, int]]) -> List[Trial]:
+    def _leads(self, state: TaskState, search: bool = True) -> Leads:
+        descend = state.task.tiled and "descent" not in self._without
+        return Leads(
+            parents=state.parents,
+            measured=state.measured,
+            donors=[] if "library" in self._without else self._library.donors(state.task),
+            descend=search and descend,
+            evolve=search and (not descend or state.stale >= _STALLED),
+            frugal="pruning" not in self._without,
+            seed=int(self._rng.integers(1 << 30)),
+        )
+
+    def _search(self, states: Sequence[TaskState], search: bool = True) -> List[Proposal]:
         student, device = self.students.newest(), self._workshop.device
 
-        def search(builder: Worker, item: Tuple[TaskState, int]) -> Proposal:
-            state, seed = item
+        def ask(builder: Worker, item: Tuple[TaskState, Leads]) -> Proposal:
+            task, leads = item[0].task, item[1]
             try:
-                return builder.call(
-                    Engine.search, state.task, device, student, state.parents, seed, timeout=_SEARCH_SECONDS
-                )
+                return builder.call(Engine.search, task, device, student, leads, timeout=_SEARCH_SECONDS)
             except CallFailed as failure:
-                self._link.progress(
-                    Progress("tuning", self.trials, notice=f"no search for {state.task.name}: {failure}")
-                )
+                self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))
                 return Proposal([], [])
 
-        proposals = self._workshop.share_out(search, [(state, int(self._rng.integers(1 << 30))) for state, _ in plan])
-        return [
-            (state.task, program)
-            for (state, count), proposal in zip(plan, proposals)
-            for program in state.choose(proposal, count, self._rng)
+        return self._workshop.share_out(ask, [(state, self._leads(state, search)) for state in states])
+
+    def _propose(self, plan: Plan) -> List[Trial]:
+        """Each task's best first, in case time runs out."""
+        chosen = [
+            [(state.task, program) for program in state.choose(proposal, count, self._rng)]
+            for (state, count), proposal in zip(plan, self._search([state for state, _ in plan]))
         ]
+        return [trial for turn in itertools.zip_longest(*chosen) for trial in turn if trial]
+
+    def decide(self, deadline: float) -> Decision:
+        """The finalists are timed again until `deadline`. A task with no measured program gets the student's pick."""
+        outlook = self._outlook
+
+        def finalists(ways: List[Way]) -> List[Way]:
+            tried = [way for way in ways if all(map(self.measurer.winner, way.tasks))]
+            tried = [way for way in tried if way.tasks or outlook.is_measured(way)]
+            guessed = [way for way in ways if all(self.states[key].task.tiled for key in way.tasks)]
+            ranked = sorted(tried or guessed or ways, key=outlook.expected)
+            return (
+                [way for way in ranked if outlook.expected(way) <= 1.3 * outlook.expected(ranked[0])]
+                if tried
+                else ranked[:1]
+            )
+
+        contests = {choice: finalists(ways) for choice, ways in self._extraction.choices.items()}
+        if time.monotonic() < deadline:
+            open_ways = [way for ways in contests.values() if len(ways) > 1 for way in ways]
+            tasks = {key for ways in contests.values() for way in ways for key in way.tasks}
+            fixtures = {key for way in open_ways for key in way.fixtures}
+            self.measurer.finals(
+                [self.states[key].task for key in tasks], [self._fixtures[key] for key in fixtures], deadline
+            )
+        chosen = {choice: self._fastest(ways, deadline) for choice, ways in contests.items()}
+
+        tasks = {key for way in chosen.values() for key in way.tasks}
+        programs: Dict[str, str] = {key: winner.program for key in tasks if (winner := self.measurer.winner(key))}
+        unmeasured = [self.states[key] for key in sorted(tasks - programs.keys())]
+        for state, proposal in zip(unmeasured, self._search(unmeasured, search=False) if unmeasured else []):
+            programs.update((state.task.key, candidate.program) for candidate in proposal.best[:1])
+        return Decision({choice: way.name for choice, way in chosen.items()}, programs)
+
+    def _fastest(self, ways: List[Way], deadline: float) -> Way:
+        if len(ways) == 1 or time.monotonic() > deadline:
+            return ways[0]
+        seconds = self.measurer.compare([key for way in ways for key, _ in kernels_of(way)])
+        return min(ways, key=lambda way: sum(count * seconds.get(key, math.inf) for key, count in kernels_of(way)))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Optional, Sequence, Tuple
 
 from tkd_agent.adapting import adapt
+from tkd_agent.link import Loan
 from tkd_agent.tuning import tune
 from tkd_core import protocol
 from tkd_core.device import Device
@@ -30,11 +31,19 @@ class HostLink:
         self.job = job
         self.stop = threading.Event()
         self._outbox = outbox
+        self.loan: Optional[Loan] = None
         self._wants = 0
         self._newest = -1, b""  # the last Want that it answers, and the bundle
 
     def begin(self, device: Device) -> None:
         self._outbox.put(Letter(Started(self.job, device)))
+
+    def borrow(self, tasks: Sequence[str]) -> Loan:
+        self._outbox.put(Letter(protocol.Borrow(self.job, list(tasks))))
+        while self.loan is None:
+            if self.stop.wait(0.02):
+                raise Interrupted
+        return self.loan
 
     def offer(self, pool: Sequence[Record]) -> None:
         self._outbox.put(Letter(protocol.Pool(self.job), [encode_records(pool)]))
@@ -124,10 +133,14 @@ class Service:
                 link.stop.set()
         elif isinstance(message, Student) and link and message.job == link.job:
             link.receive_student(message.answers, letter.files[0])
+        elif isinstance(message, protocol.Lend) and link and message.job == link.job:
+            link.loan = Loan(decode_records(letter.files[0]), message.settled)
         elif isinstance(message, Cancel) and link and message.job == link.job:
             link.stop.set()
         elif isinstance(message, Failed):
             _log.warning("the host says: %s", message.message)
+            if link and link.loan is None:  # a host with no library cannot read the request for it
+                link.loan = Loan()
 
     def _start(self, assignment: Assign, files: Sequence[bytes]) -> None:
         _log.info("job %s begins", assignment.job)

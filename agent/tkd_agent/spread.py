@@ -22,14 +22,16 @@ _CONVOLUTIONS = [
     (256, 1024, 7, 1, 1, "clip"), (896, 224, 7, 1, 1, "bias"), (16, 48, 96, 1, 1, "clip"),
     (112, 24, 48, 1, 1, "bias"), (56, 336, 14, 1, 1, "clip"), (320, 80, 20, 1, 1, "residual"),
     (96, 256, 28, 1, 2, "bias"), (384, 768, 14, 1, 2, "bias"), (512, 136, 1, 1, 1, "relu"),
-    # These go to Winograd.
+    (40, 160, 56, 1, 1, "clip"), (176, 48, 28, 1, 1, "bias"), (72, 432, 14, 1, 1, "clip"),
+    (448, 104, 14, 1, 1, "residual"), (208, 1248, 7, 1, 1, "clip"), (40, 24, 112, 1, 1, "bias"),
+    (24, 3, 96, 3, 1, "bias"), (3, 40, 224, 3, 2, "relu"),
     (64, 128, 32, 3, 1, "relu"), (96, 96, 28, 3, 1, "residual"), (192, 192, 14, 3, 1, "relu"),
     (160, 320, 16, 3, 1, "residual"), (384, 256, 13, 3, 1, "relu"), (48, 160, 40, 3, 1, "relu"),
 ]  # fmt: skip
 # Channels, image size, kernel, stride.
 _DEPTHWISE = [
     (48, 96, 3, 1), (128, 56, 3, 2), (256, 28, 3, 1), (512, 14, 3, 1), (1024, 7, 3, 1), (336, 20, 5, 2),
-    (168, 28, 5, 1),
+    (168, 28, 5, 1), (80, 112, 3, 2), (416, 14, 3, 2), (160, 56, 3, 1), (720, 7, 5, 1),
 ]  # fmt: skip
 # Rows, inputs, outputs.
 _DENSE = [(1, 2048, 1000), (1, 768, 512), (64, 512, 512), (128, 256, 1024), (96, 1280, 320), (197, 192, 576)]
@@ -38,7 +40,6 @@ _BATCHED = [(8, 96, 64, 96), (8, 160, 160, 48), (4, 256, 16, 256)]
 # Operator, channels, image size, kernel, stride.
 _POOLS = [("MaxPool", 96, 110, 3, 2), ("MaxPool", 128, 56, 2, 2), ("AveragePool", 192, 28, 3, 1)]
 _GLOBAL_POOLS = [(2048, 7), (152, 28)]
-_SOFTMAX = [(8, 96, 96), (4, 256, 256), (1, 1, 2000)]
 _MEANS = [(1, 96, 768), (1, 196, 256)]
 
 
@@ -98,8 +99,6 @@ def spread_model() -> bytes:
         g.layer(operator, [g.input(1, channels, size, size)], **_window(kernel, stride))
     for channels, size in _GLOBAL_POOLS:
         g.layer("GlobalAveragePool", [g.input(1, channels, size, size)])
-    for shape in _SOFTMAX:
-        g.layer("Softmax", [g.input(*shape)], axis=-1)
     for shape in _MEANS:
         g.layer("ReduceMean", [g.input(*shape)], axes=[-1])
     graph = helper.make_graph(g.nodes, "spread", g.inputs, g.outputs, g.weights)

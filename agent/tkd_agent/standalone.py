@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from typing import Callable, Optional, Sequence
 
+from tkd_agent.link import Loan
 from tkd_agent.predictor import Predictor
 from tkd_agent.tuning import tune
 from tkd_core.bundle import SHIPPED_STUDENTS
@@ -34,6 +35,9 @@ class StandaloneLink:
     def begin(self, device: Device) -> None:
         pass
 
+    def borrow(self, tasks: Sequence[str]) -> Loan:
+        return Loan()
+
     def offer(self, pool: Sequence[Record]) -> None:
         pass
 
@@ -58,11 +62,21 @@ def tune_alone(
     threads: Optional[int] = None,
     model: Optional[PathLike] = None,
     seed: int = 0,
+    without: Sequence[str] = (),
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
     workspace = Workspace.for_tuning(Path(out))
-    job = tuning_job(network, minutes=minutes, trials=trials, shapes=shapes, target=target, threads=threads, seed=seed)
+    job = tuning_job(
+        network,
+        minutes=minutes,
+        trials=trials,
+        shapes=shapes,
+        target=target,
+        threads=threads,
+        seed=seed,
+        without=without,
+    )
     content, student = read_file(network), model or SHIPPED_STUDENTS["cpu"]
     Predictor(student).info.require_kind("cpu")
     with stop_on_signals() as stop, workspace:

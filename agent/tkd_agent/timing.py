@@ -2,46 +2,48 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
-from typing import Callable, Dict, List, Mapping, Optional
+from typing import Callable, Dict, List, Mapping, Sequence
 
-CLEARLY_SLOW = 2.5  # times the task's best
-LIKELY_BEST = 1.1
-FIRM = 0.01  # standard error of the median, over the median
-_SAMPLE_SECONDS = 0.002
+Sampler = Callable[[], float]  # seconds a call
+
+# Before each turn of a race, how far behind the leader a program may be and still take it.
+_MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.1, 1.05, 1.05, 1.05, 1.03, 1.03, 1.03, 1.03, 1.03)
 _COLD_START_SECONDS = 0.002  # what waking threads and touching fresh pages may add to a first call
-_MOST_SAMPLES, _MOST_SECONDS = 31, 0.25
+_FEWEST_TURNS, _TURNS = 3, 7
+_MOST_SECONDS = 0.6
 
-Sampler = Callable[[int, int], List[float]]  # (calls in a sample, samples) -> seconds a call
 
+def race(samplers: Sequence[Sampler]) -> List[List[float]]:
+    """They take turns, and only those near the lead go on.
 
-def time_program(first_call: float, sample: Sampler, best: Optional[float]) -> List[float]:
-    """A clearly slow program is timed once, a middling one three times, and a likely best until it is firm."""
-    best = best or math.inf
-    if first_call > CLEARLY_SLOW * best + _COLD_START_SECONDS:
-        return [first_call]
-    # A cold call overstates a short program many times over.
-    warm = first_call if first_call > 4 * _SAMPLE_SECONDS else sample(1, 1)[0]
-    if warm > CLEARLY_SLOW * best and warm > _SAMPLE_SECONDS / 10:
-        return [warm]
-    calls = math.ceil(_SAMPLE_SECONDS / max(warm, 1e-6))
-    costs = sample(calls, 3)
-    while (
-        statistics.median(costs) < LIKELY_BEST * best
-        and not _is_firm(costs)
-        and len(costs) < _MOST_SAMPLES
-        and sum(costs) * calls < _MOST_SECONDS
-    ):
-        costs += sample(calls, 4)
+    The machine's drift from turn to turn is divided out, so that those which dropped out compare with the rest.
+    """
+    cold = [sample() for sample in samplers]
+    hopeless = 2 * _MARGINS[0] * min(cold) + _COLD_START_SECONDS
+    costs = [[first if first > hopeless else min(first, sample())] for first, sample in zip(cold, samplers)]
+    end = time.perf_counter() + _MOST_SECONDS
+    running = list(range(len(samplers)))
+    for turns, margin in enumerate(_MARGINS, 1):
+        medians = {n: statistics.median(costs[n]) for n in running}
+        running = [n for n, median in medians.items() if median <= margin * min(medians.values())]
+        if len(running) == 1 or (turns >= _FEWEST_TURNS and time.perf_counter() > end):
+            break
+        turn = {n: samplers[n]() for n in running}
+        drift = statistics.median(cost / medians[n] for n, cost in turn.items())
+        for n, cost in turn.items():
+            costs[n].append(cost / drift)
     return costs
 
 
-def _is_firm(costs: List[float]) -> bool:
-    median = statistics.median(costs)
-    deviation = 1.48 * statistics.median(abs(cost - median) for cost in costs)
-    return len(costs) >= 7 and 1.25 * deviation / math.sqrt(len(costs)) <= FIRM * median
+def take_turns(samplers: Sequence[Sampler]) -> List[List[float]]:
+    """Each as often as the others, after a cold call that does not count."""
+    turns = [[sample() for sample in samplers]]
+    end = time.perf_counter() + _MOST_SECONDS
+    while len(turns) <= _FEWEST_TURNS or (len(turns) <= _TURNS and time.perf_counter() < end):
+        turns.append([sample() for sample in samplers])
+    return [list(costs) for costs in zip(*turns[1:])]
 
 
 def time_in_turn(calls: Mapping[str, Callable[[], object]], seconds: float = 4.0, turns: int = 5) -> Dict[str, float]:

@@ -5,22 +5,26 @@ from __future__ import annotations
 import math
 import time
 from pathlib import Path
-from typing import List, Optional, Sequence, Tuple
+from typing import Callable, List, Sequence, Tuple
 
-from tkd_agent.comparison import compare, try_reference
-from tkd_agent.engines import Engine
+from tkd_agent.comparison import Comparison, compare, try_reference
+from tkd_agent.engines import Decision, Engine, Extraction
 from tkd_agent.link import Link
 from tkd_agent.network import Network
-from tkd_agent.preparing import GRAPH_SECONDS, kept_path, prepare_for_tuning, store_networks
+from tkd_agent.preparing import GRAPH_SECONDS, compile_untuned, extract, store_networks
 from tkd_agent.search import Search
-from tkd_agent.workers.worker import CallFailed
+from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_agent.workers.workshop import Workshop, must
 from tkd_core.errors import TkdError
 from tkd_core.jobs import Progress, TuneJob, TuneResult
 from tkd_core.records import Record
 from tkd_core.runtime import PROVIDER
 
-_CHECK_SECONDS = 16  # the last round's timing, then loading, checking and timing the libraries
+Tell = Callable[[str], None]
+
+_FINAL_SECONDS = 0.1  # for each task's finalists
+_CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
+_BYTES_A_BUILD = 1.5e6  # of weights that are packed, linked, loaded and sent in the time that one kernel builds
 
 
 def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, folder: Path) -> Tuple[TuneResult, bytes]:
@@ -30,77 +34,97 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
     link.progress(Progress("importing", seconds_left=job.seconds))
     (network,) = store_networks(job.names, [model], job.shapes, folder)
 
+    def tell(notice: str) -> None:
+        link.progress(Progress("", notice=notice))
+
     with Workshop(folder, job.target, job.threads, link.stop) as workshop:
         device = workshop.device
         link.begin(device)
         with workshop.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
             runner.call(try_reference, network, job.seed, timeout=GRAPH_SECONDS)
-        extraction, untuned = prepare_for_tuning(workshop, network)
-        search = Search(workshop, extraction.tasks, link, history, job.seed)
+        untuned = workshop.meanwhile(lambda builder: compile_untuned(builder, network, device))
+        extraction = _extract(workshop, network, tell)
+        search = Search(workshop, extraction, link, history, job.seed, job.without)
 
-        def closing_seconds() -> float:
-            """The final compile repeats the extraction's passes, and builds a kernel for each task."""
-            return extraction.seconds + len(extraction.tasks) * search.measurer.mean_build_seconds + _CHECK_SECONDS
+        def compiling() -> float:
+            builds = 0.7 * extraction.kernels + extraction.weight_bytes / _BYTES_A_BUILD
+            return builds * search.measurer.mean_build_seconds + _CHECK_SECONDS
 
-        def tell(phase: str, notice: Optional[str] = None) -> None:
-            link.progress(Progress(phase, search.trials, closing_seconds(), search.latency_ms, notice))
+        def closing() -> float:
+            return compiling() + _FINAL_SECONDS * len(extraction.tasks)
 
-        if time.monotonic() + closing_seconds() > end:
-            needed = time.monotonic() - start + closing_seconds()
-            tell("compiling", f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
-        search.run(job.trials, end, closing_seconds)
-
-        tell("compiling")
-        workshop.dismiss_builders(keep=1)
-        libraries, applied = [untuned], 0
-        if search.winners:
-            try:
-                tuned, applied = _compile_tuned(workshop, network, search.winners)
-                libraries.append(tuned)
-            except CallFailed as failure:
-                tell("compiling", f"the tuned network did not compile ({failure}), so the untuned one is shipped")
+        if time.monotonic() + closing() > end:
+            needed = time.monotonic() - start + closing()
+            tell(f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
+        if search.run(job.trials, end, closing) and extraction.tasks:
+            tell("every task has converged, or was tuned before on this device, so the search ends early")
+        link.progress(Progress("compiling", search.trials, closing(), search.latency_ms))
+        decision = search.decide(0 if job.trials == 0 else end - compiling())
+        tuned = _compile(workshop, network, decision, tell) if extraction.kernels else []
+        libraries = [untuned.result(), *tuned]
         workshop.dismiss_builders()
         link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms))
         with workshop.runner() as runner, must("run the compiled network"):
             paths = list(map(str, libraries))
             comparison = runner.call(compare, network, paths, device.cores, job.seed, timeout=GRAPH_SECONDS)
 
-    verdicts = comparison.libraries
-    correct = [(verdict, path) for verdict, path in zip(verdicts, libraries) if verdict.correct]
-    if not correct:
-        error = verdicts[-1].max_abs_error
-        how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
-        raise TkdError(
-            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
-        )
-    shipped, library = min(correct, key=lambda pair: pair[0].ms)
-    if library != libraries[-1]:
-        why = "is slower; give it more --minutes" if verdicts[-1].correct else "differs from ONNX Runtime"
-        tell("checking", f"the untuned library is shipped, because the tuned one {why}")
+    shipped = _choose_library(network, comparison, tell)
+    ways = [
+        next(way for way in ways if way.name == decision.ways[choice]) for choice, ways in extraction.choices.items()
+    ]
+    tasks = {key for way, (plain, *_) in zip(ways, extraction.choices.values()) for key in way.tasks or plain.tasks}
     result = TuneResult(
-        latency_ms=shipped.ms,
-        untuned_ms=verdicts[0].ms,
+        latency_ms=comparison.libraries[shipped].ms,
+        untuned_ms=comparison.libraries[0].ms,
         onnxruntime_ms=comparison.onnxruntime_ms,
         onnxruntime_provider=PROVIDER,
-        max_abs_error=shipped.max_abs_error or 0.0,
+        max_abs_error=comparison.libraries[shipped].max_abs_error or 0.0,
         trials=search.trials,
         seconds=time.monotonic() - start,
-        tasks=len(extraction.tasks),
-        tasks_tuned=0 if library == untuned else applied,
+        tasks=len(tasks),
+        tasks_tuned=len(decision.programs) if shipped else 0,
         engine=workshop.engine,
         target=device.target,
         threads=device.cores,
         students=search.students.used,
         inputs=network.inputs,
     )
-    return result, library.read_bytes()
+    return result, libraries[shipped].read_bytes()
 
 
-def _compile_tuned(workshop: Workshop, network: Network, winners: List[Record]) -> Tuple[Path, int]:
-    device, programs = workshop.device, [winner.program for winner in winners]
-    tuned = kept_path(network, device, "tuned.so")
-    (applied,) = workshop.share_out(
-        lambda builder, path: builder.call(Engine.compile, network, device, programs, path, timeout=GRAPH_SECONDS),
-        [str(tuned)],
-    )
-    return tuned, applied
+def _extract(workshop: Workshop, network: Network, tell: Tell) -> Extraction:
+    try:
+        return workshop.share_out(lambda builder, _: extract(builder, network, workshop.device), [None])[0]
+    except CallFailed as failure:
+        workshop.catch_up()  # what TVM cannot compile at all is an error
+        tell(f"no task could be extracted ({failure}), so the untuned library is shipped")
+        return Extraction([], [], {}, 0, 0)
+
+
+def _compile(workshop: Workshop, network: Network, decision: Decision, tell: Tell) -> List[Path]:
+    def compile_to(builder: Worker, path: Path) -> Path:
+        builder.call(Engine.compile, network, workshop.device, decision, str(path), timeout=GRAPH_SECONDS)
+        return path
+
+    try:
+        return workshop.share_out(compile_to, [network.kept(workshop.device, "tuned.so")])
+    except CallFailed as failure:
+        tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
+        return []
+
+
+def _choose_library(network: Network, comparison: Comparison, tell: Tell) -> int:
+    """The faster of those that are correct. The first is the untuned one."""
+    verdicts = comparison.libraries
+    correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
+    if not correct:
+        error = verdicts[-1].max_abs_error
+        how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
+        raise TkdError(
+            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
+        )
+    shipped = min(correct, key=lambda number: verdicts[number].ms)
+    if shipped != len(verdicts) - 1:
+        why = "is slower; give it more --minutes" if verdicts[-1].correct else "differs from ONNX Runtime"
+        tell(f"the untuned library is shipped, because the tuned one {why}")
+    return shipped

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tkd_agent.adapting import adapt_on
+from tkd_agent.link import Loan
 from tkd_agent.testbeds.replay import Replay
 from tkd_core import metrics
 from tkd_core.bundle import Architecture
@@ -82,6 +83,9 @@ class DirectLink:
 
     def begin(self, device: Device) -> None:
         pass
+
+    def borrow(self, tasks: Sequence[str]) -> Loan:
+        return Loan()
 
     def offer(self, pool: Sequence[Record]) -> None:
         self._course.study(pool)

@@ -17,6 +17,8 @@ from tkd_core.sampling import SAMPLERS
 RESULT_VERSION = 1
 DEFAULT_MINUTES = 5.0
 TRANSFERS = ("distill", "finetune", "scratch")
+# What `--without` can switch off, so that a benchmark can show each one's share.
+TECHNIQUES = ("library", "shipped-library", "descent", "budget", "pruning", "careful-timing", "graph", "updates")
 
 Shapes = Dict[str, Tuple[int, ...]]
 
@@ -41,6 +43,7 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
 class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
     trials: Optional[int] = None  # in all, those of earlier runs included
+    without: Tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,6 +51,9 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
             raise InputError("a tuning job takes one model; submit a job for each")
         if self.trials is not None and self.trials < 0:
             raise InputError(f"--trials is {self.trials}; give 0 or more")
+        for name in self.without:
+            if name not in TECHNIQUES:
+                raise InputError(f"--without names {name!r}; choose from {', '.join(TECHNIQUES)}")
 
 
 class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):

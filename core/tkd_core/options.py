@@ -42,7 +42,17 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("network", metavar="MODEL.onnx")
     parser.add_argument("--out", required=True, metavar="DIR", help="for model.so, records.json and result.json")
     parser.add_argument(
-        "--trials", type=int, metavar="N", help="stop at this many measurements, earlier runs' included"
+        "--trials",
+        type=int,
+        metavar="N",
+        help="stop at this many measurements, earlier runs' included; 0 does not search",
     )
     parser.add_argument("--model", metavar="FILE", help="the cost model to start from (default: the shipped student)")
+    parser.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="switch off one technique, to see its worth; repeats",
+    )
     add_job_options(parser, "5, or no limit with --trials")

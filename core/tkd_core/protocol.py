@@ -72,6 +72,20 @@ class Pool(_Message, frozen=True):
     job: str
 
 
+class Borrow(_Message, frozen=True):
+    """The agent asks for what the host's library has for its device."""
+
+    job: str
+    tasks: List[str]
+
+
+class Lend(_Message, frozen=True):
+    """File: the records of those tasks, and the best of each other task, as a log."""
+
+    job: str
+    settled: List[str]  # the tasks that an earlier job tuned, with as large a budget
+
+
 class Batch(_Message, frozen=True):
     """File: the measured records, as a log."""
 
@@ -113,8 +127,9 @@ class Failed(_Message, frozen=True):
 
 
 Message = Union[
-    Hello, Ping, Submit, Assign, Cancel, Started, Report, Pool, Batch, Want, Student, Tuned, Adapted, Failed
-]
+    Hello, Ping, Submit, Assign, Cancel, Started, Report, Pool, Borrow, Lend, Batch, Want, Student, Tuned, Adapted,
+    Failed,
+]  # fmt: skip
 
 _decode = msgspec.json.Decoder(Message).decode
 
@@ -127,7 +142,7 @@ class Letter(NamedTuple):
 def _file_count(message: Message) -> int:
     if isinstance(message, (Submit, Assign)):
         return len(message.spec.names) + (2 if isinstance(message, Submit) else 1)
-    return int(isinstance(message, (Pool, Batch, Student, Tuned, Adapted)))
+    return int(isinstance(message, (Pool, Lend, Batch, Student, Tuned, Adapted)))
 
 
 def encode(letter: Letter) -> List[bytes]:

@@ -136,6 +136,11 @@ def _latency(costs: Sequence[float], error: int) -> Optional[float]:
     return median if error == Outcome.OK and 0 < median < _FAILED_COST else None
 
 
+def line_latency(line: str) -> Optional[float]:
+    result = _decode_line(line).r
+    return _latency(result.costs, result.error)
+
+
 def program_steps(program: str) -> List[Step]:
     return msgspec.json.decode(program)[1][1]
 

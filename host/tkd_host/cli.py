@@ -30,9 +30,9 @@ def _job_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _tune(arguments: Namespace) -> None:
-    chosen = {"trials": arguments.trials, "model": arguments.model, **_job_options(arguments)}
+    chosen = {name: getattr(arguments, name) for name in ("trials", "model", "without")}
     with progress_line() as progress:
-        result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen)
+        result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen, **_job_options(arguments))
     print_tuned(result, arguments.out)
 
 

@@ -45,10 +45,20 @@ def tune(
     host: Optional[str] = None,
     device: Optional[str] = None,
     seed: int = 0,
+    without: Sequence[str] = (),
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Tune an ONNX model, and write model.so, records.json and result.json in the folder `out`."""
-    job = tuning_job(network, minutes=minutes, trials=trials, shapes=shapes, target=target, threads=threads, seed=seed)
+    job = tuning_job(
+        network,
+        minutes=minutes,
+        trials=trials,
+        shapes=shapes,
+        target=target,
+        threads=threads,
+        seed=seed,
+        without=without,
+    )
     with Workspace.for_tuning(Path(out)) as workspace:
         result, library = _run(job, [read_file(network)], model, workspace, host, device, progress)
         assert isinstance(result, TuneResult)

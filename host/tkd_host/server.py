@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Dict, List, Optional, Sequence
 
 from tkd_core import protocol
+from tkd_core.device import Device
 from tkd_core.errors import InputError, Interrupted, TkdError
 from tkd_core.files import make_writable_folder
-from tkd_core.jobs import Progress, less_spent
+from tkd_core.jobs import Progress, TuneJob, less_spent
 from tkd_core.protocol import Assign, Batch, Cancel, Failed, Hello, Letter, Ping, Report, Started, Student, Submit, Want
-from tkd_core.records import decode_records
+from tkd_core.records import decode_records, encode_records
 from tkd_host.store import Store
 from tkd_host.trainer import Trainer
 
@@ -31,6 +32,7 @@ class _Job:
     submitted: float = field(default_factory=time.monotonic)
     agent: Optional[bytes] = None  # None while it waits for one
     trainer: Optional[Trainer] = None
+    tasks: Sequence[str] = ()  # that its agent borrowed for
 
 
 class Host:
@@ -126,12 +128,25 @@ class Host:
             trainer.pool = letter.files[0]
         elif isinstance(message, Want):
             trainer.wants = message.number
+        elif isinstance(message, protocol.Borrow):
+            self._lend(job, message.tasks, trainer.device)
         elif job.request.job in self._jobs:
             self._socket.send(letter, job.client)
             if isinstance(message, Batch):
                 trainer.batches += 1
             elif not isinstance(message, Report):
                 self._end(job)
+            if isinstance(message, protocol.Tuned) and trainer.device and trainer.batches:
+                seconds = time.monotonic() - job.submitted
+                self._store.note_budget(trainer.device, job.tasks, seconds, message.result.trials)
+
+    def _lend(self, job: _Job, tasks: List[str], device: Optional[Device]) -> None:
+        job.tasks, spec = tasks, job.request.spec
+        if device is None or not isinstance(spec, TuneJob):
+            raise InputError("only a tuning job that has started can borrow; run the same TKD at both ends")
+        settled = self._store.settled(device, tasks, spec.seconds, spec.trials)
+        log = encode_records(self._store.library(device, tasks))
+        self._socket.send(Letter(protocol.Lend(job.request.job, settled), [log]), job.agent)
 
     def _pass_on(self, letter: Letter) -> None:
         message = letter.message

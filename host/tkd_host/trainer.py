@@ -6,11 +6,13 @@ import logging
 import math
 import threading
 import time
-from typing import TYPE_CHECKING, Callable, Optional
+from typing import TYPE_CHECKING, Callable, Optional, Tuple
 
 from tkd_core import lock
+from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.device import Device
 from tkd_core.errors import Interrupted, TkdError, gist
+from tkd_core.files import read_file
 from tkd_core.jobs import AnyJob, Progress, TuneJob
 from tkd_core.protocol import Failed, Letter, Report, Student
 from tkd_core.records import decode_records
@@ -36,11 +38,14 @@ class Trainer(threading.Thread):
         self.batches = self.wants = 0
         self.stop = threading.Event()
         self._job, self._spec, self._cost_model, self._store, self._post = job, spec, cost_model, store, post
+        self._sent: Optional[Tuple[int, bytes]] = None  # the Want that the last student answered, and its bundle
         self._began = time.monotonic()
         self._spent = self._last_cost = 0.0
 
     def run(self) -> None:
         try:
+            if isinstance(self._spec, TuneJob) and not self._cost_model:
+                self._start_without_torch()
             with lock.working(self.stop):
                 import torch
 
@@ -51,9 +56,8 @@ class Trainer(threading.Thread):
                 torch.optim.AdamW([torch.zeros(1)])  # the first takes seconds to import, which is not an update's cost
                 name = "the --model file" if isinstance(self._spec, TuneJob) else "the --teacher file"
                 given = load_model(self._cost_model, name) if self._cost_model else None
-            while self.device is None:
-                if self.stop.wait(0.05):
-                    return
+            self._wait_until(lambda: self.device is not None)
+            assert self.device
             self._teach(Course(self._spec, given, self.device.kind), self.device)
         except Interrupted:
             pass
@@ -63,8 +67,21 @@ class Trainer(threading.Thread):
             _log.exception("training for job %s failed", self._job)
             self._post(Letter(Failed(self._job, TkdError.exit_code, f"the host failed: {gist(error)}")))
 
+    def _start_without_torch(self) -> None:
+        """Importing torch takes seconds of a core, which a job that needs no new student should not wait for."""
+        self._wait_until(lambda: self.device is not None)
+        assert self.device
+        self._sent = 0, read_file(SHIPPED_STUDENTS[self.device.kind])
+        self._post(Letter(Student(self._job, 0), [self._sent[1]]))
+        self._wait_until(lambda: self.wants > 0 or (self.batches > 0 and self._has_time()))
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.stop.wait(0.05):
+                raise Interrupted
+
     def _teach(self, course: Course, device: Device) -> None:
-        learned, sent = -1, None  # the store may hold records from before the job's first batch
+        learned, sent = -1, self._sent  # the store may hold records from before the job's first batch
         while not self.stop.wait(0.05):
             wants, batches = self.wants, self.batches
             if sent and learned < batches and (wants > sent[0] or self._has_time()):
@@ -78,7 +95,8 @@ class Trainer(threading.Thread):
     def _has_time(self) -> bool:
         """Only a tuning job is taught unasked."""
         allowed = TIME_SHARE * (time.monotonic() - self._began)
-        return isinstance(self._spec, TuneJob) and self._spent + self._last_cost <= allowed
+        wanted = isinstance(self._spec, TuneJob) and "updates" not in self._spec.without
+        return wanted and self._spent + self._last_cost <= allowed
 
     def _learn(self, course: Course, device: Device) -> None:
         # A job that waits for its student gets a whole one.

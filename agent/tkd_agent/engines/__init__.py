@@ -17,11 +17,23 @@ from tkd_core.errors import InputError
 LoadedNetwork = Callable[[Dict[str, np.ndarray]], List[np.ndarray]]
 
 
-class Task(Struct, frozen=True):
+class Argument(Struct, frozen=True, array_like=True):
+    dtype: str
+    shape: Tuple[int, ...]
+    constant: bool = False
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Task(Struct, frozen=True, cache_hash=True):
     key: str
     name: str
-    weight: int  # how often the network runs it
     computation: Computation
+    arguments: Tuple[Argument, ...]
+    tiled: bool  # its programs can be written from a Tiling
     definition: str  # from which the engine rebuilds the task in another process
 
     @property
@@ -30,19 +42,79 @@ class Task(Struct, frozen=True):
         return sum(math.prod(step.spatial + step.reduction) for step in self.computation if step.cost)
 
 
+class Fixture(Struct, frozen=True):
+    """A kernel with one fixed schedule, such as a Winograd transform. It is timed, and not tuned."""
+
+    key: str
+    arguments: Tuple[Argument, ...]
+    definition: str
+
+
+class Way(Struct, frozen=True):
+    """One way to compute some layers: how often it runs each task and fixture, by key."""
+
+    name: str
+    tasks: Dict[str, int]
+    fixtures: Dict[str, int]
+
+
+class Extraction(Struct, frozen=True):
+    """What there is to decide about a network."""
+
+    tasks: List[Task]
+    fixtures: List[Fixture]
+    choices: Dict[str, List[Way]]  # the plainest way first
+    kernels: int  # distinct ones in the whole network, tuned or not
+    weight_bytes: int
+
+
+class Decision(Struct, frozen=True):
+    ways: Dict[str, str]  # by choice
+    programs: Dict[str, str]  # by task
+
+
+class Donor(Struct, frozen=True):
+    """A good program of another task, or from another device."""
+
+    computation: Computation
+    program: str
+    vector_bytes: int
+
+
+class Leads(Struct, frozen=True):
+    """What one round of search starts from, and how far it looks."""
+
+    parents: List[str] = []  # the fastest measured programs, best first
+    measured: List[str] = []
+    donors: List[Donor] = []
+    descend: bool = False
+    evolve: bool = False
+    frugal: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
+    seed: int = 0
+
+
 class Candidate(Struct, frozen=True):
     program: str
     score: float
 
 
 class Proposal(Struct, frozen=True):
-    best: List[Candidate]  # what the search ended on, best first
-    sampled: List[Candidate]  # the unguided programs that it began with
+    best: List[Candidate]  # unmeasured, in the order in which they are worth measuring
+    sampled: List[Candidate]  # unguided programs
 
 
 class Kernel(Struct, frozen=True):
     path: str
-    arguments: List[Tuple[str, List[int]]]  # element type and shape
+    arguments: Tuple[Argument, ...]
+
+
+class Probes(Struct, frozen=True):
+    """Kernels that are known to be good, each of which meets one limit of the device."""
+
+    arithmetic: Kernel
+    operations: int  # of that kernel
+    streaming: Kernel  # reads weights
+    copying: Kernel  # reads and writes activations
 
 
 class Engine(Protocol):
@@ -50,23 +122,29 @@ class Engine(Protocol):
 
     def describe_device(self, target: str, threads: int) -> Device: ...
 
-    def extract_tasks(self, network: Network, device: Device) -> List[Task]: ...
+    def extract(self, network: Network, device: Device) -> Extraction: ...
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
         """Up to `count` distinct unguided programs."""
 
-    def search(self, task: Task, device: Device, student: Optional[str], parents: List[str], seed: int) -> Proposal:
-        """Evolve fresh samples and `parents`, guided by the bundle at `student`, or by chance without one."""
+    def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
+        """Guided by the bundle at `student`, or by chance without one."""
 
     def build(self, task: Task, device: Device, program: str, path: str) -> Kernel: ...
 
-    def build_probe(self, device: Device, path: str) -> Kernel:
-        """A kernel that is known to be good."""
+    def build_fixture(self, fixture: Fixture, device: Device, path: str) -> Kernel: ...
 
-    def time_kernel(self, kernel: Kernel, best: Optional[float]) -> List[float]: ...
+    def build_probes(self, device: Device, path: str) -> Probes:
+        """Their paths begin with `path`."""
 
-    def compile(self, network: Network, device: Device, programs: Optional[List[str]], path: str) -> int:
-        """Write the library, untuned if `programs` is None, and return how many of the programs it uses."""
+    def time_kernels(self, kernels: List[Kernel], footprint: int, race: bool) -> List[List[float]]:
+        """Seconds a call. They take turns, and in a `race` the slower ones drop out early.
+
+        A kernel meets its weights again only after `footprint` bytes of other weights, as it would in the network.
+        """
+
+    def compile(self, network: Network, device: Device, decision: Optional[Decision], path: str) -> None:
+        """Write the library, untuned if there is no `decision`."""
 
     def load(self, path: str) -> LoadedNetwork: ...
 

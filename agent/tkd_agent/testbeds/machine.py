@@ -14,12 +14,14 @@ from tkd_core.errors import InputError
 from tkd_core.metrics import POOL
 from tkd_core.records import Record, unmeasured_record
 
+FOOTPRINT = 32 << 20  # the weights of a middling network
+
 
 class Machine:
     def __init__(self, workshop: Workshop, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
         self.device = workshop.device
         self._workshop, self._seed = workshop, seed
-        self._measurer = Measurer(workshop, history)
+        self._measurer = Measurer(workshop, history, FOOTPRINT)
         self._tasks = {task.key: task for task in distinct_tasks(workshop, networks)}
         if not self._tasks:
             raise InputError("the models have no task to learn from; give one with convolutions or matrix products")

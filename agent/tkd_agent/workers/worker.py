@@ -76,11 +76,17 @@ class Worker:
         self._exchange(Engine.name, (), _START_SECONDS)  # importing TVM is not part of the first call's time
         self._fresh_bytes = self._resident_bytes()
 
+    def kill(self) -> None:
+        """From any thread. A call that is waiting then fails."""
+        process = self._process
+        if process and process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
     def close(self) -> None:
+        self.kill()
         process, self._process = self._process, None
         if process:
-            if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
             with suppress(BrokenPipeError), process:
                 pass  # closes the pipes and waits
 

@@ -7,13 +7,14 @@ import queue
 import threading
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, List, Optional, TypeVar
+from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, TypeVar
 
-from tkd_agent.engines import Engine
+from tkd_agent.engines import Engine, Probes
 from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.roofline import Peak
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
 from tkd_core.device import Device
@@ -23,12 +24,14 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_BUILDERS = 6  # each holds a copy of TVM
+_FAR = 64 << 20  # bytes of weights that no cache holds
 
 
 class Workshop:
     device: Device
     engine: str
     probe_seconds: float  # to build a trivial kernel
+    _probes: Probes
 
     def __init__(self, folder: Path, target: str, threads: Optional[int], stop: threading.Event) -> None:
         self.folder = folder.resolve()
@@ -38,6 +41,11 @@ class Workshop:
         count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
         environment = {**thread_environment(self._threads), "TMPDIR": str(self.folder)}
         self._runner, *self._builders = (Worker(environment, folder / "workers.log", stop) for _ in range(count + 1))
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for builder in self._builders:
+            self._idle.put(builder)
+        self._background: List[Tuple[Worker, Future[Any]]] = []
+        self.peak = Peak(0, 0, 0)
 
     def __enter__(self) -> Workshop:
         try:
@@ -51,25 +59,39 @@ class Workshop:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for builder, future in self._background:
+            while wait([future], timeout=0.02).not_done:
+                builder.kill()
         self.dismiss_builders()
         self._runner.close()
 
     def _probe(self) -> None:
-        """Describe the device and run a kernel that is known to be good, so that a broken set-up is named at once."""
+        """Describe the device and run kernels that are known to be good, so that a broken set-up is named at once."""
         try:
             with self.runner() as runner:
                 self.device = runner.call(Engine.describe_device, self._target, self._threads, timeout=60)
                 start = time.monotonic()
-                kernel = runner.call(Engine.build_probe, self.device, self.new_kernel_path(), timeout=120)
-                self.probe_seconds = time.monotonic() - start
-                runner.call(Engine.time_kernel, kernel, None, timeout=60)
+                self._probes = runner.call(Engine.build_probes, self.device, str(self.folder / "probe"), timeout=120)
+                self.probe_seconds = (time.monotonic() - start) / 3
+                self._time_probes(runner, _FAR)
         except CallFailed as failure:
             cause = failure.cause.partition(" -o ")[0]  # the linker's command line is long
             raise InputError(
                 f"the agent cannot run a trivial kernel for {self._target!r} ({cause}); it needs a C compiler, "
                 "and a target that its own machine runs: to tune for a board, run the agent on the board"
             ) from None
-        os.unlink(kernel.path)
+
+    def measure_peak(self, footprint: int) -> None:
+        """`peak` is the best that the probes have reached, with weights from as far away as `footprint` sends them."""
+        with self.runner() as runner, must("time the device's limits"):
+            self._time_probes(runner, footprint)
+
+    def _time_probes(self, runner: Worker, footprint: int) -> None:
+        kernels = [self._probes.arithmetic, self._probes.streaming, self._probes.copying]
+        timed = runner.call(Engine.time_kernels, kernels, footprint, False, timeout=120)
+        work = self._probes.operations, *(sum(argument.size for argument in k.arguments) for k in kernels[1:])
+        rates = [amount / sorted(costs)[len(costs) // 4] for amount, costs in zip(work, timed)]
+        self.peak = Peak(*map(max, rates, self.peak))
 
     def new_kernel_path(self) -> str:
         return str(self.folder / f"kernel-{uuid.uuid4().hex}.so")  # dlopen remembers a name
@@ -78,29 +100,48 @@ class Workshop:
     def builders(self) -> int:
         return len(self._builders)
 
-    def dismiss_builders(self, keep: int = 0) -> None:
-        """Frees their memory. Those that are kept are the next to get work."""
-        for builder in self._builders[: self.builders - keep]:
+    def dismiss_builders(self) -> None:
+        """Frees their memory."""
+        for builder in self._builders:
             builder.close()
 
     def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
         """Do `work` on each item, with whichever builder is free."""
-        idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for builder in self._builders:
-            idle.put(builder)
 
         def lend(item: Item) -> Result:
-            builder = idle.get()
+            builder = self._idle.get()
             try:
                 return work(builder, item)
             finally:
-                idle.put(builder)
+                self._idle.put(builder)
 
         with lock.working(self.stop), ThreadPoolExecutor(self.builders) as pool:
             return list(pool.map(lend, items))
 
+    def meanwhile(self, work: Callable[[Worker], Result]) -> Future[Result]:
+        """Takes one builder from the others until `work` is done. Nothing is timed before then."""
+        held = ExitStack()
+        held.enter_context(lock.working(self.stop))
+        builder = self._idle.get()
+        held.callback(self._idle.put, builder)
+
+        def lend() -> Result:
+            with held:
+                return work(builder)
+
+        pool = ThreadPoolExecutor(1)
+        self._background.append((builder, pool.submit(lend)))
+        pool.shutdown(wait=False)
+        return self._background[-1][1]
+
+    def catch_up(self) -> None:
+        """Wait for the work that goes on meanwhile, and raise what it raised."""
+        for _, future in self._background:
+            future.result()
+
     @contextmanager
     def runner(self) -> Iterator[Worker]:
+        self.catch_up()
         with lock.timing(self.stop):
             yield self._runner
 

@@ -1,0 +1,106 @@
+"""A library from a plan and a decision: the chosen kernels, their packed weights, and the executor's graph."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+
+import msgspec
+import numpy as np
+import tvm
+
+from tkd_agent.engines import Argument, Decision
+from tkd_agent.engines.ansor import kernels
+from tkd_agent.engines.ansor.cost_model import read_state
+from tkd_agent.engines.ansor.graph.executor import RESHAPE, Node, executor_graph
+from tkd_agent.engines.ansor.graph.plan import DIRECT, Call, Kept, Plan
+from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
+from tkd_agent.engines.ansor.graph.ways import reform
+
+
+class _Packing(NamedTuple):
+    argument: int
+    old: str  # a layout as Ansor writes it, such as 3ry3rx64rc64ff
+    new: str
+
+
+class _Lowered(NamedTuple):
+    name: str
+    order: Optional[List[int]] = None  # of its inputs among the function's, if it is not theirs
+    packing: Optional[_Packing] = None
+
+
+def pack(weights: np.ndarray, old: str, new: str) -> np.ndarray:
+    names = [name for _, name in re.findall(r"(\d+)(\D+)", old)]
+    parts = [(int(extent), name) for extent, name in re.findall(r"(\d+)(\D+)", new)]
+    split = [(extent, name) for extent, name in parts if extent > 1]
+    stored = sorted(range(len(split)), key=lambda n: names.index(split[n][1]))
+    moved = weights.reshape([split[n][0] for n in stored]).transpose(np.argsort(stored).tolist())
+    return np.ascontiguousarray(moved).reshape([extent for extent, _ in parts])
+
+
+class _Assembler:
+    def __init__(self, plan: Plan, stored: Any, decision: Decision, target: str) -> None:
+        self._plan, self._stored, self._programs, self._target = plan, stored, decision.programs, target
+        self._lowered: Dict[Tuple[str, Optional[str]], _Lowered] = {}
+        self.module = tvm.IRModule()
+        self.weights: Dict[int, np.ndarray] = {}
+
+    def node(self, call: Call) -> Node:
+        function, plan = tvm.ir.load_json(self._plan.functions[call.function]), self._plan
+        computed = (
+            not plan.tensors[call.inputs[0]].constant and call.inputs[0] not in plan.inputs.values()
+            if call.inputs
+            else False
+        )
+        if "relay.reshape_only" in function.attrs and computed and call.outputs[0] not in plan.outputs:
+            return Node(RESHAPE, call.inputs[:1], call.outputs)
+        key = call.function, call.task
+        if key not in self._lowered:
+            self._lowered[key] = self._lower(function, call)
+        name, order, packing = self._lowered[key]
+        inputs = call.inputs.copy() if order is None else [call.inputs[position] for position in order]
+        if packing:
+            packed = pack(self._weight(inputs[packing.argument]), packing.old, packing.new)
+            inputs[packing.argument] = len(plan.tensors)
+            self.weights[len(plan.tensors)] = packed
+            plan.tensors.append(Argument(packed.dtype.name, packed.shape, constant=True))
+        self.weights.update((t, self._weight(t)) for t in inputs if plan.tensors[t].constant and t not in self.weights)
+        return Node(name, inputs, call.outputs)
+
+    def _weight(self, tensor: int) -> np.ndarray:
+        if tensor not in self._plan.reformed:
+            return np.asarray(self._stored[str(tensor)])
+        source, way = self._plan.reformed[tensor]
+        return reform(self._weight(source), way)
+
+    def _lower(self, function: Any, call: Call) -> _Lowered:
+        name = f"tkd_kernel_{len(self._lowered)}"
+        if call.task is None or call.task not in self._programs:
+            self.module.update(kernels.lower_fixed(function, self._target, name))
+            return _Lowered(name)
+        # From this function's own graph: tasks of one key may differ in where they pad.
+        tunable, program = as_tunable(function), self._programs[call.task]
+        assert tunable
+        packs, state = msgspec.json.decode(program)[0][4] != kernels.layout_option(False), read_state(program)
+        self.module.update(kernels.lower_program(tunable.dag, state, packs, name)[0])
+        argument = packed_argument(tunable.dag)
+        for operation in tunable.dag.rewrite_layout_from_state(state).get_init_state().stage_ops if packs else ():
+            if argument is not None and "new_placeholder_layout" in (operation.attrs or {}):
+                old, new = (str(operation.attrs[f"{age}_placeholder_layout"]) for age in ("ori", "new"))
+                return _Lowered(name, tunable.order, _Packing(argument, old, new))
+        return _Lowered(name, tunable.order)
+
+
+def assemble(kept: Kept, decision: Decision, target: str) -> Any:
+    plan = msgspec.json.decode(kept.plan.read_bytes(), type=Plan)
+    with np.load(kept.weights) as stored:
+        assembler = _Assembler(plan, stored, decision, target)
+        calls = [call for layer in plan.layers for call in layer.ways[decision.ways.get(layer.choice or "", DIRECT)]]
+        nodes = list(map(assembler.node, calls))
+        weights = {**{t: stored[str(t)] for t in plan.outputs if plan.tensors[t].constant}, **assembler.weights}
+    names = {f"tkd.weight.{tensor}": tensor for tensor in weights}
+    graph = executor_graph(plan.tensors, {**plan.inputs, **names}, nodes, plan.outputs)
+    parameters = [part for name, tensor in names.items() for part in (name, tvm.nd.array(weights.pop(tensor)))]
+    create = tvm.get_global_func("tvm.graph_executor_factory.create")
+    return create(graph, kernels.build(assembler.module, target), "default", *parameters)

@@ -1,0 +1,115 @@
+"""A network in Relay: imported, and then either compiled as TVM would, or fused for tuning."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Callable, Dict, List, Optional
+
+import onnx
+import tvm
+from tvm import relay
+from tvm.relay import transform
+
+from tkd_agent.engines.ansor.graph import dense, softmax, winograd
+from tkd_agent.engines.ansor.graph.folding import fold_constants
+from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
+from tkd_agent.network import Network
+from tkd_core.errors import InputError, gist
+
+_GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
+_POOLS = "nn.max_pool2d", "nn.avg_pool2d", *_GLOBAL_POOLS
+_LAYOUTS = {"nn.conv2d": ["NHWC", "default"], **{pool: ["NHWC"] for pool in _POOLS}}
+_folding_kernels: Dict[int, Any] = {}
+
+
+def set_up() -> None:
+    os.environ["TOPHUB_LOCATION"] = "NONE"  # or Relay tries to download AutoTVM's logs
+    # Relay asks for the build's options at every operator: a third of the time to import a transformer.
+    tvm.support.libinfo = relay.backend.te_compiler.libinfo = functools.lru_cache(tvm.support.libinfo)
+    tvm.runtime.Object.__getattr__ = _refusing_numpy(tvm.runtime.Object.__getattr__)
+    dense.register()
+    softmax.register()
+    winograd.register()
+    tvm.register_func("relay.backend.build", _build_folding_kernel, override=True)
+
+
+def _refusing_numpy(get: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    """NumPy asks each index of a convolution whether it is an array, and TVM's "no" costs a C++ stack trace."""
+
+    def quick(self: Any, name: str) -> Any:
+        if name.startswith("__array"):
+            raise AttributeError(name)
+        return get(self, name)
+
+    return quick
+
+
+def _build_folding_kernel(module: Any, target: Any, target_host: Any = None) -> Any:
+    """Relay compiles a kernel for every constant that it folds. Each runs once, and many are alike."""
+    key = tvm.ir.structural_hash(module)
+    if key not in _folding_kernels:
+        quick = tvm.target.Target("llvm -opt-level=0", host="llvm -opt-level=0")
+        functions = {name: function.without_attr("target") for name, function in module.functions.items()}
+        with tvm.transform.PassContext(config={"tir.disable_cse_tir": True}):
+            _folding_kernels[key] = tvm.build(tvm.IRModule(functions), target=quick)
+    return _folding_kernels[key]
+
+
+def _import(network: Network, transposed_products: bool) -> Any:
+    shapes = {name: shape for name, (_, shape) in network.inputs.items()}
+    options = {"use_nt_batch_matmul": transposed_products}
+    try:
+        module, _ = relay.frontend.from_onnx(onnx.load(network.path), shapes, convert_config=options)
+        module = transform.InferType()(transform.DynamicToStatic()(module))
+    except tvm.error.OpNotImplemented as error:
+        operators = gist(error).rpartition(": ")[2]
+        raise InputError(
+            f"{network.name} uses operators that TVM cannot import: {operators}; export the model without them"
+        ) from None
+    except Exception as error:  # the importer raises whatever its converters happen to
+        raise InputError(
+            f"TVM cannot import {network.name} ({gist(error)}); check the input shapes, or export it at opset 13"
+        ) from None
+    if relay.ty.is_dynamic(module["main"].ret_type):
+        raise InputError(f"the size of {network.name}'s output depends on its data; export the part with fixed sizes")
+    return module
+
+
+def compile_untuned(network: Network, target: str) -> Any:
+    with tvm.transform.PassContext(opt_level=3):
+        return relay.build(_import(network, transposed_products=True), target)
+
+
+def fuse(function: Any) -> Any:
+    with tvm.transform.PassContext(opt_level=3):
+        module = transform.InferType()(tvm.IRModule.from_expr(function))
+        return transform.InferType()(transform.FuseOps()(module))["main"]
+
+
+def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
+    name = operator_name(call)
+    if name in _GLOBAL_POOLS and call.attrs.layout == "NHWC":  # TVM's has a window that is not a constant
+        window = call.args[0].checked_type.concrete_shape[1:3]
+        return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
+    return softmax.in_vectors(call, arguments[0]) if name == "nn.softmax" else None
+
+
+@transform.function_pass(opt_level=0)
+def _tunable_operators(function: Any, module: Any, context: Any) -> Any:
+    return relay.Function(function.params, rewrite_calls(function.body, _tunable_operator))
+
+
+def fused_graph(network: Network, target: str) -> Any:
+    """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
+    module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
+    # A Sequential also runs the passes that each of these needs.
+    passes = tvm.transform.Sequential([
+        transform.RemoveUnusedFunctions(), relay.qnn.transform.Legalize(), transform.SimplifyInference(),
+        fold_constants, transform.BackwardFoldScaleAxis(), transform.ForwardFoldScaleAxis(),
+        transform.ConvertLayout(_LAYOUTS), transform.CanonicalizeOps(), fold_constants,
+        transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,
+        transform.ToGraphNormalForm(), transform.InferType(), _tunable_operators,
+    ])  # fmt: skip
+    with tvm.target.Target(target), tvm.transform.PassContext(opt_level=3):
+        return fuse(passes(module)["main"])

@@ -1,0 +1,165 @@
+"""A network as calls of kernels, with every way in which each layer can be computed.
+
+It is made once and kept beside the model, so that the final compile repeats none of Relay's passes.
+"""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from pathlib import Path
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+import msgspec
+import numpy as np
+import tvm
+from msgspec import Struct
+from tvm import relay
+
+from tkd_agent.engines import Argument, Extraction, Fixture, Task, Way
+from tkd_agent.engines.ansor.graph.rewriting import in_order
+from tkd_agent.engines.ansor.graph.tasks import as_tunable, make_task
+from tkd_agent.engines.ansor.graph.ways import alternatives
+from tkd_agent.network import Network
+from tkd_core.device import Device
+from tkd_core.files import write_file
+
+DIRECT, UNTUNED = "direct", "untuned"
+
+
+class Call(Struct):
+    function: str
+    inputs: List[int]  # tensors, by number
+    outputs: List[int]
+    task: Optional[str] = None
+
+
+class Layer(Struct):
+    choice: Optional[str]
+    ways: Dict[str, List[Call]]
+
+
+class Plan(Struct):
+    tensors: List[Argument] = []
+    inputs: Dict[str, int] = {}
+    outputs: List[int] = []
+    layers: List[Layer] = []
+    functions: Dict[str, str] = {}  # fused Relay functions, as JSON
+    reformed: Dict[int, Tuple[int, str]] = {}  # filters that are made from others, for one way
+
+
+class Kept(NamedTuple):
+    plan: Path
+    weights: Path
+
+    @classmethod
+    def beside(cls, network: Network, device: Device) -> Kept:
+        return cls(network.kept(device, "plan.json"), network.kept(device, "weights.npz"))
+
+
+def _flat(kind: Any) -> List[Any]:
+    return [leaf for field in kind.fields for leaf in _flat(field)] if isinstance(kind, relay.TupleType) else [kind]
+
+
+class _Planner:
+    def __init__(self, lanes: int) -> None:
+        self.plan = Plan()
+        self.weights: Dict[str, np.ndarray] = {}
+        self.tasks: Dict[Tuple[str, Tuple[bool, ...]], Optional[Task]] = {}
+        self._lanes = lanes
+        self._alternatives: Dict[Tuple[str, Tuple[bool, ...]], Any] = {}
+
+    def new_tensors(self, kind: Any, constant: bool = False) -> List[int]:
+        first = len(self.plan.tensors)
+        self.plan.tensors += [Argument(str(leaf.dtype), leaf.concrete_shape, constant) for leaf in _flat(kind)]
+        return list(range(first, len(self.plan.tensors)))
+
+    def trace(self, function: Any, given: Sequence[List[int]]) -> Tuple[List[Tuple[Any, Call]], List[int]]:
+        """The calls of a fused graph, each with its function, and the graph's outputs."""
+        values, calls = dict(zip(function.params, given)), []
+        for node in in_order(function.body):
+            if isinstance(node, relay.Call) and isinstance(node.op, relay.Function):
+                values[node] = self.new_tensors(node.checked_type)
+                inputs = [tensor for argument in node.args for tensor in self._value(argument, values)]
+                calls.append((node.op, self._call(node.op, inputs, values[node])))
+        return calls, self._value(function.body, values)
+
+    def _value(self, node: Any, values: Dict[Any, List[int]]) -> List[int]:
+        if isinstance(node, relay.Tuple):
+            return [tensor for field in node.fields for tensor in self._value(field, values)]
+        if isinstance(node, relay.TupleGetItem):
+            sizes = [len(_flat(field)) for field in node.tuple_value.checked_type.fields]
+            return self._value(node.tuple_value, values)[sum(sizes[: node.index]) :][: sizes[node.index]]
+        if isinstance(node, relay.Constant) and node not in values:
+            values[node] = self.new_tensors(node.checked_type, constant=True)
+            self.weights[str(values[node][0])] = node.data.numpy()
+        if node not in values:
+            raise NotImplementedError("the graph has branches or loops")
+        return values[node]
+
+    def _constants(self, tensors: List[int]) -> Tuple[bool, ...]:
+        return tuple(self.plan.tensors[tensor].constant for tensor in tensors)
+
+    def _call(self, function: Any, inputs: List[int], outputs: List[int]) -> Call:
+        name = f"{tvm.ir.structural_hash(function) % (1 << 64):016x}"
+        if name not in self.plan.functions:
+            self.plan.functions[name] = tvm.ir.save_json(function)
+        key = name, self._constants(inputs)
+        if key not in self.tasks:
+            tunable = as_tunable(function)
+            self.tasks[key] = tunable and make_task(function, tunable, key[1])
+        task = self.tasks[key]
+        return Call(name, inputs, outputs, task.key if task else None)
+
+    def layer(self, function: Any, call: Call) -> Layer:
+        key = call.function, self._constants(call.inputs)
+        task, ways = self.tasks[key], {DIRECT: [call]}
+        if task is None:
+            return Layer(None, ways)
+        if not task.tiled:  # Ansor may well find nothing as good as TVM's own schedule
+            return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
+        if key not in self._alternatives:
+            self._alternatives[key] = alternatives(function, key[1], self._lanes)
+        found = self._alternatives[key]
+        for way, other in found.functions.items() if found else ():
+            given = [[tensor] for tensor in call.inputs]
+            given[found.filters] = self.new_tensors(other.params[found.filters].checked_type, constant=True)
+            self.plan.reformed[given[found.filters][0]] = call.inputs[found.filters], way
+            ways[way] = [each for _, each in self.trace(other, given)[0]]
+            ways[way][-1].outputs = call.outputs
+        return Layer(found.choice if found else task.key, ways)
+
+    def extraction(self) -> Extraction:
+        calls: Dict[str, Dict[str, List[Call]]] = {}
+        for layer in self.plan.layers:
+            for way, some in layer.ways.items() if layer.choice else ():
+                calls.setdefault(str(layer.choice), {}).setdefault(way, []).extend(some)
+        fixed = {c.function: c for ways in calls.values() for some in ways.values() for c in some if not c.task}
+        return Extraction(
+            tasks=list({task.key: task for task in self.tasks.values() if task}.values()),
+            fixtures=[
+                Fixture(name, tuple(self.plan.tensors[t] for t in c.inputs + c.outputs), self.plan.functions[name])
+                for name, c in fixed.items()
+            ],
+            choices={choice: [_way(*way) for way in ways.items()] for choice, ways in calls.items()},
+            kernels=len({call.function for layer in self.plan.layers for call in layer.ways[DIRECT]}),
+            weight_bytes=sum(weight.nbytes for weight in self.weights.values()),
+        )
+
+
+def _way(name: str, calls: List[Call]) -> Way:
+    return Way(name, Counter(c.task for c in calls if c.task), Counter(c.function for c in calls if not c.task))
+
+
+def make_plan(graph: Any, lanes: int, kept: Kept) -> Extraction:
+    planner = _Planner(lanes)
+    given = [planner.new_tensors(parameter.checked_type) for parameter in graph.params]
+    plan = planner.plan
+    plan.inputs = {str(parameter.name_hint): tensor for parameter, (tensor,) in zip(graph.params, given)}
+    calls, plan.outputs = planner.trace(graph, given)
+    plan.layers = [planner.layer(function, call) for function, call in calls]
+    weights = io.BytesIO()
+    np.savez(weights, **planner.weights)
+    write_file(kept.weights, weights.getvalue())
+    write_file(kept.plan, msgspec.json.encode(plan))
+    return planner.extraction()

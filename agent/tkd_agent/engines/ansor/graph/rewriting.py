@@ -1,0 +1,59 @@
+"""What TKD's own Relay operators and passes share."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Dict, List, Sequence
+
+import tvm
+from tvm import relay
+
+
+def in_order(body: Any) -> List[Any]:
+    """Every node, after those that it reads."""
+    nodes: List[Any] = []
+    relay.analysis.post_order_visit(body, nodes.append)
+    return nodes
+
+
+def rewrite_calls(body: Any, rewrite: Callable[[Any, List[Any]], Any]) -> Any:
+    """`rewrite` gets each typed call and its new arguments, and returns what replaces it, or None.
+
+    Relay's ExprMutator would overflow Python's stack on a deep network.
+    """
+    new: Dict[Any, Any] = {}
+    for node in in_order(body):
+        if isinstance(node, relay.Call):
+            arguments = [new.get(argument, argument) for argument in node.args]
+            replaced = rewrite(node, arguments)
+            new[node] = relay.Call(node.op, arguments, node.attrs) if replaced is None else replaced
+        elif isinstance(node, relay.Tuple):
+            new[node] = relay.Tuple([new.get(field, field) for field in node.fields])
+        elif isinstance(node, relay.TupleGetItem):
+            new[node] = relay.TupleGetItem(new.get(node.tuple_value, node.tuple_value), node.index)
+    return new.get(body, body)
+
+
+def operator_name(call: Any) -> str:
+    return str(call.op.name) if isinstance(call, relay.Call) and isinstance(call.op, tvm.ir.Op) else ""
+
+
+def call_operator(name: str, argument: Any, shape: Sequence[int], **attributes: int) -> Any:
+    return relay.Call(relay.op.get(name), [argument], tvm.ir.make_node("DictAttrs", shape=list(shape), **attributes))
+
+
+def register_operator(name: str, compute: Callable[..., List[Any]], schedule: Callable[..., Any], pattern: int) -> None:
+    """Of one float32 input, with a fixed schedule."""
+
+    def strategy(*_: Any) -> Any:
+        found = relay.op.OpStrategy()
+        found.add_implementation(compute, schedule, name=name)
+        return found
+
+    relay.op.op.register(name)
+    operator = relay.op.get(name)
+    operator.set_num_inputs(1)
+    operator.set_attrs_type_key("DictAttrs")
+    operator.add_type_rel(name, lambda _, attributes: relay.TensorType(attributes["shape"], "float32"))
+    relay.op.op.register_pattern(name, pattern)
+    relay.op.op.register_stateful(name, False)
+    relay.op.op.register_strategy(name, tvm.target.override_native_generic_func(name)(strategy))

@@ -1,0 +1,78 @@
+"""The task of a fused Relay function, as Ansor would extract it."""
+
+from __future__ import annotations
+
+from typing import Any, List, NamedTuple, Optional, Sequence
+
+import msgspec
+import tvm
+from tvm import auto_scheduler, te, tir
+from tvm.auto_scheduler.relay_integration import traverse_to_get_io_tensors
+
+from tkd_agent.engines import Argument, Task
+from tkd_agent.engines.ansor.describe import describe_computation
+from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
+from tkd_agent.tiling.space import main_operation
+from tkd_core.computation import Computation
+
+
+class Tunable(NamedTuple):
+    dag: Any
+    order: List[int]  # for each of its inputs, the position among the function's
+
+
+def as_tunable(function: Any) -> Optional[Tunable]:
+    """None if it has no reduction to tile, or an operator that brings its own loops."""
+    names = [name for name in map(operator_name, in_order(function.body)) if name]
+    if any(name.startswith("tkd.") for name in names):
+        return None
+    try:
+        lowered = tvm.get_global_func("relay.backend.LowerToTE")(function)
+        tensors, _, reduces = traverse_to_get_io_tensors(list(lowered.outputs))
+        if not reduces:
+            return None
+        inputs = list(lowered.inputs)
+        order = [next(n for n, t in enumerate(inputs) if t.same_as(x)) for x in tensors[: -len(lowered.outputs)]]
+        return Tunable(auto_scheduler.ComputeDAG(tensors), order)
+    except Exception:  # some operators exist only for a real target, and Ansor refuses those with loops of their own
+        return None
+
+
+def packed_argument(dag: Any) -> Optional[int]:
+    """The position of the operand whose layout Ansor may choose."""
+    for operation in dag.get_init_state().stage_ops:
+        for free in (operation.attrs or {}).get("layout_free_placeholders", []):
+            return next((n for n, tensor in enumerate(dag.tensors) if tensor.op.same_as(free.op)), None)
+    return None
+
+
+def packs(computation: Computation) -> bool:
+    return any(read.packed for operation in computation for read in operation.reads)
+
+
+def _unpacked(computation: Computation) -> Computation:
+    replace = msgspec.structs.replace
+    return tuple(replace(op, reads=tuple(replace(read, packed=False) for read in op.reads)) for op in computation)
+
+
+def _is_regular(dag: Any) -> bool:
+    """Its reductions are of floats, one value at a time, over the same extent everywhere."""
+    reducing = [op for op in dag.get_init_state().stage_ops if isinstance(op, te.ComputeOp) and op.reduce_axis]
+    fixed = all(isinstance(axis.dom.extent, tir.IntImm) for op in reducing for axis in op.reduce_axis)
+    return fixed and all(op.num_outputs == 1 and op.output(0).dtype == "float32" for op in reducing)
+
+
+def make_task(function: Any, tunable: Tunable, constants: Sequence[bool]) -> Task:
+    dag, constant = tunable.dag, [constants[position] for position in tunable.order]
+    constant += [False] * (len(dag.tensors) - len(constant))
+    key, computation, free = dag.workload_key(), describe_computation(dag), packed_argument(dag)
+    if packs(computation) and (free is None or not constant[free]):  # it would be packed again at every run
+        key, computation = key.replace('["', '["unpacked-', 1), _unpacked(computation)
+    return Task(
+        key=key,
+        name="_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_"),
+        computation=computation,
+        arguments=tuple(Argument(str(t.dtype), tuple(map(int, t.shape)), c) for t, c in zip(dag.tensors, constant)),
+        tiled=main_operation(computation) is not None and _is_regular(dag),
+        definition=tvm.ir.save_json(dag.tensors),
+    )

@@ -1,0 +1,191 @@
+"""One round of search on one task: donors and descent where it has tilings, and Ansor's evolution."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from functools import lru_cache
+from typing import Any, List, Optional, Protocol, Sequence
+
+import numpy as np
+import tvm
+from tvm import auto_scheduler
+
+from tkd_agent.engines import Candidate, Leads, Proposal, Task
+from tkd_agent.engines.ansor.cost_model import SHARPNESS, read_state, write_program
+from tkd_agent.engines.ansor.graph.tasks import packs
+from tkd_agent.engines.ansor.kernels import layout_option
+from tkd_agent.engines.ansor.template import read_tiling, write_steps
+from tkd_agent.predictor import Predictor
+from tkd_agent.tiling.descent import Descent
+from tkd_agent.tiling.space import Space, Tiling
+from tkd_core.ansor import parse_steps
+from tkd_core.computation import Computation
+from tkd_core.device import Device
+from tkd_core.garbage import without_collection
+from tkd_core.records import identity, program_steps
+from tkd_core.schedule import Step
+
+# Ansor spends 3 ms on each candidate besides scoring it. Beside the descent, its population is seeded and small.
+_ALONE, _BESIDE = (64, 4), (24, 2)  # population and generations
+_DRAWN = 24  # unguided tilings, for the filter to explore among
+_SAME_SCORE = 0.02  # evolved programs that score this close mostly differ in nothing that matters
+_LONGEST_BODY = 128  # statements
+_EVOLVED_EVERY = 4  # of the proposed programs, beside the descent
+
+
+class Judge(Protocol):
+    def __call__(self, programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        """Scores of one task's programs, on the scale of twice the logarithm of speed."""
+
+
+@lru_cache(maxsize=1)
+def _predictor(student: str) -> Predictor:
+    return Predictor(student)
+
+
+def student_judge(task: Task, device: Device, student: Optional[str]) -> Judge:
+    """Or chance, with no `student`."""
+
+    def judge(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        if student is None:
+            return np.random.random(len(programs))
+        return _predictor(student).score([parse_steps(steps, task.computation) for steps in programs], device)
+
+    return judge
+
+
+class _Judged(auto_scheduler.cost_model.cost_model.PythonBasedModel):
+    def __init__(self, judge: Judge) -> None:
+        super().__init__()
+        self._judge = judge
+
+    def predict(self, task: Any, states: Any) -> np.ndarray:
+        scores = self._judge([program_steps(write_program(task, state)) for state in states])
+        return np.exp(np.clip(SHARPNESS * scores.astype(float), -75, 75))
+
+
+@lru_cache(maxsize=256)
+def search_task(task: Task, device: Device) -> Any:
+    auto_scheduler.workload_registry.register_workload_tensors(task.key, list(tvm.ir.load_json(task.definition)))
+    target = tvm.target.Target(device.target)
+    return auto_scheduler.SearchTask(
+        workload_key=task.key,
+        target=target,
+        hardware_params=auto_scheduler.HardwareParams(num_cores=device.cores, target=target),
+        layout_rewrite_option=layout_option(packs(task.computation)),
+    )
+
+
+@lru_cache(maxsize=256)
+def _heading(task: Task, device: Device) -> Any:
+    found = search_task(task, device)
+    return json.loads(write_program(found, found.compute_dag.get_init_state().state_object))[0]
+
+
+def program_of(task: Task, device: Device, steps: Sequence[Step]) -> str:
+    return json.dumps([_heading(task, device), [[], steps]])
+
+
+@lru_cache(maxsize=1 << 13)
+def _tiling(program: str, computation: Computation) -> Optional[Tiling]:
+    return read_tiling(program_steps(program), computation)
+
+
+_space = lru_cache(maxsize=256)(Space)
+
+
+def _policy(task: Any, judge: Judge, samples: int, size: Sequence[int], seed: int) -> Any:
+    population, generations = size
+    parameters = {
+        "evolutionary_search_population": population,
+        "evolutionary_search_num_iters": generations,
+        "sample_init_min_population": samples,
+    }
+    return auto_scheduler.SketchPolicy(task, _Judged(judge), parameters, seed=seed + 1, verbose=0)
+
+
+def sample(task: Task, device: Device, count: int, seed: int) -> List[str]:
+    """Ansor's samples and tilings by turns, as the search meets both."""
+    np.random.seed(seed)
+    found, rng = search_task(task, device), np.random.default_rng(seed)
+    drawn = []
+    if task.tiled:
+        space = _space(task.computation, device)
+        tilings = dict.fromkeys(space.draw(rng) for _ in range(count // 2))
+        drawn = [program_of(task, device, write_steps(space, tiling)) for tiling in tilings]
+    policy = _policy(found, student_judge(task, device, None), count - len(drawn), _ALONE, seed)
+    sampled = [write_program(found, state) for state in policy.sample_initial_population()]
+    return [program for pair in itertools.zip_longest(sampled, drawn) for program in pair if program][:count]
+
+
+@without_collection()
+def propose(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal:
+    np.random.seed(leads.seed)
+    if not task.tiled:
+        return _evolve(task, device, judge, leads, leads.parents, _ALONE) if leads.evolve else Proposal([], [])
+    tiled = _descend(task, device, judge, leads)
+    if not leads.evolve:
+        return tiled
+    seeds = leads.parents + [candidate.program for candidate in tiled.best[:8]]
+    evolved = _evolve(task, device, judge, leads, seeds, _BESIDE if leads.descend else _ALONE)
+    offered = {identity(candidate.program) for candidate in tiled.best}
+    others = [candidate for candidate in evolved.best if identity(candidate.program) not in offered]
+    best = list(tiled.best)
+    for number, candidate in enumerate(others, 1):
+        best.insert(number * _EVOLVED_EVERY - 1, candidate)
+    if not leads.descend:
+        best.sort(key=lambda candidate: -candidate.score)
+    return Proposal(best, tiled.sampled + evolved.sampled)
+
+
+def _descend(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal:
+    space, rng = _space(task.computation, device), np.random.default_rng(leads.seed)
+
+    def tilings(programs: List[str]) -> List[Tiling]:
+        return list(filter(None, (_tiling(program, task.computation) for program in programs)))
+
+    def candidates(chosen: List[Tiling]) -> List[Candidate]:
+        return [Candidate(program_of(task, device, write_steps(space, t)), descent.scores[t]) for t in chosen]
+
+    descent = Descent(
+        space, lambda some: judge([write_steps(space, t) for t in some]), tilings(leads.measured), leads.frugal, rng
+    )
+    lent = [(_tiling(donor.program, donor.computation), donor.vector_bytes) for donor in leads.donors]
+    fitted = [tiling for donor, width in lent if donor for tiling in space.fit(donor, width)]
+    parents = [space.fit(parent, device.vector_bytes, 1)[0] for parent in tilings(leads.parents)]
+    starts = descent.ranked(fitted or ([] if parents else space.plain()))
+    sources = [descent.hopeful(starts, parents[0]) if parents else starts]
+    if leads.descend:
+        sources.append(descent.walk(parents[:2] + starts[:2]))
+        sources[1:1] = descent.around(parents[0]) if parents else []
+    best = descent.in_turn(sources)
+    drawn = descent.in_turn([[t] for t in descent.ranked(space.draw(rng) for _ in range(_DRAWN))]) if parents else []
+    return Proposal(candidates(best), candidates(drawn))
+
+
+def _evolve(task: Task, device: Device, judge: Judge, leads: Leads, seeds: List[str], size: Sequence[int]) -> Proposal:
+    found, measured = search_task(task, device), set(map(identity, leads.measured))
+
+    def scored(programs: List[str]) -> List[Candidate]:
+        scores = judge(list(map(program_steps, programs)))
+        return sorted(map(Candidate, programs, map(float, scores)), key=lambda candidate: -candidate.score)
+
+    def is_worth_building(program: str) -> bool:
+        nests = parse_steps(program_steps(program), task.computation).nests
+        slow_to_build = leads.frugal and any(nest.unrolled > _LONGEST_BODY for nest in nests)
+        return identity(program) not in measured and not slow_to_build
+
+    def unmeasured(states: Any) -> List[Candidate]:
+        return scored(list(filter(is_worth_building, (write_program(found, state) for state in states))))
+
+    # A task with no good program yet needs a wide start; later the seeds carry the search.
+    policy = _policy(found, judge, size[0] // 2 if seeds else 2 * size[0], size, leads.seed)
+    sampled = list(policy.sample_initial_population())
+    survivors = policy.evolutionary_search(sampled + list(map(read_state, seeds)), size[0])
+    taken, best = [parent.score for parent in scored(leads.parents)], []
+    for candidate in unmeasured(survivors):
+        if not leads.frugal or all(abs(candidate.score - score) > _SAME_SCORE for score in taken):
+            best.append(candidate)
+            taken.append(candidate.score)
+    return Proposal(best, unmeasured(sampled))

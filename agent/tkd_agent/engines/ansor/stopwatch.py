@@ -1,0 +1,99 @@
+"""Calls a kernel as a network would: with its activations fresh in the caches, and its weights not."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+import time
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tkd_agent.engines import Kernel
+from tkd_agent.engines.ansor.kernels import ENTRY
+
+_SAMPLE_SECONDS = 0.0015
+_ALIGNMENT = 64
+_TENSOR = 7  # the type code of a DLTensor, in TVM's calling convention
+_LARGEST_FOOTPRINT = 64 << 20  # no last cache that a board has holds more
+
+
+def _filled(dtype: str, size: int) -> np.ndarray:
+    """`size` aligned bytes. Floats are near 1, and integers are 0, which any index may be."""
+    room = np.zeros(size + 2 * _ALIGNMENT, np.uint8)
+    aligned = room[-room.ctypes.data % _ALIGNMENT :][: size + -size % _ALIGNMENT]
+    aligned.view(dtype)[:] = 0.9 if "float" in dtype else 0
+    return aligned
+
+
+@lru_cache(maxsize=12)
+def _buffer(position: int, dtype: str, size: int) -> np.ndarray:
+    """Shared by a task's programs, which differ only in how they fold the weights."""
+    return _filled(dtype, size)
+
+
+class _Ring:
+    """Stands for all of a network's weights. Each call reads the next part, so the caches forget the first."""
+
+    def __init__(self, size: int) -> None:
+        self._memory, self._next = _filled("float32", size), 0
+
+    def take(self, size: int) -> int:
+        start = self._next if self._next + size <= len(self._memory) else 0
+        self._next = start + size + -size % _ALIGNMENT
+        return int(self._address + start)
+
+    @property
+    def _address(self) -> int:
+        return int(self._memory.__array_interface__["data"][0])
+
+
+_ring = lru_cache(maxsize=1)(_Ring)
+
+
+class Stopwatch:
+    """It calls the kernel's symbol itself: a call through TVM's Python takes longer than many kernels."""
+
+    def __init__(self, kernel: Kernel, footprint: int) -> None:
+        self._module = tvm.runtime.load_module(kernel.path)  # gives the library TVM's thread pool
+        self._library = ctypes.CDLL(kernel.path)
+        self._function = getattr(self._library, ENTRY)
+        self._kept: list[Any] = []
+        self._weights = []
+        footprint = min(footprint, _LARGEST_FOOTPRINT)
+        self._ring = _ring(footprint)
+        addresses = []
+        for position, argument in enumerate(kernel.arguments):
+            memory = _buffer(position, argument.dtype, argument.size)[: argument.size]
+            tensor, shape = tvm.runtime.ndarray.numpyasarray(memory.view(argument.dtype).reshape(argument.shape))
+            self._kept.append((memory, tensor, shape))
+            addresses.append(ctypes.addressof(tensor))
+            if argument.constant and argument.dtype == "float32" and argument.size <= footprint:
+                self._weights.append((tensor, argument.size))
+        count = len(addresses)
+        self._arguments = (
+            (ctypes.c_int64 * count)(*addresses), (ctypes.c_int * count)(*[_TENSOR] * count), count,
+            (ctypes.c_int64 * 1)(), (ctypes.c_int * 1)(), None,
+        )  # fmt: skip
+
+    def _call(self) -> float:
+        for tensor, size in self._weights:
+            tensor.data = self._ring.take(size)
+        start = time.perf_counter()
+        failed = self._function(*self._arguments)
+        seconds = time.perf_counter() - start
+        if failed:
+            raise RuntimeError("the kernel failed as it ran")
+        return seconds
+
+    def sample(self) -> float:
+        """Seconds a call."""
+        end, costs = time.perf_counter() + _SAMPLE_SECONDS, [self._call()]
+        while time.perf_counter() < end:
+            costs.append(self._call())
+        return statistics.median(costs)
+
+    def close(self) -> None:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(self._library._handle))

@@ -1,0 +1,56 @@
+"""Transfer-tuning: the best known program of each task, lent to other tasks of its class."""
+
+from __future__ import annotations
+
+import math
+from typing import Dict, Hashable, Iterable, List, Tuple
+
+from tkd_agent.engines import Donor, Task
+from tkd_agent.tiling.space import kernel_class, main_operation
+from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.computation import Computation
+from tkd_core.device import Device
+from tkd_core.records import Record
+
+SHIPPED_LIBRARY = SHIPPED_STUDENTS["cpu"].with_name("cpu-library.json")
+
+_DONORS = 16
+_OTHER_DEVICE = 2.0  # as far away as a task with one axis seven times as long
+
+
+def _distance(one: Computation, other: Computation) -> float:
+    mains = [computation[main_operation(computation) or 0] for computation in (one, other)]
+    return sum(abs(math.log(a / b)) for a, b in zip(*(main.spatial + main.reduction for main in mains)))
+
+
+class Library:
+    def __init__(self, device: Device, records: Iterable[Record] = ()) -> None:
+        self._device = device
+        self._shelves: Dict[Hashable, Dict[Tuple[Device, str], Record]] = {}
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        kind = record.computation and record.device.kind == self._device.kind and kernel_class(record.computation)
+        if kind and record.latency:
+            shelf = self._shelves.setdefault(kind, {})
+            best = shelf.setdefault((record.device, record.task), record)
+            if record.latency < (best.latency or 0):
+                shelf[record.device, record.task] = record
+
+    @property
+    def records(self) -> List[Record]:
+        return [record for shelf in self._shelves.values() for record in shelf.values()]
+
+    def donors(self, task: Task) -> List[Donor]:
+        """The nearest in shape."""
+
+        def distance(record: Record) -> float:
+            return _distance(task.computation, record.computation or ()) + _OTHER_DEVICE * (
+                record.device != self._device
+            )
+
+        shelf = self._shelves.get(kernel_class(task.computation), {})
+        others = [record for owner, record in shelf.items() if owner != (self._device, task.key)]
+        nearest = sorted(others, key=distance)[:_DONORS]
+        return [Donor(record.computation or (), record.program, record.device.vector_bytes) for record in nearest]

@@ -1,0 +1,35 @@
+"""The device's measured limits, and the least time in which it could run a kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Tuple, Union
+
+from tkd_agent.engines import Fixture, Task
+
+_LAUNCH_SECONDS = 1e-6
+
+
+class Peak(NamedTuple):
+    """All are for one second."""
+
+    operations: float
+    weight_bytes: float
+    activation_bytes: float
+
+    def _seconds(self, kernel: Union[Task, Fixture]) -> Tuple[float, float, float]:
+        nests = kernel.computation if isinstance(kernel, Task) else ()
+        operations = 2 * sum(math.prod(nest.spatial + nest.reduction) for nest in nests if nest.reduction)
+        weights = sum(argument.size for argument in kernel.arguments if argument.constant)
+        activations = sum(argument.size for argument in kernel.arguments) - weights
+        return operations / self.operations, weights / self.weight_bytes, activations / self.activation_bytes
+
+    def floor(self, kernel: Union[Task, Fixture]) -> float:
+        return max(self._seconds(kernel)) + _LAUNCH_SECONDS
+
+    def guess(self, kernel: Union[Task, Fixture]) -> float:
+        """What a good program takes: it seldom hides its memory traffic behind its arithmetic."""
+        arithmetic, weights, activations = self._seconds(kernel)
+        if isinstance(kernel, Fixture):
+            return 2 * (weights + activations) + _LAUNCH_SECONDS
+        return (1.1 * arithmetic + weights + activations + _LAUNCH_SECONDS) * (1 if kernel.tiled else 3)
