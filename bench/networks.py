@@ -46,13 +46,16 @@ class _Classifier:
         statistics = [self.weight(f"{names[1]}.{part}", [outputs], mean) for part, mean in means.items()]
         return self.apply("BatchNormalization", [x, *statistics])
 
-    def finish(self, x: str, channels: int) -> bytes:
-        x = self.apply("Flatten", [self.apply("GlobalAveragePool", [x])])
-        x = self.apply(
-            "Gemm", [x, self.weight("fc.weight", (1000, channels)), self.weight("fc.bias", [1000])], transB=1
-        )
-        image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, 224, 224))
-        logits = helper.make_tensor_value_info(x, TensorProto.FLOAT, (1, 1000))
+    def pooled(self, x: str) -> str:
+        return self.apply("Flatten", [self.apply("GlobalAveragePool", [x])])
+
+    def dense(self, x: str, outputs: int, inputs: int) -> str:
+        weights = self.weight("fc.weight", (outputs, inputs)), self.weight("fc.bias", [outputs])
+        return self.apply("Gemm", [x, *weights], transB=1)
+
+    def finish(self, x: str, given: Sequence[int] = (1, 3, 224, 224), returned: Sequence[int] = (1, 1000)) -> bytes:
+        image = helper.make_tensor_value_info("image", TensorProto.FLOAT, given)
+        logits = helper.make_tensor_value_info(x, TensorProto.FLOAT, returned)
         graph = helper.make_graph(self._nodes, "classifier", [image], [logits], self._weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
 
@@ -84,7 +87,7 @@ def resnet18() -> bytes:
             if stride > 1:
                 x = net.convolution(x, (f"{block}.downsample.0", f"{block}.downsample.1"), (outputs, inputs, 1), stride)
             x, inputs = net.apply("Relu", [net.apply("Add", [y, x])]), outputs
-    return net.finish(x, inputs)
+    return net.finish(net.dense(net.pooled(x), 1000, inputs))
 
 
 def mobilenet_v2() -> bytes:
@@ -105,7 +108,53 @@ def mobilenet_v2() -> bytes:
             y = layer(y, (wide, wide, 3), 1 if block else stride, groups=wide)
             y = net.convolution(y, ("", ""), (outputs, wide, 1))
             x, inputs = net.apply("Add", [y, x]) if block else y, outputs
-    return net.finish(layer(x, (1280, inputs, 1)), 1280)
+    return net.finish(net.dense(net.pooled(layer(x, (1280, inputs, 1))), 1000, 1280))
+
+
+def mobilenet_v3() -> bytes:
+    """The large one, with seeded weights."""
+    net = _Classifier()
+
+    def gate(x: str) -> str:
+        return net.apply("HardSigmoid", [x], alpha=1 / 6, beta=0.5)
+
+    def layer(x: str, shape: Sequence[int], swish: bool, stride: int = 1, groups: int = 1) -> str:
+        x = net.convolution(x, ("", ""), shape, stride, groups)
+        return net.apply("Mul", [x, gate(x)]) if swish else net.apply("Relu", [x])
+
+    def pointwise(x: str, outputs: int, inputs: int) -> str:
+        return net.apply("Conv", [x, net.weight("", (outputs, inputs, 1, 1)), net.weight("", [outputs])])
+
+    # Kernel, expanded channels, channels out, those of the squeeze if there is one, and stride.
+    blocks = [
+        (3, 16, 16, 0, 1), (3, 64, 24, 0, 2), (3, 72, 24, 0, 1), (5, 72, 40, 24, 2), (5, 120, 40, 32, 1),
+        (5, 120, 40, 32, 1), (3, 240, 80, 0, 2), (3, 200, 80, 0, 1), (3, 184, 80, 0, 1), (3, 184, 80, 0, 1),
+        (3, 480, 112, 120, 1), (3, 672, 112, 168, 1), (5, 672, 160, 168, 2), (5, 960, 160, 240, 1),
+        (5, 960, 160, 240, 1),
+    ]  # fmt: skip
+    x, inputs = layer("image", (16, 3, 3), swish=True, stride=2), 16
+    for kernel, wide, outputs, squeezed, stride in blocks:
+        swish = outputs >= 80
+        y = layer(x, (wide, inputs, 1), swish) if wide > inputs else x
+        y = layer(y, (wide, wide, kernel), swish, stride, groups=wide)
+        if squeezed:
+            summary = net.apply("Relu", [pointwise(net.apply("GlobalAveragePool", [y]), squeezed, wide)])
+            y = net.apply("Mul", [y, gate(pointwise(summary, wide, squeezed))])
+        y = net.convolution(y, ("", ""), (outputs, wide, 1))
+        x, inputs = net.apply("Add", [y, x]) if (stride, inputs) == (1, outputs) else y, outputs
+    x = net.dense(net.pooled(layer(x, (960, inputs, 1), swish=True)), 1280, 960)
+    return net.finish(net.dense(net.apply("Mul", [x, gate(x)]), 1000, 1280))
+
+
+def _one_convolution(size: int, shape: Sequence[int], groups: int = 1) -> bytes:
+    net = _Classifier()
+    x = net.apply("Relu", [net.convolution("image", ("", ""), shape, groups=groups)])
+    return net.finish(x, (1, shape[1], size, size), (1, shape[0], size, size))
+
+
+def _one_dense_layer() -> bytes:
+    net = _Classifier()
+    return net.finish(net.dense("image", 640, 448), (80, 448), (80, 640))
 
 
 def minilm() -> bytes:
@@ -113,7 +162,16 @@ def minilm() -> bytes:
     return file.read_bytes() if file else sys.exit(1)
 
 
-NETWORKS = {"resnet18": resnet18, "mobilenet-v2": mobilenet_v2, "minilm": minilm}
+NETWORKS = {
+    "resnet18": resnet18,
+    "mobilenet-v2": mobilenet_v2,
+    "mobilenet-v3": mobilenet_v3,
+    "minilm": minilm,
+    # Single operators, of shapes that nothing shipped has seen.
+    "convolution": lambda: _one_convolution(30, (144, 112, 3)),
+    "depthwise": lambda: _one_convolution(38, (224, 224, 5), groups=224),
+    "dense": _one_dense_layer,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

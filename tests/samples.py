@@ -13,6 +13,8 @@ import psutil
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from tkd_core.computation import Operation, Read
+
 ROOT = Path(__file__).parent.parent
 CPU_RECORDS = ROOT / "data" / "cpu-records.json.gz"
 
@@ -44,6 +46,13 @@ def tiny_network(batch=1):
     ]
     weights = {"filters": (16, 8, 3, 3), "matrix": (24, 16 * 12 * 12), "bias": (24,)}
     return onnx_model(nodes, {"x": (batch, 8, 12, 12)}, weights)
+
+
+def product(rows, columns, inner):
+    """The description of a matrix product with packed weights."""
+    data = Read(0, (rows, inner), (((0, 1.0),), ((2, 1.0),)))
+    weights = Read(1, (inner, columns), (((2, 1.0),), ((1, 1.0),)), packed=True)
+    return Operation(data.shape), Operation(weights.shape), Operation((rows, columns), (inner,), (data, weights), 2)
 
 
 def start(package, *arguments, **options):

@@ -16,6 +16,7 @@ from tvm import auto_scheduler
 from samples import is_gone, onnx_model, run, start, wait_until
 from tkd_agent.predictor import Predictor
 from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.jobs import TECHNIQUES
 from tkd_core.records import read_logs
 from tkd_host.learning.storage import read_model, to_bundle
 from tkd_host.store import Store
@@ -49,7 +50,9 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     try:
         out = tmp_path / "out"
         options = "--trials", 100, "--model", backwards_student(tmp_path), "--host", address, "--device", "board"
+        options += "--without", "budget"  # so that no task converges
         done = run("tkd_host", "tune", tiny, "--out", out, *options)
+        again = run("tkd_host", "tune", tiny, "--out", tmp_path / "again", *options)
     finally:
         for process in (agent, host):
             process.terminate()
@@ -58,6 +61,8 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
 
     result, measured = result_in(out), read_logs([out]).records
     assert Store(tmp_path / "host" / "host.sqlite").newest(measured[0].device, 1000) == measured
+    assert result_in(tmp_path / "again")["trials"] == 0, again.stderr
+    assert "tuned before" in again.stderr
     assert result["students"] >= 2
     assert result["trials"] == len(measured) == len(list(auto_scheduler.load_records(str(out / "records.json")))) == 100
     assert result["tasks"] == 2
@@ -116,13 +121,31 @@ def test_adapt_makes_a_student_that_the_agent_tunes_with_alone(tiny, tmp_path):
     done = run("tkd_host", "adapt", tiny, "--out", student)
     assert done.returncode == 0, done.stderr
     measured = read_logs([tmp_path / "student.records.json"]).records
-    assert len(measured) == int(0.09 * 2 * 128)
+    assert len(measured) == int(0.09 * 4 * 128)  # the convolution has three ways
     learned = set(Predictor(student).info.tasks) - set(Predictor().info.tasks)
     assert learned == {record.task for record in measured} or done.stderr.count("the last student is kept") == 3
 
     done = run("tkd_agent", "tune", tiny, "--out", tmp_path / "out", "--trials", 4, "--model", student, "--threads", 1)
     assert done.returncode == 0, done.stderr
     assert {key: result_in(tmp_path / "out")[key] for key in ("trials", "threads")} == {"trials": 4, "threads": 1}
+
+
+def test_no_trials_compile_from_the_library_and_the_student(tmp_path):
+    nodes = [helper.make_node("Conv", ["x", "filters"], ["y"], pads=[1] * 4)]
+    (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 80, 24, 24)}, {"filters": (112, 80, 3, 3)}))
+    done = run("tkd_host", "tune", "net.onnx", "--out", "out", "--trials", 0, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (result_in(tmp_path / "out")["trials"], (tmp_path / "out" / "records.json").read_text()) == (0, "")
+    assert result_in(tmp_path / "out")["tasks_tuned"] == 1 or "is slower" in done.stderr
+
+
+def test_the_search_works_with_every_technique_switched_off(tiny, tmp_path):
+    switches = [f"--without={name}" for name in TECHNIQUES]
+    done = run("tkd_host", "tune", tiny, "--out", tmp_path / "out", "--trials", 10, *switches)
+    assert done.returncode == 0, done.stderr
+    assert "no search" not in done.stderr
+    assert len({record.task for record in read_logs([tmp_path / "out"]).records}) == 2  # and no Winograd
+    assert result_in(tmp_path / "out")["students"] == 1
 
 
 def test_a_model_with_no_task_and_no_time_still_gets_a_checked_library(tmp_path):

@@ -34,8 +34,7 @@ class Measurer:
         self._workshop, self._footprint, self._careful = workshop, footprint * careful, careful
         self._finalists: Dict[str, List[Record]] = {}
         self._kernels: Dict[str, Kernel] = {}  # of the finalists by program, and of the fixtures by key
-        self._pace: Dict[str, float] = {}  # a task's time over its records', when the machine was at its quickest
-        self._fixtures: Dict[str, float] = {}
+        self._quickest: Dict[str, float] = {}  # the same, as really timed when the machine was at its best
         self._failures, self._last_failure = 0, ""
         self._build_seconds: List[float] = []
         # Time limits follow the machine: a board builds ten times slower than a server.
@@ -53,7 +52,7 @@ class Measurer:
     def seconds(self, key: str) -> Optional[float]:
         """Of a task's winner or a fixture, at the machine's quickest. Infinite for a fixture that failed."""
         winner = self.winner(key)
-        return winner.latency * self._pace.get(key, 1) if winner and winner.latency else self._fixtures.get(key)
+        return self._quickest.get(winner.program, winner.latency) if winner else self._quickest.get(key)
 
     def measure(
         self, trials: Sequence[Trial], deadline: float = math.inf, fixtures: Sequence[Fixture] = ()
@@ -62,7 +61,7 @@ class Measurer:
         tasks = {task.key: task for task, _ in trials}
         winners = [(tasks[key], w.program) for key in tasks if self._careful and (w := self.winner(key))]
         unbuilt = self._build([*fixtures, *winners, *trials], deadline)
-        self._fixtures.update((fixture.key, math.inf) for fixture in fixtures if fixture.key in unbuilt)
+        self._quickest.update((fixture.key, math.inf) for fixture in fixtures if fixture.key in unbuilt)
         with self._workshop.runner() as runner:
             self._time_together(runner, [fixture.key for fixture in fixtures])
             for task in tasks.values():
@@ -121,7 +120,6 @@ class Measurer:
         scale = 1.0
         if pacer and winner and winner.latency and (paced := _median(timed[0])) < math.inf:
             scale = winner.latency / paced
-            self._pace[task.key] = min(self._pace.get(task.key, 1), 1 / scale)
         results = {**unbuilt, **dict(zip(field, timed[len(pacer) :]))}
         for program in filter(results.__contains__, programs):
             result = results[program]
@@ -136,26 +134,22 @@ class Measurer:
     def _time_together(self, runner: Worker, keys: Sequence[str]) -> Dict[str, float]:
         names = {key: winner.program if (winner := self.winner(key)) else key for key in keys}
         built = [key for key in names if names[key] in self._kernels]
-        found = dict(zip(built, map(_median, self._time(runner, [names[key] for key in built], 0, race=False))))
-        for key, seconds in found.items():
-            winner = self.winner(key)
-            if winner and winner.latency:
-                self._pace[key] = min(self._pace.get(key, 1), seconds / winner.latency)
-            else:
-                self._fixtures[key] = min(self._fixtures.get(key, math.inf), seconds)
-        return found
+        return dict(zip(built, map(_median, self._time(runner, [names[key] for key in built], 0, race=False))))
 
     def _time(self, runner: Worker, names: List[str], points: int, race: bool) -> List[Timed]:
         kernels = [self._kernels[name] for name in names]
         limit = self._build_limit / (5 if race else 1) + len(kernels) * points / 2e7
+        timed: List[Timed] = []
         try:
-            return (
-                list(runner.call(Engine.time_kernels, kernels, self._footprint, race, timeout=limit)) if names else []
-            )
+            if kernels:
+                timed += runner.call(Engine.time_kernels, kernels, self._footprint, race, timeout=limit)
         except CallFailed as failure:
             if len(names) > 1:  # find the one at fault
                 return [self._time(runner, [name], points, race)[0] for name in names]
-            return [self._failed(failure, Outcome.RUN_FAILED, Outcome.RUN_TIMEOUT)]
+            timed = [self._failed(failure, Outcome.RUN_FAILED, Outcome.RUN_TIMEOUT)]
+        for name, costs in zip(names, timed):
+            self._quickest[name] = min(self._quickest.get(name, math.inf), _median(costs))
+        return timed
 
     def _failed(self, failure: CallFailed, failed: Outcome, timed_out: Outcome) -> Outcome:
         self._failures += 1

@@ -25,7 +25,8 @@ class Peak(NamedTuple):
         return operations / self.operations, weights / self.weight_bytes, activations / self.activation_bytes
 
     def floor(self, kernel: Union[Task, Fixture]) -> float:
-        return max(self._seconds(kernel)) + _LAUNCH_SECONDS
+        arithmetic, weights, activations = self._seconds(kernel)
+        return max(arithmetic, weights, activations / 2) + _LAUNCH_SECONDS  # reading alone is faster than copying
 
     def guess(self, kernel: Union[Task, Fixture]) -> float:
         """What a good program takes: it seldom hides its memory traffic behind its arithmetic."""

@@ -12,11 +12,12 @@ Sampler = Callable[[], float]  # seconds a call
 _MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.1, 1.05, 1.05, 1.05, 1.03, 1.03, 1.03, 1.03, 1.03)
 _COLD_START_SECONDS = 0.002  # what waking threads and touching fresh pages may add to a first call
 _FEWEST_TURNS, _TURNS = 3, 7
+_PACED = 7
 _MOST_SECONDS = 0.6
 
 
 def race(samplers: Sequence[Sampler]) -> List[List[float]]:
-    """They take turns, and only those near the lead go on.
+    """They take turns, and only those near the lead go on. The first sets the pace, and stays for some turns.
 
     The machine's drift from turn to turn is divided out, so that those which dropped out compare with the rest.
     """
@@ -27,8 +28,9 @@ def race(samplers: Sequence[Sampler]) -> List[List[float]]:
     running = list(range(len(samplers)))
     for turns, margin in enumerate(_MARGINS, 1):
         medians = {n: statistics.median(costs[n]) for n in running}
-        running = [n for n, median in medians.items() if median <= margin * min(medians.values())]
-        if len(running) == 1 or (turns >= _FEWEST_TURNS and time.perf_counter() > end):
+        limit = margin * min(medians.values())
+        running = [n for n in running if medians[n] <= limit or (n == 0 and turns < _PACED and cold[0] <= hopeless)]
+        if (turns >= _PACED and len(running) == 1) or (turns >= _FEWEST_TURNS and time.perf_counter() > end):
             break
         turn = {n: samplers[n]() for n in running}
         drift = statistics.median(cost / medians[n] for n, cost in turn.items())

@@ -1,54 +1,35 @@
 """Stock Ansor on a whole network, as its x86 tutorial runs it. Nothing of TKD's graph or search takes part.
 
-A run is a folder with Ansor's log and `run.json`, which says when each round ended. A stopped run resumes, and only
-its first start-up counts as its time.
+A stopped run resumes, and only its first start-up counts as its time.
 """
 
 from __future__ import annotations
 
 import argparse
 import datetime
-import gzip
+import json
 import os
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Tuple
-
-import msgspec
-import psutil
-
-from tkd_agent.machine import choose_threads, thread_environment
-from tkd_core import lock
-from tkd_core.files import write_file
-
-os.environ.update(thread_environment(choose_threads(None)), TOPHUB_LOCATION="NONE")
+from typing import Any, Dict, List, Optional, Set, Tuple
 
 import onnx
+import psutil
 import tvm
 from tvm import auto_scheduler, relay
 
 from guarded import guard_features
+from stock_runs import Run, read_log, read_run, trials_by_task, write_run
+from tkd_agent.machine import choose_threads, thread_environment
+from tkd_core import lock
 
-_CPU = tvm.target.codegen.llvm_get_system_cpu()
-_TARGET = f"llvm -mcpu={_CPU} -num-cores={choose_threads(None)}"
-
-
-class Run(msgspec.Struct):
-    date: str
-    target: str
-    tasks: int
-    round_trials: int
-    rounds: List[Tuple[float, int]]  # seconds since the start, and trials so far
+_TARGET = f"llvm -mcpu={tvm.target.codegen.llvm_get_system_cpu()} -num-cores={choose_threads(None)}"
 
 
 class _TimeIsUp(Exception):
     pass
-
-
-def _read_log(folder: Path, trials: int) -> bytes:
-    return b"".join(gzip.decompress((folder / "log.json.gz").read_bytes()).splitlines(keepends=True)[:trials])
 
 
 class _Clock(auto_scheduler.task_scheduler.TaskSchedulerCallback):
@@ -71,9 +52,18 @@ class _Clock(auto_scheduler.task_scheduler.TaskSchedulerCallback):
         before, now, log = self._run.rounds[-1][0] if self._run.rounds else 0, time.time(), self._log.read_bytes()
         self._run.rounds.append((round(before + now - self._since, 1), log.count(b"\n")))
         self._since = now
-        write_file(self._folder / "log.json.gz", gzip.compress(log, mtime=0))
-        write_file(self._folder / "run.json", msgspec.json.encode(self._run))
+        write_run(self._folder, self._run, log)
         self._held.close()
+
+
+class _Applied(auto_scheduler.ApplyHistoryBest):
+    def __init__(self, log: str) -> None:
+        super().__init__(log)
+        self.asked: Set[str] = set()
+
+    def query(self, target: Any, workload_key: str, *others: Any) -> Any:
+        self.asked.add(workload_key)
+        return super().query(target, workload_key, *others)
 
 
 def _import(model: Path, shapes: Dict[str, List[int]]) -> Tuple[Any, Any]:
@@ -90,15 +80,14 @@ def _can_be_built(task: Any) -> bool:
 
 def tune(model: Path, shapes: Dict[str, List[int]], folder: Path, minutes: float, round_trials: int) -> None:
     module, weights = _import(model, shapes)
-    pairs = [pair for pair in zip(*auto_scheduler.extract_tasks(module["main"], weights, _TARGET))]
+    pairs = zip(*auto_scheduler.extract_tasks(module["main"], weights, _TARGET))
     tasks, counts = zip(*(pair for pair in pairs if _can_be_built(pair[0])))
-    run = Run(datetime.date.today().isoformat(), _TARGET, len(tasks), round_trials, [])
+    run = read_run(folder) or Run(datetime.date.today().isoformat(), _TARGET, len(tasks), round_trials, [])
     folder.mkdir(parents=True, exist_ok=True)
     guard_features()
     with tempfile.NamedTemporaryFile() as log:
-        if (folder / "run.json").exists():
-            run = msgspec.json.decode((folder / "run.json").read_bytes(), type=Run)
-            Path(log.name).write_bytes(_read_log(folder, run.rounds[-1][1]))
+        if run.rounds:
+            Path(log.name).write_bytes(read_log(folder, run.rounds[-1][1]))
         callbacks = [auto_scheduler.task_scheduler.PrintTableInfo(), _Clock(run, folder, Path(log.name), minutes * 60)]
         scheduler = auto_scheduler.TaskScheduler(
             tasks, counts, load_log_file=log.name if run.rounds else None, callbacks=callbacks
@@ -118,21 +107,25 @@ def tune(model: Path, shapes: Dict[str, List[int]], folder: Path, minutes: float
 def compile_from(model: Path, shapes: Dict[str, List[int]], folder: Path, trials: int, library: Path) -> None:
     module, weights = _import(model, shapes)
     with tempfile.NamedTemporaryFile() as log:
-        Path(log.name).write_bytes(_read_log(folder, trials))
+        Path(log.name).write_bytes(read_log(folder, trials))
         passes = tvm.transform.PassContext(3, config={"relay.backend.use_auto_scheduler": True})
-        with auto_scheduler.ApplyHistoryBest(log.name), passes:
-            relay.build(module, _TARGET, params=weights).export_library(library)
+        with _Applied(log.name) as applied, passes:
+            built = relay.build(module, _TARGET, params=weights)
+    unused = trials_by_task(read_log(folder, trials)).keys() - applied.asked
+    assert not unused, f"the log is of another network: {unused}"
+    built.export_library(library)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--shapes", type=msgspec.json.decode, default={}, help="as JSON")
+    parser.add_argument("--shapes", type=json.loads, default={}, help="as JSON")
     parser.add_argument("--minutes", type=float, default=90, help="it goes on until every task has had a round")
     parser.add_argument("--round", type=int, default=16, help="trials a round")
     parser.add_argument("--compile", nargs=2, metavar=("TRIALS", "LIBRARY"), help="instead, from the first TRIALS")
     given = parser.parse_args()
+    os.environ.update(thread_environment(choose_threads(None)), TOPHUB_LOCATION="NONE")
     if given.compile:
         compile_from(given.model, given.shapes, given.run, int(given.compile[0]), Path(given.compile[1]))
     else:

@@ -118,7 +118,8 @@ class Store:
             for task in tasks if number else ():
                 database.execute("INSERT OR IGNORE INTO budgets VALUES (?, ?, 0, 0)", [number, task])
                 database.execute(
-                    "UPDATE budgets SET seconds = MAX(seconds, ?), trials = MAX(trials, ?) WHERE device = ? AND task = ?",
+                    "UPDATE budgets SET seconds = MAX(seconds, ?), trials = MAX(trials, ?) "
+                    "WHERE device = ? AND task = ?",
                     [seconds, trials, number, task],
                 )
 

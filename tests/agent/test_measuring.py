@@ -10,11 +10,12 @@ import pytest
 
 from samples import is_gone, tiny_network
 from tkd_agent.engines import Engine, Kernel
-from tkd_agent.measuring import Measurer
+from tkd_agent.measuring import FINALISTS, Measurer
 from tkd_agent.preparing import distinct_tasks, store_networks
 from tkd_agent.workers import worker as worker_module
 from tkd_agent.workers.worker import CallFailed, CallTimedOut
 from tkd_agent.workers.workshop import Workshop
+from tkd_core.records import Outcome, make_record
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def misbehaving_kernel(folder, name, body):
     """A library that does `body` as it is loaded."""
     source = f"#include <stdlib.h>\n#include <string.h>\nchar *p; __attribute__((constructor)) void f() {{ {body} }}"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / name], input=source.encode(), check=True)
-    return Kernel(str(folder / name), [])
+    return Kernel(str(folder / name), ())
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def misbehaving_kernel(folder, name, body):
 def test_a_bad_worker_is_replaced(runner, tmp_path, body, error, words, timeout):
     old = psutil.Process(runner.pid)
     with pytest.raises(error, match=words):
-        runner.call(Engine.time_kernel, misbehaving_kernel(tmp_path, "bad.so", body), None, timeout=timeout)
+        runner.call(Engine.time_kernels, [misbehaving_kernel(tmp_path, "bad.so", body)], 0, True, timeout=timeout)
     assert is_gone(old)
     assert runner.call(Engine.name, timeout=60) == "ansor"
 
@@ -57,7 +58,7 @@ def test_a_bad_worker_is_replaced(runner, tmp_path, body, error, words, timeout)
 def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner):
     pid = runner.pid
     with pytest.raises(CallFailed):
-        runner.call(Engine.time_kernel, Kernel("absent.so", []), None, timeout=60)
+        runner.call(Engine.time_kernels, [Kernel("absent.so", ())], 0, True, timeout=60)
     assert runner.pid == pid
     os.kill(pid, signal.SIGKILL)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -71,13 +72,32 @@ def test_the_device_is_this_cpu_with_all_its_cores(workshop):
         assert workshop.device.vector_bytes >= (32 if " avx2 " in cpu.read() else 16)
 
 
-def test_every_task_measures_and_a_broken_program_is_a_failed_record(workshop):
+@pytest.fixture(scope="module")
+def trials(workshop):
     tasks = distinct_tasks(workshop, store_networks(["tiny"], [tiny_network()], {}, workshop.folder))
-    samples = workshop.share_out(lambda w, task: w.call(Engine.sample, task, workshop.device, 2, 0, timeout=60), tasks)
-    trials = [(task, program) for task, programs in zip(tasks, samples) for program in programs]
-    broken = tasks[0], samples[0][0].replace('["SP", ', '["SP", 9', 1)
-    *good, bad = Measurer(workshop).measure([*trials, broken])
-    assert len(good) == 4
+    samples = workshop.share_out(lambda w, task: w.call(Engine.sample, task, workshop.device, 6, 0, timeout=60), tasks)
+    return [[(task, program) for program in programs] for task, programs in zip(tasks, samples)]
+
+
+def test_every_task_measures_and_a_broken_program_is_a_failed_record(workshop, trials):
+    task, program = trials[-1][0]
+    broken = task, program.replace('["SP", ', '["SP", 9', 1)
+    *good, bad = Measurer(workshop).measure([*(trial for some in trials for trial in some[:2]), broken])
+    assert len(good) == 2 * len(trials) == 8
     assert all(record.latency for record in good)
     assert bad.latency is None
-    assert not list(workshop.folder.glob("kernel-*"))
+
+
+def test_new_costs_are_scaled_by_the_fastest_programs_and_only_finalists_stay_built(workshop, trials):
+    (task, program), *others = trials[0]
+    from_a_slow_day = make_record(workshop.device, task.computation, program, [1000.0], Outcome.OK)
+    before, measurer = set(workshop.folder.glob("kernel-*")), Measurer(workshop, [from_a_slow_day])
+    assert all(record.latency > 1 for record in measurer.measure(others))
+    assert measurer.seconds(task.key) < 1
+    assert len(set(workshop.folder.glob("kernel-*")) - before) == FINALISTS
+
+
+def test_a_kernel_that_crashes_fails_alone(workshop, trials, monkeypatch):
+    measurer, (first, second, *_) = Measurer(workshop), trials[0]
+    monkeypatch.setitem(measurer._kernels, first[1], misbehaving_kernel(workshop.folder, "crash.so", "abort();"))
+    assert [record.failed for record in measurer.measure([first, second])] == [True, False]

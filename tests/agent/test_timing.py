@@ -1,23 +1,25 @@
 import itertools
+import statistics
 
 import pytest
 
-from tkd_agent.timing import time_program
+from tkd_agent.timing import race
 
 
 def clock(*costs):
-    endless = itertools.cycle(costs)
-    return lambda calls, samples: list(itertools.islice(endless, samples))
+    return itertools.cycle(costs).__next__
 
 
-@pytest.mark.parametrize(("cost", "samples"), [(0.05, 1), (0.003, 1), (0.0015, 3), (0.001, 7)])
-def test_a_program_is_timed_as_often_as_it_deserves(cost, samples):
-    assert time_program(cost, clock(cost), best=0.001) == [cost] * samples
+def test_a_program_is_timed_as_often_as_it_deserves():
+    costs = race([clock(cost) for cost in (0.001, 0.00101, 0.0012, 0.003, 0.05)])
+    assert list(map(len, costs)) == [15, 15, 4, 1, 1]
 
 
-def test_a_noisy_contender_is_timed_longer():
-    assert len(time_program(0.001, clock(0.0008, 0.0009, 0.001), best=0.001)) > 7
+def test_a_machine_that_slows_down_does_not_crown_one_that_dropped_out():
+    calls = itertools.count()
+    samplers = [lambda cost=cost: cost * (1 if next(calls) < 12 else 2) for cost in (0.001, 0.00101, 0.0013)]
+    assert list(map(statistics.median, race(samplers))) == pytest.approx([0.001, 0.00101, 0.0013])
 
 
 def test_a_cold_first_call_does_not_condemn_a_short_program():
-    assert min(time_program(0.001, clock(1e-5), best=1e-5)) == 1e-5
+    assert race([clock(1e-5), clock(0.001, 0.9e-5)])[1][0] == 0.9e-5

@@ -2,11 +2,23 @@ import dataclasses
 import sqlite3
 from contextlib import closing
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from tkd_core.errors import InputError
+from tkd_core.records import by_task
 from tkd_host.store import Store
+
+FIRST_RELEASE = """
+CREATE TABLE devices (id INTEGER PRIMARY KEY, description TEXT NOT NULL UNIQUE);
+CREATE TABLE tasks (key TEXT PRIMARY KEY, computation TEXT NOT NULL);
+CREATE TABLE records (
+    id INTEGER PRIMARY KEY, device INTEGER NOT NULL REFERENCES devices, task TEXT NOT NULL, line TEXT NOT NULL,
+    digest BLOB NOT NULL, UNIQUE (device, digest)
+);
+PRAGMA user_version = 1;
+"""
 
 
 def test_records_are_kept_once_for_each_device(tmp_path, few_records):
@@ -30,6 +42,33 @@ def test_a_device_that_an_earlier_release_described_keeps_its_records(tmp_path, 
     store = Store(tmp_path / "db")
     store.add(few_records)
     assert store.newest(few_records[0].device, 1000) == few_records
+
+
+def test_a_store_of_the_first_release_opens_whole_and_lends(tmp_path, few_records):
+    device = few_records[0].device
+    with closing(sqlite3.connect(tmp_path / "db")) as database, database:
+        database.executescript(FIRST_RELEASE)
+        database.execute("INSERT INTO devices VALUES (1, ?)", [msgspec.json.encode(device).decode()])
+        for number, record in enumerate(few_records):
+            described = msgspec.json.encode(record.computation).decode()
+            database.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", [record.task, described])
+            database.execute("INSERT INTO records VALUES (?1, 1, ?2, ?3, ?1)", [number, record.task, record.line])
+    store, (own, *others) = Store(tmp_path / "db"), by_task(few_records)
+    assert store.newest(device, 1000) == few_records
+    fastest = [min(group, key=lambda record: record.latency) for group in others]
+    assert store.library(device, [own[0].task, "unknown"]) == fastest + own
+    assert store.library(replace(device, cores=99), [own[0].task]) == []
+
+
+@pytest.mark.parametrize(
+    ("seconds", "trials", "settled"), [(270, None, True), (1200, None, False), (None, 40, True), (None, 1 << 70, False)]
+)
+def test_a_task_is_settled_unless_the_budget_is_larger(tmp_path, few_records, seconds, trials, settled):
+    store, device = Store(tmp_path / "db"), few_records[0].device
+    store.add(few_records)
+    store.note_budget(device, ["tuned"], 262, 40)
+    store.note_budget(device, ["tuned"], 20, 3)
+    assert store.settled(device, ["tuned", "new"], seconds, trials) == ["tuned"] * settled
 
 
 def test_a_newer_schema_is_refused(tmp_path):

@@ -165,7 +165,7 @@ class Space:
             outer[first] *= part
             outer[second] *= left // part
             factors.append((*outer, *inner))
-        staging = Staging(rng.integers(len(Staging))) if self.padded else Staging.INLINE
+        staging = Staging(int(rng.integers(len(Staging)))) if self.padded else Staging.INLINE
         return Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2])))
 
     def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
@@ -206,12 +206,20 @@ class Space:
                 best = count, balance
         return best
 
+    def vector(self, tiling: Tiling) -> int:
+        """A row of the register tile is cut into such vectors: LLVM makes slow code of one with 24 lanes."""
+        width = self.register_tile(tiling)[-1]
+        return width if width % self.lanes else width & -width
+
+    def _statements(self, tiling: Tiling) -> int:
+        return math.prod(self.register_tile(tiling)) // self.vector(tiling)
+
     def unroll_limit(self, tiling: Tiling) -> int:
         """Accumulators stay in registers only if their tile is unrolled."""
-        return max(tiling.unroll, math.prod(self.register_tile(tiling)[:-1]))
+        return max(tiling.unroll, self._statements(tiling))
 
     def _body(self, tiling: Tiling) -> int:
-        statements, limit = math.prod(self.register_tile(tiling)[:-1]), self.unroll_limit(tiling)
+        statements, limit = self._statements(tiling), self.unroll_limit(tiling)
         for _, extent in reversed(self._inner_loops(tiling)):
             if statements * extent > limit:
                 break

@@ -21,6 +21,7 @@ from tkd_core.errors import Interrupted, error_for
 
 T = TypeVar("T")
 
+SERVE = ["-m", "tkd_agent.workers.serve"]
 LEAK_BYTES = 400 << 20  # growth over a fresh worker's memory
 _START_SECONDS = 300
 
@@ -65,7 +66,7 @@ class Worker:
         self.close()
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tkd_agent.workers.serve"],
+                [sys.executable, *SERVE],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

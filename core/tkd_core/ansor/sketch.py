@@ -163,7 +163,9 @@ class Sketch:
         axis, level = loop[-1][:2]
         # Tiling splits a reduction into fewer levels than the spatial axes before it.
         reduces = level in REDUCTION_LEVELS or (stage.tiled and factors < 3)
-        levels = _REDUCTION_SPLITS[factors] if reduces else _SPATIAL_SPLITS[factors]
+        levels: Sequence[int] = _REDUCTION_SPLITS[factors] if reduces else _SPATIAL_SPLITS[factors]
+        if (level, factors, len(loop)) == (S4, 1, 1):  # a register tile's row, cut into vectors
+            levels = S4, S4
         stage.loops[place : place + 1] = self._derive(loop, axis, levels, position)
 
     def _factor_reduction(self, stage: Stage, place: int, new_place: int, position: int) -> Stage:

@@ -10,7 +10,7 @@ from tvm import auto_scheduler, relay, te
 from tvm.contrib import cc
 
 from tkd_agent.engines import Argument, Kernel, Probes
-from tkd_agent.engines.ansor.vector_math import vector_math
+from tkd_agent.engines.ansor import vector_math
 from tkd_core.device import Device
 from tkd_core.errors import InputError
 
@@ -25,7 +25,7 @@ def passes(checked: bool = True) -> Any:
         config={
             "tir.disable_cse_tir": True,
             "tir.disable_assert": not checked,
-            "tir.add_lower_pass": [(3, vector_math)],
+            "tir.add_lower_pass": vector_math.PASSES,
         },
     )
 

@@ -47,7 +47,12 @@ def write_steps(space: Space, tiling: Tiling) -> Steps:
     shared, _ = space.parallel(tiling)
     steps += _parallel_steps(output, shared)
     steps.append(["PR", output, 0, f"auto_unroll_max_step${space.unroll_limit(tiling)}"])
-    return [*steps, ["AN", main, place - 1, VECTORIZE], ["AN", output, 4 * rank - shared, VECTORIZE]]
+    width, vector = space.register_tile(tiling)[-1], space.vector(tiling)
+    for stage, innermost in ((main, place - 1), (output, 4 * rank - shared)):
+        if vector < width:
+            steps.append(["SP", stage, innermost, 0, [vector], 1])
+        steps.append(["AN", stage, innermost + (vector < width), VECTORIZE])
+    return steps
 
 
 def _parallel_steps(stage: int, loops: int) -> Steps:
@@ -75,7 +80,7 @@ def read_tiling(steps: Sequence[Step], computation: Computation) -> Optional[Til
     if main is None:
         return None
     operation = computation[main]
-    splits = [step for step in steps if step[0] == "SP" and step[1] == main]
+    splits = [step for step in steps if step[0] == "SP" and step[1] == main and step[3]]
     if [len(step[4]) for step in splits] != [3] * len(operation.spatial) + [1] * len(operation.reduction):
         return None
     extents = operation.spatial + operation.reduction

@@ -64,7 +64,7 @@ def _flat(kind: Any) -> List[Any]:
 class _Planner:
     def __init__(self, lanes: int) -> None:
         self.plan = Plan()
-        self.weights: Dict[str, np.ndarray] = {}
+        self.weights: Dict[str, Any] = {}
         self.tasks: Dict[Tuple[str, Tuple[bool, ...]], Optional[Task]] = {}
         self._lanes = lanes
         self._alternatives: Dict[Tuple[str, Tuple[bool, ...]], Any] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -58,8 +59,8 @@ def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Option
     if (height, width, max(steps)) == (3, 3, 1) and min(inputs, outputs) >= _FEWEST_CHANNELS:
         for name, tile in _WINOGRAD.items():
             planes = (tile + 2) ** 2, outputs, inputs
-            functions[name] = rewritten(planes, lambda filters, tile=tile: winograd.convolve(call, filters, tile))
+            functions[name] = rewritten(planes, partial(winograd.convolve, call, tile=tile))
     if steps[1] == 1 and filled(outputs) < 0.8 * filled(call.checked_type.concrete_shape[2]):
-        functions[_CHANNELS_FIRST] = rewritten((outputs, inputs, height, width), lambda f: _channels_first(call, f))
+        functions[_CHANNELS_FIRST] = rewritten((outputs, inputs, height, width), partial(_channels_first, call))
     choice = f"conv2d {call.args[0].checked_type.concrete_shape} {shape} {steps} {list(attributes.padding)}"
     return Alternatives(choice, position, functions) if functions else None

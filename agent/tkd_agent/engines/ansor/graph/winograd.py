@@ -45,6 +45,11 @@ def transform_filters(filters: np.ndarray, tile: int) -> np.ndarray:
     return (both_ways @ filters.transpose(0, 1, 3, 2).reshape(9, -1)).reshape(-1, filters.shape[3], filters.shape[2])
 
 
+def _padded(places: int) -> int:
+    """The product's rows. A few idle ones cost less than a count, such as 49, that no good register tile divides."""
+    return places if places < 7 else min(-(-places // tile) * tile for tile in (4, 5, 6))
+
+
 def convolve(call: Any, planes: Any, tile: int) -> Any:
     """In the place of a typed NHWC convolution, whose filters are now `planes`."""
     batch, height, width, outputs = call.checked_type.concrete_shape
@@ -52,7 +57,9 @@ def convolve(call: Any, planes: Any, tile: int) -> Any:
     rows, columns = -(-height // tile), -(-width // tile)
     top, left, _, _ = topi.nn.get_pad_tuple(topi.utils.get_const_tuple(call.attrs.padding), (3, 3))
     grid = {"tile": tile, "batch": batch, "rows": rows, "columns": columns}
-    windows = call_operator(_INPUT, call.args[0], (count, batch * rows * columns, inputs), top=top, left=left, **grid)
+    windows = call_operator(
+        _INPUT, call.args[0], (count, _padded(batch * rows * columns), inputs), top=top, left=left, **grid
+    )
     return call_operator(_OUTPUT, relay.nn.batch_matmul(windows, planes), (batch, height, width, outputs), **grid)
 
 
@@ -74,13 +81,13 @@ def _grid(attributes: Any) -> List[int]:
 
 
 def _compute_input(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
-    (data,), (tile, _, rows, columns) = inputs, _grid(attributes)
+    (data,), (tile, batch, rows, columns) = inputs, _grid(attributes)
     side = tile + 2
 
     def element(i: Any, j: Any, place: Any, c: Any) -> Any:
         h, w = place // columns % rows * tile + i - attributes["top"], place % columns * tile + j - attributes["left"]
         inside = tir.all(h >= 0, h < data.shape[1], w >= 0, w < data.shape[2])
-        return tir.if_then_else(inside, data[place // (rows * columns), h, w, c], 0.0)
+        return tir.if_then_else(inside, data[place // (rows * columns) % batch, h, w, c], 0.0)
 
     planes = _transform(_OF_INPUT[tile], te.compute((side, side, *out_type.shape[1:]), element, "windows"))
     return [te.compute(out_type.shape, lambda plane, place, c: planes[plane // side, plane % side, place, c], "planes")]

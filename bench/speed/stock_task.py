@@ -2,60 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Dict, List, Tuple
 
 import msgspec
 import numpy as np
 from tvm import auto_scheduler
-from tvm.auto_scheduler import feature
-from tvm.auto_scheduler.cost_model import xgb_model
 
+from guarded import guard_features
 from tkd_agent.engines import Task
 from tkd_agent.engines.ansor import StudentModel
-from tkd_agent.engines.ansor.engine import search_task
+from tkd_agent.engines.ansor.proposing import search_task
 from tkd_core import lock
 from tkd_core.device import Device
 
-_CHUNK, _CANDIDATES, _TURNS = 256, 1024, 3
-
-
-def _guarded(states: Sequence[Any], task: Any) -> List[np.ndarray]:
-    """TVM's feature code aborts on rare candidates, so it runs in a child, on all cores as usual."""
-    with tempfile.TemporaryFile() as file:
-        child = os.fork()
-        if not child:
-            try:
-                found = feature.get_per_store_features_from_states(states, task)
-                np.savez(file, np.concatenate(list(found)).astype(float), np.cumsum([len(rows) for rows in found]))
-                file.flush()
-                os._exit(0)
-            finally:
-                os._exit(1)
-        if os.waitpid(child, 0)[1] == 0:
-            file.seek(0)
-            rows, ends = np.load(file).values()
-            return np.split(rows, ends[:-1])
-    if len(states) == 1:
-        return [np.zeros((1, feature.DEFAULT_FEATURE_VEC_LEN))]  # which Ansor reads as invalid
-    half = len(states) // 2
-    return _guarded(states[:half], task) + _guarded(states[half:], task)
-
-
-def _features(states: Sequence[Any], task: Any) -> np.ndarray:
-    states, found = list(states), np.empty(len(states), object)
-    for start in range(0, len(states), _CHUNK):
-        for position, rows in enumerate(_guarded(states[start : start + _CHUNK], task), start):
-            found[position] = rows
-    return found
+_CANDIDATES, _TURNS = 1024, 3
 
 
 def measure(task: Task, device: Device, trials: int) -> Dict[str, float]:
-    xgb_model.get_per_store_features_from_states = _features
+    guard_features()
     ansor_task, model = search_task(task, device), auto_scheduler.XGBModel(num_warmup_sample=1)
     with tempfile.NamedTemporaryFile() as log:
         options = auto_scheduler.TuningOptions(

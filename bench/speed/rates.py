@@ -25,9 +25,9 @@ import msgspec
 import psutil
 
 from tkd_agent.comparison import compare
-from tkd_agent.engines import Task
+from tkd_agent.engines import Extraction, Task, Way
 from tkd_agent.machine import thread_environment
-from tkd_agent.preparing import kept_path, prepare_for_tuning, store_networks
+from tkd_agent.preparing import compile_untuned, distinct_tasks, store_networks
 from tkd_agent.search import Search
 from tkd_agent.standalone import StandaloneLink
 from tkd_agent.tuning import tune
@@ -39,6 +39,7 @@ from tkd_core.jobs import TuneJob
 Figures = Dict[str, float]
 
 _ROUND = 64  # trials: one round of stock Ansor
+_FOOTPRINT = 64 << 20  # stock Ansor flushes the caches
 
 
 class Benchmark:
@@ -59,8 +60,7 @@ class Benchmark:
 
     def heaviest_tasks(self) -> Tuple[Dict[str, Task], Device]:
         with self._workshop() as workshop:
-            extraction, _ = prepare_for_tuning(workshop, self._network)
-        tasks = sorted(extraction.tasks, key=lambda task: task.weight * task.points)
+            tasks = sorted(distinct_tasks(workshop, [self._network]), key=lambda task: task.points)
         kinds = {"direct": "conv2d", "winograd": "batch_matmul"}
         heaviest = {kind: task for kind, word in kinds.items() for task in tasks if word in task.name}
         return heaviest, workshop.device
@@ -69,7 +69,7 @@ class Benchmark:
         report = self._work / "stock.json"
         with (self._work / "stock.log").open("ab") as log:
             subprocess.run(
-                [sys.executable, str(Path(__file__).with_name("stock.py")), str(report)],
+                [sys.executable, str(Path(__file__).with_name("stock_task.py")), str(report)],
                 input=msgspec.json.encode([task, device, _ROUND]),
                 env={**os.environ, **thread_environment(device.cores)},
                 stdout=log,
@@ -83,7 +83,8 @@ class Benchmark:
         start, records = time.perf_counter(), []  # type: float, list
         with self._workshop() as workshop:
             link = StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), records.extend)
-            Search(workshop, [task], link).run(_ROUND)
+            extraction = Extraction([task], [], {task.key: [Way("", {task.key: 1}, {})]}, 1, _FOOTPRINT)
+            Search(workshop, extraction, link, without=["budget"]).run(_ROUND)
         valid = sum(record.latency is not None for record in records)
         return {"seconds": time.perf_counter() - start, "trials": len(records), "valid": valid}
 
@@ -107,11 +108,13 @@ class Benchmark:
         return {"trials": result.trials, "tasks_tuned": result.tasks_tuned}
 
     def in_turn(self, libraries: List[Path]) -> Figures:
-        with self._workshop() as workshop, workshop.runner() as runner:
+        with self._workshop() as workshop:
+            untuned = workshop.meanwhile(lambda builder: compile_untuned(builder, self._network, workshop.device))
             paths = {path.stem: str(path.resolve()) for path in libraries}
-            paths["untuned"] = str(kept_path(self._network, workshop.device, "untuned.so"))
+            paths["untuned"] = str(untuned.result())
             arguments = self._network, list(paths.values()), workshop.device.cores, 0
-            rounds = [runner.call(compare, *arguments, timeout=600) for _ in range(9)]
+            with workshop.runner() as runner:
+                rounds = [runner.call(compare, *arguments, timeout=600) for _ in range(9)]
         times = {name: [found.libraries[n].ms for found in rounds] for n, name in enumerate(paths)}
         times["ONNX Runtime"] = [found.onnxruntime_ms for found in rounds]
         return {name: sorted(found)[len(found) // 2] for name, found in times.items()}

@@ -1,0 +1,15 @@
+"""Writes the shipped library: the fastest program of each task in a log."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from tkd_agent.library import SHIPPED_LIBRARY, Library
+from tkd_core.records import encode_records, read_logs
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", type=Path)
+    records = read_logs([parser.parse_args().log]).records
+    SHIPPED_LIBRARY.write_bytes(encode_records(Library(records[0].device, records).records))
