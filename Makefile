@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test check bench bench-transfer shipped shipped-gpu
+.PHONY: install demo test check bench bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 install: $(INSTALLED)
@@ -28,14 +28,24 @@ check: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: build/resnet18.onnx $(INSTALLED)
-	$(BIN)/python bench/search.py $< --out build/bench
+	$(BIN)/python bench/speed/rates.py $< --out build/bench
+
+bench-speed: $(INSTALLED)
+	$(BIN)/python bench/speed/compare.py
+
+bench-quick: $(INSTALLED)
+	$(BIN)/python bench/speed/compare.py --quick
 
 # RECORDS is the folder of GPU logs that docs/shipped-models.md describes.
 bench-transfer: $(INSTALLED)
 	$(BIN)/python bench/transfer/run.py $(RECORDS)
 
+library: $(INSTALLED)
+	$(BIN)/python data/best.py data/cpu-tilings.json.gz
+
+shipped: library
 shipped: KIND := cpu
-shipped: LOGS := data/cpu-records.json.gz
+shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz
 shipped-gpu: KIND := gpu
 shipped-gpu: LOGS := $(foreach gpu,v100 k80 mi50,$(gpu)=$(RECORDS)/$(gpu) $(gpu)=$(RECORDS)/other-operators/$(gpu))
 shipped shipped-gpu: $(INSTALLED)

@@ -10,7 +10,7 @@ from tkd_agent.roofline import Peak
 from tkd_agent.task_state import TaskState
 
 _NEAR_PEAK = 1.1  # times the floor, which is about as near as a real program gets
-_RIVAL = 1.15  # times the leading way's time
+_RIVAL, _FINALIST = 1.15, 1.3  # times the leading way's time
 _RIVAL_TRIALS = 14  # that any way gets which could lead
 _CONVERGED = 48  # trials with no progress
 _NEGLIGIBLE = 0.001  # of the network's time
@@ -73,6 +73,15 @@ class Outlook:
             if way is leader or (self.is_measured(leader) and saving > 0.05 * lead and close):
                 found.append((way, saving))
         return found
+
+    def finalists(self, choice: str) -> List[Way]:
+        """The measured ways that are close to the fastest; with none, the best guess that needs no search."""
+        ways = sorted(self._choices[choice], key=self.expected)
+        tuned = [way for way in ways if all(self._states[key].parents for key in way.tasks)]
+        tried = [way for way in tuned if way.tasks or self.is_measured(way)]
+        if tried:
+            return [way for way in tried if self.expected(way) <= _FINALIST * self.expected(tried[0])]
+        return ([way for way in ways if all(self._states[key].task.tiled for key in way.tasks)] or ways)[:1]
 
     def savings(self) -> Dict[str, float]:
         """For each task of a contender, the seconds that more trials could take off the network."""

@@ -33,4 +33,4 @@ class Peak(NamedTuple):
         arithmetic, weights, activations = self._seconds(kernel)
         if isinstance(kernel, Fixture):
             return 2 * (weights + activations) + _LAUNCH_SECONDS
-        return (1.1 * arithmetic + weights + activations + _LAUNCH_SECONDS) * (1 if kernel.tiled else 3)
+        return 1.1 * arithmetic / kernel.fill + (weights + activations) * (1 if kernel.tiled else 3) + _LAUNCH_SECONDS

@@ -42,7 +42,9 @@ class Search:
         without: Collection[str] = (),
     ) -> None:
         if "graph" in without:
-            extraction = replace(extraction, choices={name: ways[:1] for name, ways in extraction.choices.items()})
+            choices = {name: ways[:1] for name, ways in extraction.choices.items()}
+            plain = [task for task in extraction.tasks if any(task.key in way.tasks for (way,) in choices.values())]
+            extraction = replace(extraction, tasks=plain, choices=choices)
         self._workshop, self._extraction, self._link, self._without = workshop, extraction, link, without
         self.states = {task.key: TaskState(task) for task in extraction.tasks}
         self._fixtures = {fixture.key: fixture for fixture in extraction.fixtures}
@@ -164,20 +166,7 @@ class Search:
 
     def decide(self, deadline: float) -> Decision:
         """The finalists are timed again until `deadline`. A task with no measured program gets the student's pick."""
-        outlook = self._outlook
-
-        def finalists(ways: List[Way]) -> List[Way]:
-            tried = [way for way in ways if all(map(self.measurer.winner, way.tasks))]
-            tried = [way for way in tried if way.tasks or outlook.is_measured(way)]
-            guessed = [way for way in ways if all(self.states[key].task.tiled for key in way.tasks)]
-            ranked = sorted(tried or guessed or ways, key=outlook.expected)
-            return (
-                [way for way in ranked if outlook.expected(way) <= 1.3 * outlook.expected(ranked[0])]
-                if tried
-                else ranked[:1]
-            )
-
-        contests = {choice: finalists(ways) for choice, ways in self._extraction.choices.items()}
+        contests = {choice: self._outlook.finalists(choice) for choice in self._extraction.choices}
         if time.monotonic() < deadline:
             open_ways = [way for ways in contests.values() if len(ways) > 1 for way in ways]
             tasks = {key for ways in contests.values() for way in ways for key in way.tasks}
@@ -189,7 +178,7 @@ class Search:
 
         tasks = {key for way in chosen.values() for key in way.tasks}
         programs: Dict[str, str] = {key: winner.program for key in tasks if (winner := self.measurer.winner(key))}
-        unmeasured = [self.states[key] for key in sorted(tasks - programs.keys())]
+        unmeasured = [self.states[key] for key in sorted(tasks) if not self.states[key].trials]
         for state, proposal in zip(unmeasured, self._search(unmeasured, search=False) if unmeasured else []):
             programs.update((state.task.key, candidate.program) for candidate in proposal.best[:1])
         return Decision({choice: way.name for choice, way in chosen.items()}, programs)

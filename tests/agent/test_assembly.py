@@ -65,7 +65,7 @@ def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(worksho
     ]
     weights = {"first": (9, 8, 3, 3), "bias": (9,), "second": (9, 9, 3, 3)}
     compiled = Compiled(workshop, onnx_model(nodes, {"x": (2, 8, 14, 15)}, weights))
-    names = ["direct", "winograd-2", "winograd-4", "channels-first"]
+    names = ["direct", "winograd-2", "winograd-4", "channels-first", "padded"]
     assert [[way.name for way in ways] for ways in compiled.extraction.choices.values()] == [names] * 2
     assert compiled.is_correct(*map(compiled.library, names), compiled.library(pick=0))
 
@@ -90,7 +90,7 @@ def test_branches_tuples_and_shared_weights_keep_their_memory_apart(workshop):
     assert compiled.is_correct(*(compiled.library(pick=pick) for pick in (1, 3)))
 
 
-@pytest.mark.parametrize("length", [32, 21])
+@pytest.mark.parametrize("length", [32, 19])
 def test_attention_matches_and_packs_only_constants(workshop, length):
     nodes = [
         node("MatMul", ["x", "matrix"], ["queries"]),
@@ -104,7 +104,9 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
     compiled = Compiled(workshop, model)
     packed = {task.name: json.loads(task.key)[0].startswith("unpacked") for task in compiled.extraction.tasks}
     assert packed == {"nn_dense": False, "nn_batch_matmul": True, "mean": False}
-    assert compiled.is_correct(compiled.library(), compiled.library("untuned"))
+    assert compiled.is_correct(compiled.library(), compiled.library("untuned"), compiled.library("padded"))
+    padded = [way for ways in compiled.extraction.choices.values() for way in ways if way.name == "padded"]
+    assert len(padded) == (2 if length % 2 else 0)
 
 
 def test_vector_functions_are_accurate_everywhere(workshop, tmp_path):

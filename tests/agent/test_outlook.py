@@ -15,7 +15,7 @@ def outlook(choices, tasks, fixtures=()):
     """`tasks` gives each one's floor, and then the latencies of its trials."""
     states, seconds = {}, dict(fixtures)
     for key, (floor, *latencies) in tasks.items():
-        states[key] = TaskState(Task(key, key, product(floor, 1000, 1000), (), True, ""))
+        states[key] = TaskState(Task(key, key, product(floor, 1000, 1000), (), True, 1.0, ""))
         for latency in latencies:
             program = f'[["{key}", "llvm"], [[], []]]'
             states[key].add(make_record(Device("cpu", "cpu", "llvm"), None, program, [latency], Outcome.OK))

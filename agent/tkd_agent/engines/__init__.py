@@ -34,6 +34,7 @@ class Task(Struct, frozen=True, cache_hash=True):
     computation: Computation
     arguments: Tuple[Argument, ...]
     tiled: bool  # its programs can be written from a Tiling
+    fill: float  # the share of the device's arithmetic that its shape lets a program use
     definition: str  # from which the engine rebuilds the task in another process
 
     @property

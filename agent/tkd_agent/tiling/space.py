@@ -125,6 +125,17 @@ class Space:
         most = max(map(self._vectors, self.register_tiles))
         return [tile for tile in self.register_tiles if self._vectors(tile) >= 0.4 * most]
 
+    @property
+    def fill(self) -> float:
+        """Of the multiply-add units, by the best register tile: it needs eight sums in flight, and few loads."""
+
+        def filled(tile: Factors) -> float:
+            rows, vectors = math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)
+            lanes = 1 if tile[-1] % self.lanes == 0 else tile[-1] / (2 * vectors * self.lanes)
+            return lanes * min(1, rows * vectors / 8, rows * vectors / (rows + vectors))
+
+        return max(map(filled, self.register_tiles))
+
     def _vectors(self, tile: Sequence[int]) -> int:
         return math.prod(tile[:-1]) * math.ceil(tile[-1] / self.lanes)
 

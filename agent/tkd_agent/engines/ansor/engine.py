@@ -45,7 +45,7 @@ class AnsorEngine:
 
     def extract(self, network: Network, device: Device) -> Extraction:
         graph = importing.fused_graph(network, device.target)
-        return make_plan(graph, device.vector_bytes // 4, Kept.beside(network, device))
+        return make_plan(graph, device, Kept.beside(network, device))
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
         return proposing.sample(task, device, count, seed)

@@ -48,12 +48,14 @@ class _Assembler:
 
     def node(self, call: Call) -> Node:
         function, plan = tvm.ir.load_json(self._plan.functions[call.function]), self._plan
-        computed = (
-            not plan.tensors[call.inputs[0]].constant and call.inputs[0] not in plan.inputs.values()
-            if call.inputs
-            else False
-        )
-        if "relay.reshape_only" in function.attrs and computed and call.outputs[0] not in plan.outputs:
+        # A caller may put its own memory in the place of an input's or an output's.
+        outer = {*plan.inputs.values(), *plan.outputs} & {*call.inputs, *call.outputs}
+        if (
+            "relay.reshape_only" in function.attrs
+            and not outer
+            and call.inputs
+            and not plan.tensors[call.inputs[0]].constant
+        ):
             return Node(RESHAPE, call.inputs[:1], call.outputs)
         key = call.function, call.task
         if key not in self._lowered:
@@ -72,7 +74,7 @@ class _Assembler:
         if tensor not in self._plan.reformed:
             return np.asarray(self._stored[str(tensor)])
         source, way = self._plan.reformed[tensor]
-        return reform(self._weight(source), way)
+        return reform(self._weight(source), way, self._plan.tensors[tensor].shape)
 
     def _lower(self, function: Any, call: Call) -> _Lowered:
         name = f"tkd_kernel_{len(self._lowered)}"

@@ -45,7 +45,7 @@ class Plan(Struct):
     outputs: List[int] = []
     layers: List[Layer] = []
     functions: Dict[str, str] = {}  # fused Relay functions, as JSON
-    reformed: Dict[int, Tuple[int, str]] = {}  # filters that are made from others, for one way
+    reformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one way
 
 
 class Kept(NamedTuple):
@@ -62,11 +62,11 @@ def _flat(kind: Any) -> List[Any]:
 
 
 class _Planner:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, device: Device) -> None:
         self.plan = Plan()
         self.weights: Dict[str, Any] = {}
         self.tasks: Dict[Tuple[str, Tuple[bool, ...]], Optional[Task]] = {}
-        self._lanes = lanes
+        self._device = device
         self._alternatives: Dict[Tuple[str, Tuple[bool, ...]], Any] = {}
 
     def new_tensors(self, kind: Any, constant: bool = False) -> List[int]:
@@ -107,7 +107,7 @@ class _Planner:
         key = name, self._constants(inputs)
         if key not in self.tasks:
             tunable = as_tunable(function)
-            self.tasks[key] = tunable and make_task(function, tunable, key[1])
+            self.tasks[key] = tunable and make_task(function, tunable, key[1], self._device)
         task = self.tasks[key]
         return Call(name, inputs, outputs, task.key if task else None)
 
@@ -119,12 +119,13 @@ class _Planner:
         if not task.tiled:  # Ansor may well find nothing as good as TVM's own schedule
             return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
         if key not in self._alternatives:
-            self._alternatives[key] = alternatives(function, key[1], self._lanes)
+            self._alternatives[key] = alternatives(function, key[1], self._device.vector_bytes // 4)
         found = self._alternatives[key]
         for way, other in found.functions.items() if found else ():
             given = [[tensor] for tensor in call.inputs]
-            given[found.filters] = self.new_tensors(other.params[found.filters].checked_type, constant=True)
-            self.plan.reformed[given[found.filters][0]] = call.inputs[found.filters], way
+            if found.weights is not None:
+                given[found.weights] = self.new_tensors(other.params[found.weights].checked_type, constant=True)
+                self.plan.reformed[given[found.weights][0]] = call.inputs[found.weights], way
             ways[way] = [each for _, each in self.trace(other, given)[0]]
             ways[way][-1].outputs = call.outputs
         return Layer(found.choice if found else task.key, ways)
@@ -151,8 +152,8 @@ def _way(name: str, calls: List[Call]) -> Way:
     return Way(name, Counter(c.task for c in calls if c.task), Counter(c.function for c in calls if not c.task))
 
 
-def make_plan(graph: Any, lanes: int, kept: Kept) -> Extraction:
-    planner = _Planner(lanes)
+def make_plan(graph: Any, device: Device, kept: Kept) -> Extraction:
+    planner = _Planner(device)
     given = [planner.new_tensors(parameter.checked_type) for parameter in graph.params]
     plan = planner.plan
     plan.inputs = {str(parameter.name_hint): tensor for parameter, (tensor,) in zip(graph.params, given)}

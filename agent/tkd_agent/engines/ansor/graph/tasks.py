@@ -12,8 +12,11 @@ from tvm.auto_scheduler.relay_integration import traverse_to_get_io_tensors
 from tkd_agent.engines import Argument, Task
 from tkd_agent.engines.ansor.describe import describe_computation
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
-from tkd_agent.tiling.space import main_operation
+from tkd_agent.tiling.space import Space, main_operation
 from tkd_core.computation import Computation
+from tkd_core.device import Device
+
+_UNTILED_FILL = 0.1
 
 
 class Tunable(NamedTuple):
@@ -62,17 +65,19 @@ def _is_regular(dag: Any) -> bool:
     return fixed and all(op.num_outputs == 1 and op.output(0).dtype == "float32" for op in reducing)
 
 
-def make_task(function: Any, tunable: Tunable, constants: Sequence[bool]) -> Task:
+def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device: Device) -> Task:
     dag, constant = tunable.dag, [constants[position] for position in tunable.order]
     constant += [False] * (len(dag.tensors) - len(constant))
     key, computation, free = dag.workload_key(), describe_computation(dag), packed_argument(dag)
     if packs(computation) and (free is None or not constant[free]):  # it would be packed again at every run
         key, computation = key.replace('["', '["unpacked-', 1), _unpacked(computation)
+    tiled = main_operation(computation) is not None and _is_regular(dag)
     return Task(
         key=key,
         name="_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_"),
         computation=computation,
         arguments=tuple(Argument(str(t.dtype), tuple(map(int, t.shape)), c) for t, c in zip(dag.tensors, constant)),
-        tiled=main_operation(computation) is not None and _is_regular(dag),
+        tiled=tiled,
+        fill=Space(computation, device).fill if tiled else _UNTILED_FILL,
         definition=tvm.ir.save_json(dag.tensors),
     )

@@ -1,10 +1,10 @@
-"""The other ways to compute a fused convolution: Winograd's, and another layout."""
+"""The other ways to compute a fused convolution or matrix product: Winograd's, another layout, and padded shapes."""
 
 from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 from tvm import relay
@@ -14,53 +14,106 @@ from tkd_agent.engines.ansor.graph.importing import fuse
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
 
 _WINOGRAD = {f"winograd-{tile}": tile for tile in winograd.TILES}
-_CHANNELS_FIRST = "channels-first"
+_CHANNELS_FIRST, _PADDED = "channels-first", "padded"
+_PRODUCTS = "nn.conv2d", "nn.dense", "nn.batch_matmul"
 _FEWEST_CHANNELS = 8  # below that, Winograd's transforms cost more than any product could save
+_FEWEST_ROWS = 11  # that are worth padding
+
+# The shape in which a way wants the second operand, and the product, given such an operand.
+_Rewrite = Tuple[Sequence[int], Callable[[Any], Any]]
 
 
 class Alternatives(NamedTuple):
-    choice: str  # equal for the same convolution, whatever is fused after it
-    filters: int  # the position of the parameter that each function takes in its own form
+    choice: str  # equal for the same product, whatever is fused after it
+    weights: Optional[int]  # the position of the constant that each function takes in a form of its own
     functions: Dict[str, Any]
 
 
-def reform(filters: np.ndarray, way: str) -> np.ndarray:
-    """HWIO filters, as that way reads them."""
-    return winograd.transform_filters(filters, _WINOGRAD[way]) if way in _WINOGRAD else filters.transpose(3, 2, 0, 1)
+def reform(weights: np.ndarray, way: str, shape: Sequence[int]) -> np.ndarray:
+    if way == _PADDED:
+        return np.pad(weights, _padding(weights.shape, shape))
+    return winograd.transform_filters(weights, _WINOGRAD[way]) if way in _WINOGRAD else weights.transpose(3, 2, 0, 1)
+
+
+def _padding(shape: Sequence[int], larger: Sequence[int]) -> Any:
+    return [(0, wanted - size) for size, wanted in zip(shape, larger)]
+
+
+def _grown(operand: Any, shape: Sequence[int]) -> Any:
+    own = operand.checked_type.concrete_shape
+    return operand if own == tuple(shape) else relay.nn.pad(operand, _padding(own, shape))
+
+
+def _geometry(call: Any) -> Dict[str, Any]:
+    return {name: getattr(call.attrs, name) for name in ("strides", "padding", "dilation", "kernel_size")}
 
 
 def _channels_first(call: Any, filters: Any) -> Any:
-    kept = {name: getattr(call.attrs, name) for name in ("strides", "padding", "dilation", "channels", "kernel_size")}
-    convolved = relay.nn.conv2d(relay.layout_transform(call.args[0], "NHWC", "NCHW"), filters, **kept)
+    convolved = relay.nn.conv2d(relay.layout_transform(call.args[0], "NHWC", "NCHW"), filters, **_geometry(call))
     return relay.layout_transform(convolved, "NCHW", "NHWC")
 
 
-def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Optional[Alternatives]:
-    calls = [node for node in in_order(function.body) if operator_name(node) == "nn.conv2d"]
-    if not calls:
-        return None
-    (call,), parameters = calls, list(function.params)
-    attributes, position = call.attrs, parameters.index(call.args[1])
-    kind = attributes.data_layout, attributes.kernel_layout, int(attributes.groups), call.checked_type.dtype
-    if kind != ("NHWC", "HWIO", 1, "float32") or not constants[position] or call.args[0].same_as(call.args[1]):
-        return None
-
-    def rewritten(shape: Sequence[int], convolve: Callable[[Any], Any]) -> Any:
-        filters = relay.var("filters", shape=shape, dtype="float32")
-        body = rewrite_calls(function.body, lambda node, _: convolve(filters) if node.same_as(call) else None)
-        return fuse(relay.Function([filters if n == position else p for n, p in enumerate(parameters)], body))
-
+def _convolution_ways(call: Any, lanes: int) -> Dict[str, _Rewrite]:
     def filled(extent: int) -> float:
         return extent / (math.ceil(extent / lanes) * lanes)
 
-    height, width, inputs, outputs = shape = call.args[1].checked_type.concrete_shape
-    steps: List[int] = [int(step) for step in (*attributes.strides, *attributes.dilation)]
-    functions = {}
+    height, width, inputs, outputs = call.args[1].checked_type.concrete_shape
+    steps = [int(step) for step in (*call.attrs.strides, *call.attrs.dilation)]
+    ways: Dict[str, _Rewrite] = {}
     if (height, width, max(steps)) == (3, 3, 1) and min(inputs, outputs) >= _FEWEST_CHANNELS:
         for name, tile in _WINOGRAD.items():
-            planes = (tile + 2) ** 2, outputs, inputs
-            functions[name] = rewritten(planes, partial(winograd.convolve, call, tile=tile))
+            ways[name] = ((tile + 2) ** 2, outputs, inputs), partial(winograd.convolve, call, tile=tile)
     if steps[1] == 1 and filled(outputs) < 0.8 * filled(call.checked_type.concrete_shape[2]):
-        functions[_CHANNELS_FIRST] = rewritten((outputs, inputs, height, width), partial(_channels_first, call))
-    choice = f"conv2d {call.args[0].checked_type.concrete_shape} {shape} {steps} {list(attributes.padding)}"
-    return Alternatives(choice, position, functions) if functions else None
+        ways[_CHANNELS_FIRST] = (outputs, inputs, height, width), partial(_channels_first, call)
+    return ways
+
+
+def _padded_way(call: Any, lanes: int) -> Dict[str, _Rewrite]:
+    """Ansor's tiles must divide their extents, and no good one divides 197 tokens or 255 channels."""
+    name, result = operator_name(call), call.checked_type.concrete_shape
+    first, second = (list(operand.checked_type.concrete_shape) for operand in call.args)
+    rows, columns = result[-2:]
+    if name != "nn.conv2d" and rows >= _FEWEST_ROWS and all(rows % tile for tile in (3, 4, 5)):
+        first[-2] += -rows % 4
+    transposed = name == "nn.dense" or (name == "nn.batch_matmul" and call.attrs.transpose_b)
+    if columns % lanes:
+        second[-2 if transposed else -1] += -columns % (2 * lanes if columns > 4 * lanes else lanes)
+
+    def multiply(operand: Any) -> Any:
+        if name == "nn.conv2d":
+            product = relay.nn.conv2d(
+                call.args[0], operand, data_layout="NHWC", kernel_layout="HWIO", **_geometry(call)
+            )
+        elif name == "nn.dense":
+            product = relay.nn.dense(_grown(call.args[0], first), operand)
+        else:
+            product = relay.nn.batch_matmul(_grown(call.args[0], first), operand, transpose_b=transposed)
+        return relay.strided_slice(product, [0] * len(result), list(result))
+
+    same = [first, second] == [list(operand.checked_type.concrete_shape) for operand in call.args]
+    return {} if same else {_PADDED: (second, multiply)}
+
+
+def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Optional[Alternatives]:
+    parameters = list(function.params)
+    call = next((node for node in in_order(function.body) if operator_name(node) in _PRODUCTS), None)
+    if call is None or len({*call.args} & {*parameters}) < 2 or call.checked_type.dtype != "float32":
+        return None
+    position, convolves = parameters.index(call.args[1]), operator_name(call) == "nn.conv2d"
+    if convolves and (call.attrs.data_layout, call.attrs.kernel_layout, int(call.attrs.groups)) != ("NHWC", "HWIO", 1):
+        return None
+
+    def rewritten(shape: Sequence[int], multiply: Callable[[Any], Any]) -> Any:
+        given = parameters.copy()
+        if constants[position]:
+            operand = given[position] = relay.var("weights", shape=shape, dtype="float32")
+        else:
+            operand = _grown(call.args[1], shape)
+        body = rewrite_calls(function.body, lambda node, _: multiply(operand) if node.same_as(call) else None)
+        return fuse(relay.Function(given, body))
+
+    ways = {**(_convolution_ways(call, lanes) if convolves and constants[position] else {}), **_padded_way(call, lanes)}
+    shapes = [operand.checked_type.concrete_shape for operand in call.args]
+    choice = f"{operator_name(call)} {shapes} {_geometry(call) if convolves else ''} {constants[position]}"
+    functions = {name: rewritten(*way) for name, way in ways.items()}
+    return Alternatives(choice, position if constants[position] else None, functions) if functions else None
