@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from typing import Callable, Dict, List, Mapping, Sequence
@@ -10,7 +11,7 @@ Sampler = Callable[[], float]  # seconds a call
 
 # Before each turn of a race, how far behind the leader a program may be and still take it.
 _MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.1, 1.05, 1.05, 1.05, 1.03, 1.03, 1.03, 1.03, 1.03)
-_COLD_START_SECONDS = 0.002  # what waking threads and touching fresh pages may add to a first call
+_STALL_SECONDS = 0.02  # what fresh pages, or a core that is taken away, may add to one call
 _FEWEST_TURNS, _TURNS = 3, 7
 _PACED = 7
 _MOST_SECONDS = 0.6
@@ -22,18 +23,20 @@ def race(samplers: Sequence[Sampler]) -> List[List[float]]:
     The machine's drift from turn to turn is divided out, so that those which dropped out compare with the rest.
     """
     cold = [sample() for sample in samplers]
-    hopeless = 2 * _MARGINS[0] * min(cold) + _COLD_START_SECONDS
-    costs = [[first if first > hopeless else min(first, sample())] for first, sample in zip(cold, samplers)]
+    hopeless = [first > 2 * _MARGINS[0] * min(cold) + _STALL_SECONDS for first in cold]
+    costs = [[first if slow else min(first, sample())] for first, slow, sample in zip(cold, hopeless, samplers)]
     end = time.perf_counter() + _MOST_SECONDS
     running = list(range(len(samplers)))
     for turns, margin in enumerate(_MARGINS, 1):
         medians = {n: statistics.median(costs[n]) for n in running}
         limit = margin * min(medians.values())
-        running = [n for n in running if medians[n] <= limit or (n == 0 and turns < _PACED and cold[0] <= hopeless)]
+        running = [n for n in running if medians[n] <= limit or (n == 0 and turns < _PACED)]
         if (turns >= _PACED and len(running) == 1) or (turns >= _FEWEST_TURNS and time.perf_counter() > end):
             break
         turn = {n: samplers[n]() for n in running}
-        drift = statistics.median(cost / medians[n] for n, cost in turn.items())
+        # Two programs cannot tell a drift from a stall of one of them, so the milder change counts.
+        changes = sorted((cost / medians[n] for n, cost in turn.items()), key=lambda change: abs(math.log(change)))
+        drift = statistics.median(changes) if len(changes) > 2 else changes[0]
         for n, cost in turn.items():
             costs[n].append(cost / drift)
     return costs

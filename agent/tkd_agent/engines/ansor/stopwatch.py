@@ -6,7 +6,7 @@ import ctypes
 import statistics
 import time
 from functools import lru_cache
-from typing import Any
+from typing import Any, List
 
 import numpy as np
 import tvm
@@ -37,17 +37,14 @@ def _buffer(position: int, dtype: str, size: int) -> np.ndarray:
 class _Ring:
     """Stands for all of a network's weights. Each call reads the next part, so the caches forget the first."""
 
-    def __init__(self, size: int) -> None:
-        self._memory, self._next = _filled("float32", size), 0
+    def __init__(self, footprint: int) -> None:
+        self._memory = _filled("float32", 2 * footprint)  # the last part may begin just before the end
+        self._address, self._footprint, self._next = self._memory.ctypes.data, footprint, 0
 
     def take(self, size: int) -> int:
-        start = self._next if self._next + size <= len(self._memory) else 0
+        start = self._next if self._next < self._footprint else 0
         self._next = start + size + -size % _ALIGNMENT
         return int(self._address + start)
-
-    @property
-    def _address(self) -> int:
-        return int(self._memory.__array_interface__["data"][0])
 
 
 _ring = lru_cache(maxsize=1)(_Ring)
@@ -60,7 +57,7 @@ class Stopwatch:
         self._module = tvm.runtime.load_module(kernel.path)  # gives the library TVM's thread pool
         self._library = ctypes.CDLL(kernel.path)
         self._function = getattr(self._library, ENTRY)
-        self._kept: list[Any] = []
+        self._kept: List[Any] = []
         self._weights = []
         footprint = min(footprint, _LARGEST_FOOTPRINT)
         self._ring = _ring(footprint)
