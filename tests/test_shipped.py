@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from samples import ROOT, gpu_logs, run
+from tkd_agent.library import SHIPPED_LIBRARY, Library
 from tkd_agent.predictor import Predictor
 from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.records import read_logs
 from tkd_host.learning.course import SHIPPED_TEACHERS
 from tkd_host.learning.storage import digest, read_model
 
@@ -41,13 +43,30 @@ def signature(computation):
     """Of the heaviest reduction, in the terms of BENCHMARK."""
     main = max((step for step in computation if step.reduction), key=lambda s: math.prod(s.spatial + s.reduction))
     if len(main.reduction) == 1:  # Winograd's products, or a matrix product
-        return 3 if main.spatial[0] == 36 else 1, 1, main.reduction[0], main.spatial[-1]
+        return (
+            3 if main.spatial[0] in (16, 36) and len(main.spatial) == 3 else 1,
+            1,
+            main.reduction[0],
+            main.spatial[-1],
+        )
+    if main.reduction[1:] == (3, 3) and main.reduction[0] > 7:  # channels first
+        return 3, 1, main.reduction[0], main.spatial[1]
     stride = dict(main.reads[0].indices[1]).get(1, 1)
     return main.reduction[0], stride, main.reduction[2] if len(main.reduction) == 3 else 1, main.spatial[-1]
 
 
-def test_no_benchmark_task_or_twin_was_measured(records):
-    computations = {record.computation for record in records}
+@pytest.fixture(scope="module")
+def kept(records):
+    return records + read_logs([ROOT / "data" / "cpu-tilings.json.gz"]).records
+
+
+def test_the_library_is_the_best_of_the_kept_tilings(kept, records):
+    tilings = kept[len(records) :]
+    assert read_logs([SHIPPED_LIBRARY]).records == Library(tilings[0].device, tilings).records
+
+
+def test_no_benchmark_task_or_twin_was_measured(kept):
+    computations = {record.computation for record in kept}
     # A pool reads one buffer, and is no twin of a depthwise convolution.
     products = [c for c in computations if any(step.reduction and len(step.reads) == 2 for step in c)]
     signatures = set(map(signature, products))
@@ -56,9 +75,9 @@ def test_no_benchmark_task_or_twin_was_measured(records):
 
 
 @pytest.mark.parametrize("path", [SHIPPED_TEACHERS["cpu"], SHIPPED_STUDENTS["cpu"]])
-def test_a_shipped_model_is_small_and_knows_only_the_kept_records(records, path):
+def test_a_shipped_model_is_small_and_knows_only_the_kept_records(kept, path):
     assert path.stat().st_size < 2 << 20
-    assert set(read_model(path).info.tasks) == {record.task for record in records}
+    assert set(read_model(path).info.tasks) == {record.task for record in kept}
 
 
 @pytest.mark.parametrize("kind", SHIPPED_STUDENTS)
@@ -84,5 +103,6 @@ def test_the_gpu_student_ranks_tuned_resnet_18_schedules_above_random_ones(monke
 
 def test_a_released_model_scores_as_it_did(records):
     """The features of a released version never change."""
-    scores = Predictor().score([record.schedule for record in records[::700]], records[0].device)
+    released = Predictor(ROOT / "tests" / "released" / "student-1.onnx")
+    scores = released.score([record.schedule for record in records[::700]], records[0].device)
     assert scores.tolist() == pytest.approx([3.227, 1.04, 4.088, 5.838, 2.191, 5.506], abs=2e-3)

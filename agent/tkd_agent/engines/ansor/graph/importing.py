@@ -18,8 +18,8 @@ from tkd_agent.network import Network
 from tkd_core.errors import InputError, gist
 
 _GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
-_POOLS = "nn.max_pool2d", "nn.avg_pool2d", *_GLOBAL_POOLS
-_LAYOUTS = {"nn.conv2d": ["NHWC", "default"], **{pool: ["NHWC"] for pool in _POOLS}}
+_OF_IMAGES = "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d", *_GLOBAL_POOLS
+_LAYOUTS = {"nn.conv2d": ["NHWC", "default"], **{name: ["NHWC"] for name in _OF_IMAGES}}
 _folding_kernels: Dict[int, Any] = {}
 
 
