@@ -12,6 +12,7 @@ from tkd_agent.task_state import TaskState
 _NEAR_PEAK = 1.1  # times the floor, which is about as near as a real program gets
 _RIVAL, _FINALIST = 1.15, 1.3  # times the leading way's time
 _RIVAL_TRIALS = 14  # that any way gets which could lead
+_PROVED = 24  # trials before a floor, which is an estimate, may end a task
 _CONVERGED = 48  # trials with no progress
 _NEGLIGIBLE = 0.001  # of the network's time
 
@@ -98,7 +99,7 @@ class Outlook:
         negligible, priorities = _NEGLIGIBLE * self.seconds, {}
         for key, saving in self.savings().items():
             state = self._states[key]
-            unproved = state.task.tiled and not state.parents
+            unproved = state.task.tiled and state.trials < _PROVED
             if unproved or (saving > negligible and state.stale < _CONVERGED):
                 priorities[key] = saving / (4 + state.trials + 2 * state.stale)
         return priorities

@@ -36,7 +36,13 @@ def test_trials_go_to_the_largest_saving_and_not_to_the_largest_task():
 
 def test_a_task_converges_at_the_peak_or_when_it_stalls_or_hardly_matters():
     improving = [300 - 4 * n for n in range(60)]
-    tasks = {"peak": (9000, 9100), "stalled": (10, *[90] * 60), "slight": (1, 2), "open": (10, *improving), "new": (1,)}
+    tasks = {
+        "peak": (9000, *[9100] * 30),
+        "stalled": (10, *[90] * 60),
+        "slight": (1, *[2] * 30),
+        "open": (10, *improving),
+        "new": (1,),
+    }
     assert outlook(alone(**dict.fromkeys(tasks, 1)), tasks).priorities().keys() == {"open", "new"}
 
 

@@ -20,6 +20,8 @@ LETTERS = [
     p.Letter(p.Started("j", Device("a57", "cpu", "llvm"))),
     p.Letter(p.Report("j", Progress("tuning", 8, 1.5, 2.5))),
     p.Letter(p.Pool("j"), [b"log"]),
+    p.Letter(p.Borrow("j", ["task"])),
+    p.Letter(p.Lend("j", ["task"]), [b"log"]),
     p.Letter(p.Batch("j"), [b"log"]),
     p.Letter(p.Want("j", 1)),
     p.Letter(p.Student("j", 1), [b"bundle"]),
