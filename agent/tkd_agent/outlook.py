@@ -76,12 +76,12 @@ class Outlook:
         return found
 
     def finalists(self, choice: str) -> List[Way]:
-        """The measured ways that are close to the fastest; with none, the best guess that needs no search."""
+        """The tuned ways that may be the fastest; with none, the best guess that needs no search."""
         ways = sorted(self._choices[choice], key=self.expected)
         tuned = [way for way in ways if all(self._states[key].parents for key in way.tasks)]
-        tried = [way for way in tuned if way.tasks or self.is_measured(way)]
-        if tried:
-            return [way for way in tried if self.expected(way) <= _FINALIST * self.expected(tried[0])]
+        if tuned:
+            limit = _FINALIST * min(map(self.expected, filter(self.is_measured, tuned)), default=0)
+            return [way for way in tuned if self.expected(way) <= limit or not self.is_measured(way)]
         return ([way for way in ways if all(self._states[key].task.tiled for key in way.tasks)] or ways)[:1]
 
     def savings(self) -> Dict[str, float]:

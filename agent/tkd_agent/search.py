@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from typing import Callable, Collection, Dict, List, Optional, Sequence, Tuple
+from typing import Callable, Collection, Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -56,13 +56,20 @@ class Search:
         known = list({record.line: record for record in filter(self._is_ours, [*loan.records, *ours])}.values())
         for record in known:
             self.states[record.task].add(record)
-        for key in self.states.keys() & loan.settled if not ours else ():
-            self.states[key].settled = True
+        if not ours:  # a job that is run again is meant to go further
+            self._settle({key for key in loan.settled if key in self.states and self.states[key].parents})
 
         self.trials = len(ours)
         self._rng = np.random.default_rng([seed, len(known)])  # a resumed run must not draw the same programs
         self.measurer = Measurer(workshop, known, extraction.weight_bytes, "careful-timing" not in without)
         self.students = StudentFiles(link, workshop.folder)
+
+    def _settle(self, tuned: Set[str]) -> None:
+        """A layer that has been tuned in one way is not tried in the others again."""
+        for ways in self._extraction.choices.values():
+            if any(way.tasks and way.tasks.keys() <= tuned for way in ways):
+                for key in {key for way in ways for key in way.tasks}:
+                    self.states[key].settled = True
 
     def _is_ours(self, record: Record) -> bool:
         return record.task in self.states and record.device.target == self._workshop.device.target
@@ -167,7 +174,7 @@ class Search:
     def decide(self, deadline: float) -> Decision:
         """The finalists are timed again until `deadline`. A task with no measured program gets the student's pick."""
         contests = {choice: self._outlook.finalists(choice) for choice in self._extraction.choices}
-        if time.monotonic() < deadline:
+        if self.latency_ms and time.monotonic() < deadline:
             open_ways = [way for ways in contests.values() if len(ways) > 1 for way in ways]
             tasks = {key for ways in contests.values() for way in ways for key in way.tasks}
             fixtures = {key for way in open_ways for key in way.fixtures}

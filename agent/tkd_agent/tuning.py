@@ -59,7 +59,7 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
         if search.run(job.trials, end, closing) and extraction.tasks:
             tell("every task has converged, or was tuned before on this device, so the search ends early")
         link.progress(Progress("compiling", search.trials, closing(), search.latency_ms))
-        decision = search.decide(0 if job.trials == 0 else end - compiling())
+        decision = search.decide(end - compiling())
         tuned = _compile(workshop, network, decision, tell) if extraction.kernels else []
         libraries = [untuned.result(), *tuned]
         workshop.dismiss_builders()

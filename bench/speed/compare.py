@@ -23,7 +23,7 @@ from tkd_core.jobs import TECHNIQUES
 
 NETWORKS = ["resnet18", "mobilenet-v2", "mobilenet-v3", "minilm"]
 OPERATORS = ["convolution", "depthwise", "dense"]
-STORED = Path(__file__).with_name("stock")
+STORED = Path(__file__).with_name("stored")
 _HEADLINE_MINUTES, _SEEDS = 4.5, 3
 _TURNS = 9
 

@@ -9,13 +9,13 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from tkd_core import protocol
 from tkd_core.device import Device
 from tkd_core.errors import InputError, Interrupted, TkdError
 from tkd_core.files import make_writable_folder
-from tkd_core.jobs import Progress, TuneJob, less_spent
+from tkd_core.jobs import AnyJob, Progress, TuneJob, TuneResult, less_spent
 from tkd_core.protocol import Assign, Batch, Cancel, Failed, Hello, Letter, Ping, Report, Started, Student, Submit, Want
 from tkd_core.records import decode_records, encode_records
 from tkd_host.store import Store
@@ -33,6 +33,12 @@ class _Job:
     agent: Optional[bytes] = None  # None while it waits for one
     trainer: Optional[Trainer] = None
     tasks: Sequence[str] = ()  # that its agent borrowed for
+
+
+def _budget(spec: AnyJob, result: TuneResult) -> Tuple[float, int]:
+    """The seconds and the trials that a job had. A limit that it did not need still counts, if it was the only one."""
+    trials = spec.trials if isinstance(spec, TuneJob) else None
+    return (trials is None and spec.seconds) or result.seconds, (spec.seconds is None and trials) or result.trials
 
 
 class Host:
@@ -137,8 +143,7 @@ class Host:
             elif not isinstance(message, Report):
                 self._end(job)
             if isinstance(message, protocol.Tuned) and trainer.device and trainer.batches:
-                seconds = time.monotonic() - job.submitted
-                self._store.note_budget(trainer.device, job.tasks, seconds, message.result.trials)
+                self._store.note_budget(trainer.device, job.tasks, *_budget(job.request.spec, message.result))
 
     def _lend(self, job: _Job, tasks: List[str], device: Optional[Device]) -> None:
         job.tasks, spec = tasks, job.request.spec

@@ -35,7 +35,7 @@ CREATE TABLE budgets (
     device INTEGER NOT NULL REFERENCES devices,
     task TEXT NOT NULL,
     seconds REAL NOT NULL,
-    trials INTEGER NOT NULL,
+    trials REAL NOT NULL,
     PRIMARY KEY (device, task)
 );
 """
@@ -43,7 +43,8 @@ _MIGRATIONS = _FIRST_SCHEMA, _LIBRARY
 SCHEMA_VERSION = len(_MIGRATIONS)
 
 _OF_A_TASK, _OTHER_TASKS = 400, 2000  # the most records that a job borrows
-_EARLY = 1.25  # a job ends somewhat before its time is up
+_MOST = 1 << 62  # that SQLite holds
+_SLACK = 1.1  # two jobs of one budget lose different times to their start
 
 
 def _text(value: object) -> str:
@@ -112,7 +113,7 @@ class Store:
         return _records(device, [row for row in best if row[1] not in lines] + own)
 
     def note_budget(self, device: Device, tasks: Sequence[str], seconds: float, trials: int) -> None:
-        """Of a job that tuned these tasks to its end."""
+        """Of a job that ran to its end. Each task is credited with an equal part."""
         with self._transaction() as database:
             number = _devices(database).get(device)
             for task in tasks if number else ():
@@ -120,17 +121,23 @@ class Store:
                 database.execute(
                     "UPDATE budgets SET seconds = MAX(seconds, ?), trials = MAX(trials, ?) "
                     "WHERE device = ? AND task = ?",
-                    [seconds, trials, number, task],
+                    [seconds / len(tasks), min(trials, _MOST) / len(tasks), number, task],
                 )
 
     def settled(
         self, device: Device, tasks: Sequence[str], seconds: Optional[float], trials: Optional[int]
     ) -> List[str]:
-        """Those of `tasks` that a job has tuned with as many seconds, or as many trials."""
+        """Those of `tasks` that a job has tuned with as many seconds for each, or as many trials."""
         with self._transaction() as database:
             rows = database.execute(
-                "SELECT task FROM budgets WHERE device = ? AND (seconds * ? >= ? OR trials >= ?)",
-                [_devices(database).get(device), _EARLY, seconds, trials and min(trials, 1 << 62)],
+                "SELECT task FROM budgets WHERE device = ? AND (seconds * ? >= ? OR trials * ? >= ?)",
+                [
+                    _devices(database).get(device),
+                    _SLACK * len(tasks),
+                    seconds,
+                    _SLACK * len(tasks),
+                    trials and min(trials, _MOST),
+                ],
             )
             return sorted({task for (task,) in rows} & {*tasks})
 

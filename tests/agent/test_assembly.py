@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, load_model_from_string
+from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
 from samples import onnx_model
 from tkd_agent.comparison import compare, run_and_time
@@ -107,6 +107,29 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
     assert compiled.is_correct(compiled.library(), compiled.library("untuned"), compiled.library("padded"))
     padded = [way for ways in compiled.extraction.choices.values() for way in ways if way.name == "padded"]
     assert len(padded) == (2 if length % 2 else 0)
+
+
+def test_quantised_and_half_precision_operators_and_weights_that_cannot_be_packed(workshop):
+    nodes = [
+        node("Constant", [], ["scale"], value=numpy_helper.from_array(np.float32(0.05))),
+        node("Constant", [], ["zero"], value=numpy_helper.from_array(np.uint8(128))),
+        node("QuantizeLinear", ["x", "scale", "zero"], ["a"]),
+        node("DequantizeLinear", ["a", "scale", "zero"], ["b"]),
+        node("Gemm", ["b", "square"], ["c"], transB=1),
+        node("Add", ["c", "square"], ["twice"]),
+        node("MatMul", ["vector", "matrix"], ["d"]),
+        node("Cast", ["x"], ["e"], to=TensorProto.FLOAT16),
+        node("Erf", ["e"], ["f"]),
+        node("Cast", ["f"], ["g"], to=TensorProto.FLOAT),
+        node("Add", ["g", "x"], ["y"]),
+    ]
+    model = onnx_model(nodes, {"x": (16, 16), "vector": (64,)}, {"square": (16, 16), "matrix": (64, 32)})
+    compiled = Compiled(workshop, with_outputs(model, "twice", "d"))
+    for task in compiled.extraction.tasks:
+        (program,) = compiled.worker.call(Engine.sample, task, compiled.device, 1, 0, timeout=60)
+        compiled.worker.call(Engine.build, task, compiled.device, program, workshop.new_kernel_path(), timeout=60)
+    assert len(compiled.extraction.tasks) == 2
+    assert compiled.is_correct(compiled.library())
 
 
 def test_vector_functions_are_accurate_everywhere(workshop, tmp_path):

@@ -56,3 +56,9 @@ def test_a_rival_way_is_tried_only_if_it_could_win():
 
     assert tried() == tried(20) == {"product"}
     assert tried(80) == {"direct"}
+
+
+def test_a_fixture_that_was_never_timed_still_gets_its_final():
+    choices = {"layer": [Way("direct", {"task": 1}, {}), Way("untuned", {}, {"own": 1})]}
+    assert len(outlook(choices, {"task": (1, 10)}, {"own": None}).finalists("layer")) == 2
+    assert outlook(choices, {"task": (1, 10)}, {"own": 2}).finalists("layer") == choices["layer"][1:]

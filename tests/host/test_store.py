@@ -66,9 +66,10 @@ def test_a_store_of_the_first_release_opens_whole_and_lends(tmp_path, few_record
 def test_a_task_is_settled_unless_the_budget_is_larger(tmp_path, few_records, seconds, trials, settled):
     store, device = Store(tmp_path / "db"), few_records[0].device
     store.add(few_records)
-    store.note_budget(device, ["tuned"], 262, 40)
+    store.note_budget(device, ["tuned", "other"], 262, 40)
     store.note_budget(device, ["tuned"], 20, 3)
     assert store.settled(device, ["tuned", "new"], seconds, trials) == ["tuned"] * settled
+    assert not store.settled(device, ["tuned"], seconds, trials)  # all of the budget for one task is more
 
 
 def test_a_newer_schema_is_refused(tmp_path):

@@ -45,7 +45,10 @@ def lower_program(dag: Any, state: Any, packs: bool, name: str) -> Tuple[Any, Li
 def lower_fixed(function: Any, target: str, name: str) -> Any:
     """A fused Relay function, with the schedule that its operators bring."""
     with passes(), tvm.target.Target(target):
-        (lowered,) = relay.backend.te_compiler.get().lower(function, target).funcs.functions.values()
+        try:
+            (lowered,) = relay.backend.te_compiler.get().lower(function, target).funcs.functions.values()
+        except RuntimeError as error:
+            raise (error.__context__ or error) from None  # TVM buries the cause under a listing of the function
     return tvm.IRModule({name: lowered.with_attr("global_symbol", name).without_attr("target")})
 
 

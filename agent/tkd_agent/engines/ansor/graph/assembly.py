@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 import msgspec
@@ -78,11 +79,17 @@ class _Assembler:
 
     def _lower(self, function: Any, call: Call) -> _Lowered:
         name = f"tkd_kernel_{len(self._lowered)}"
-        if call.task is None or call.task not in self._programs:
-            self.module.update(kernels.lower_fixed(function, self._target, name))
-            return _Lowered(name)
+        if call.task in self._programs:
+            try:
+                return self._lower_program(function, self._programs[str(call.task)], name)
+            except tvm.TVMError:  # a program that was never tried must not cost the other layers theirs
+                traceback.print_exc()
+        self.module.update(kernels.lower_fixed(function, self._target, name))
+        return _Lowered(name)
+
+    def _lower_program(self, function: Any, program: str, name: str) -> _Lowered:
         # From this function's own graph: tasks of one key may differ in where they pad.
-        tunable, program = as_tunable(function), self._programs[call.task]
+        tunable = as_tunable(function)
         assert tunable
         packs, state = msgspec.json.decode(program)[0][4] != kernels.layout_option(False), read_state(program)
         self.module.update(kernels.lower_program(tunable.dag, state, packs, name)[0])

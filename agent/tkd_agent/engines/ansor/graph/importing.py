@@ -105,7 +105,8 @@ def fused_graph(network: Network, target: str) -> Any:
     module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
     # A Sequential also runs the passes that each of these needs.
     passes = tvm.transform.Sequential([
-        transform.RemoveUnusedFunctions(), relay.qnn.transform.Legalize(), transform.SimplifyInference(),
+        transform.RemoveUnusedFunctions(), relay.qnn.transform.Legalize(), relay.qnn.transform.CanonicalizeOps(),
+        transform.Legalize(), transform.SimplifyInference(),
         fold_constants, transform.BackwardFoldScaleAxis(), transform.ForwardFoldScaleAxis(),
         transform.ConvertLayout(_LAYOUTS), transform.CanonicalizeOps(), fold_constants,
         transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,

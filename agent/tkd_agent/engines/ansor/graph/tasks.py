@@ -42,10 +42,14 @@ def as_tunable(function: Any) -> Optional[Tunable]:
 
 
 def packed_argument(dag: Any) -> Optional[int]:
-    """The position of the operand whose layout Ansor may choose."""
-    for operation in dag.get_init_state().stage_ops:
+    """The position of the operand whose layout Ansor may choose, and can."""
+    operations = [op for op in dag.get_init_state().stage_ops if isinstance(op, te.ComputeOp)]
+    for operation in operations:
         for free in (operation.attrs or {}).get("layout_free_placeholders", []):
-            return next((n for n, tensor in enumerate(dag.tensors) if tensor.op.same_as(free.op)), None)
+            readers = [op for op in operations if any(tensor.op.same_as(free.op) for tensor in op.input_tensors)]
+            names = "".join(axis.var.name for axis in (*operation.axis, *operation.reduce_axis))
+            if len(readers) == 1 and names.isalpha():  # Ansor reads a digit in a name as an extent
+                return next((n for n, tensor in enumerate(dag.tensors) if tensor.op.same_as(free.op)), None)
     return None
 
 
@@ -69,7 +73,7 @@ def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device
     dag, constant = tunable.dag, [constants[position] for position in tunable.order]
     constant += [False] * (len(dag.tensors) - len(constant))
     key, computation, free = dag.workload_key(), describe_computation(dag), packed_argument(dag)
-    if packs(computation) and (free is None or not constant[free]):  # it would be packed again at every run
+    if packs(computation) and (free is None or not constant[free]):  # or it would be packed at every run
         key, computation = key.replace('["', '["unpacked-', 1), _unpacked(computation)
     tiled = main_operation(computation) is not None and _is_regular(dag)
     return Task(
