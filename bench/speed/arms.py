@@ -80,9 +80,13 @@ class Contest(NamedTuple):
         return folder
 
     def _counting(self, folder: Path) -> Sequence[Sequence[float]]:
-        """The rounds after which every task had been tuned."""
+        """The rounds after which every task had a working program."""
         run = read_run(folder)
-        return [r for r in run.rounds if len(trials_by_task(read_log(folder, r[1]))) >= run.tasks] if run else []
+        return (
+            [r for r in run.rounds if len(trials_by_task(read_log(folder, r[1]), valid=True)) >= run.tasks]
+            if run
+            else []
+        )
 
     def stock(self, folder: Path) -> List[Arm]:
         """From the first round that counts, and from the last. Its final compile is not counted as its time."""

@@ -21,6 +21,7 @@ import tvm
 from tvm import auto_scheduler, relay
 
 from guarded import guard_features
+from packed_dense import repair_dense
 from stock_runs import Run, read_log, read_run, trials_by_task, write_run
 from tkd_agent.machine import choose_threads, thread_environment
 from tkd_core import lock
@@ -73,15 +74,15 @@ def _import(model: Path, shapes: Dict[str, List[int]]) -> Tuple[Any, Any]:
         return tvm.transform.Sequential(passes)(module), weights
 
 
-def _can_be_built(task: Any) -> bool:
-    """Every candidate for a dense layer of one row fails in Ansor's weight packing."""
+def _is_tuned(task: Any) -> bool:
+    """A classifier's last layer, of one row, keeps TVM's own schedule."""
     return "dense" not in task.desc or int(task.compute_dag.tensors[0].shape[0]) > 1
 
 
 def tune(model: Path, shapes: Dict[str, List[int]], folder: Path, minutes: float, round_trials: int) -> None:
     module, weights = _import(model, shapes)
     pairs = zip(*auto_scheduler.extract_tasks(module["main"], weights, _TARGET))
-    tasks, counts = zip(*(pair for pair in pairs if _can_be_built(pair[0])))
+    tasks, counts = zip(*(pair for pair in pairs if _is_tuned(pair[0])))
     run = read_run(folder) or Run(datetime.date.today().isoformat(), _TARGET, len(tasks), round_trials, [])
     folder.mkdir(parents=True, exist_ok=True)
     guard_features()
@@ -126,6 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("--compile", nargs=2, metavar=("TRIALS", "LIBRARY"), help="instead, from the first TRIALS")
     given = parser.parse_args()
     os.environ.update(thread_environment(choose_threads(None)), TOPHUB_LOCATION="NONE")
+    repair_dense()
     if given.compile:
         compile_from(given.model, given.shapes, given.run, int(given.compile[0]), Path(given.compile[1]))
     else:

@@ -35,5 +35,6 @@ def read_log(folder: Path, trials: int) -> bytes:
     return b"".join(gzip.decompress((folder / "log.json.gz").read_bytes()).splitlines(keepends=True)[:trials])
 
 
-def trials_by_task(log: bytes) -> Counter[str]:
-    return Counter(json.loads(line)["i"][0][0] for line in log.splitlines())
+def trials_by_task(log: bytes, valid: bool = False) -> Counter[str]:
+    records = map(json.loads, log.splitlines())
+    return Counter(record["i"][0][0] for record in records if not (valid and record["r"][1]))

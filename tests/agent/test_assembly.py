@@ -109,6 +109,16 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
     assert len(padded) == (2 if length % 2 else 0)
 
 
+def test_a_computed_gate_leaves_the_next_weights_constant(workshop):
+    nodes = [
+        node("Sigmoid", ["x"], ["gate"]),
+        node("Mul", ["x", "gate"], ["a"]),
+        node("Gemm", ["a", "matrix"], ["y"], transB=1),
+    ]
+    (task,) = Compiled(workshop, onnx_model(nodes, {"x": (1, 16)}, {"matrix": (32, 16)})).extraction.tasks
+    assert [argument.constant for argument in task.arguments] == [False, True, False]
+
+
 def test_quantised_and_half_precision_operators_and_weights_that_cannot_be_packed(workshop):
     nodes = [
         node("Constant", [], ["scale"], value=numpy_helper.from_array(np.float32(0.05))),

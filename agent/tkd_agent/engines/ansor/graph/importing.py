@@ -103,11 +103,12 @@ def _tunable_operators(function: Any, module: Any, context: Any) -> Any:
 def fused_graph(network: Network, target: str) -> Any:
     """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
     module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
-    # A Sequential also runs the passes that each of these needs.
+    # A Sequential also runs the passes that each of these needs. ForwardFoldScaleAxis is left out: it would multiply a
+    # computed gate into the next layer's weights, at every run.
     passes = tvm.transform.Sequential([
         transform.RemoveUnusedFunctions(), relay.qnn.transform.Legalize(), relay.qnn.transform.CanonicalizeOps(),
         transform.Legalize(), transform.SimplifyInference(),
-        fold_constants, transform.BackwardFoldScaleAxis(), transform.ForwardFoldScaleAxis(),
+        fold_constants, transform.BackwardFoldScaleAxis(),
         transform.ConvertLayout(_LAYOUTS), transform.CanonicalizeOps(), fold_constants,
         transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,
         transform.ToGraphNormalForm(), transform.InferType(), _tunable_operators,
