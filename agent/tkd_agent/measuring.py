@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
+from typing import Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
 
 from tkd_agent.engines import Engine, Fixture, Kernel, Task
 from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
@@ -95,18 +95,17 @@ class Measurer:
 
         def build(builder: Worker, name: str) -> None:
             start, item = time.monotonic(), by_name[name]
-            call: Tuple[Callable[..., Kernel], Tuple[Any, ...]] = (
-                (Engine.build_fixture, (item, device))
-                if isinstance(item, Fixture)
-                else (Engine.build, (item[0], device, item[1]))
-            )
-            if start < deadline:
-                try:
-                    path = self._workshop.new_kernel_path()
-                    self._kernels[name] = builder.call(call[0], *call[1], path, timeout=self._build_limit)
-                    self._build_seconds.append(time.monotonic() - start)
-                except CallFailed as failure:
-                    failed[name] = self._failed(failure, Outcome.BUILD_FAILED, Outcome.BUILD_TIMEOUT)
+            if start >= deadline:
+                return
+            path, limit = self._workshop.new_kernel_path(), self._build_limit
+            try:
+                if isinstance(item, Fixture):
+                    self._kernels[name] = builder.call(Engine.build_fixture, item, device, path, timeout=limit)
+                else:
+                    self._kernels[name] = builder.call(Engine.build, item[0], device, item[1], path, timeout=limit)
+                self._build_seconds.append(time.monotonic() - start)
+            except CallFailed as failure:
+                failed[name] = self._failed(failure, Outcome.BUILD_FAILED, Outcome.BUILD_TIMEOUT)
 
         by_name = {item.key if isinstance(item, Fixture) else item[1]: item for item in wanted}
         self._workshop.share_out(build, [name for name in by_name if name not in self._kernels])

@@ -173,7 +173,8 @@ class Search:
 
     def decide(self, deadline: float) -> Decision:
         """The finalists are timed again until `deadline`. A task with no measured program gets the student's pick."""
-        contests = {choice: self._outlook.finalists(choice) for choice in self._extraction.choices}
+        outlook = self._outlook
+        contests = {choice: outlook.finalists(choice) for choice in self._extraction.choices}
         if self.latency_ms and time.monotonic() < deadline:
             open_ways = [way for ways in contests.values() if len(ways) > 1 for way in ways]
             tasks = {key for ways in contests.values() for way in ways for key in way.tasks}
