@@ -19,7 +19,7 @@ from tkd_core.device import Device
 from tkd_core.garbage import without_collection
 from tkd_core.records import program_steps
 
-SHARPNESS = 4  # how strongly evolution favours high scores; at 1 it hardly climbs
+_SHARPNESS = 4  # how strongly evolution favours high scores; at 1 it hardly climbs
 _LARGEST_EXPONENT = 75  # Ansor sums the values in single precision
 
 
@@ -29,6 +29,14 @@ def write_program(task: Any, state: Any) -> str:
 
 def read_state(program: str) -> Any:
     return _ffi_api.DeserializeMeasureInput(program).state
+
+
+def breeding_odds(scores: np.ndarray) -> np.ndarray:
+    """Positive and increasing in the score, because Ansor picks parents in proportion to it.
+
+    The map is the same in every call, because Ansor compares scores across calls.
+    """
+    return np.exp(_LARGEST_EXPONENT * np.tanh(_SHARPNESS * scores.astype(float) / _LARGEST_EXPONENT))
 
 
 class StudentModel(PythonBasedModel):
@@ -48,10 +56,6 @@ class StudentModel(PythonBasedModel):
 
     @without_collection()
     def predict(self, task: Any, states: Sequence[Any]) -> np.ndarray:
-        """Positive and increasing in the student's score, because Ansor picks parents in proportion to it.
-
-        The map is the same in every call, because Ansor compares scores across calls.
-        """
         programs = [write_program(task, state) for state in states]
         if not programs:
             return np.zeros(0)
@@ -67,8 +71,7 @@ class StudentModel(PythonBasedModel):
         if not schedules:  # Ansor would sample for ever
             raise ValueError(f"the student can read none of the programs of {task.workload_key}")
         scores = np.full(len(programs), -np.inf)
-        exponents = SHARPNESS * self.predictor.score(list(schedules.values()), device).astype(float)
-        scores[list(schedules)] = np.exp(_LARGEST_EXPONENT * np.tanh(exponents / _LARGEST_EXPONENT))
+        scores[list(schedules)] = breeding_odds(self.predictor.score(list(schedules.values()), device))
         return scores
 
     def _describe(self, task: Any, program: str) -> Tuple[Computation, Device]:

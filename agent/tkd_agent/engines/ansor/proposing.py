@@ -12,7 +12,7 @@ import tvm
 from tvm import auto_scheduler
 
 from tkd_agent.engines import Candidate, Leads, Proposal, Task
-from tkd_agent.engines.ansor.cost_model import SHARPNESS, read_state, write_program
+from tkd_agent.engines.ansor.cost_model import breeding_odds, read_state, write_program
 from tkd_agent.engines.ansor.graph.tasks import packs
 from tkd_agent.engines.ansor.kernels import layout_option
 from tkd_agent.engines.ansor.template import read_tiling, write_steps
@@ -61,8 +61,7 @@ class _Judged(auto_scheduler.cost_model.cost_model.PythonBasedModel):
         self._judge = judge
 
     def predict(self, task: Any, states: Any) -> np.ndarray:
-        scores = self._judge([program_steps(write_program(task, state)) for state in states])
-        return np.exp(np.clip(SHARPNESS * scores.astype(float), -75, 75))
+        return breeding_odds(self._judge([program_steps(write_program(task, state)) for state in states]))
 
 
 @lru_cache(maxsize=256)
