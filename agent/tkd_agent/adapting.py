@@ -68,7 +68,7 @@ def adapt_on(
     link.offer([program for pool in pools for program in pool])
     rng, sampler = np.random.default_rng(job.seed), SAMPLERS[job.sampler]
     quotas = share_budget(list(map(len, pools)), job.ratio, rng)
-    measured = {(record.task, record.identity) for record in history if record.device == testbed.device}
+    measured = {(record.task, record.identity) for record in history if record.device.may_be(testbed.device)}
     chosen = [[n for n, record in enumerate(pool) if (record.task, record.identity) in measured] for pool in pools]
     trials = sum(map(len, chosen))
     if trials > sum(quotas):

@@ -5,19 +5,37 @@ from __future__ import annotations
 import logging
 import os
 import platform
+import re
 import threading
-from argparse import SUPPRESS, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Optional, Sequence, Tuple
 
 from tkd_core import options
 from tkd_core.console import Parser, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.errors import InputError, TkdError
+
+if TYPE_CHECKING:
+    from tkd_core.protocol.keys import Key
+
+
+def _settings(arguments: Namespace) -> Tuple[str, Optional[Key], Path]:
+    from tkd_core.protocol.keys import read_key
+
+    key = read_key(arguments.key) if arguments.key else None
+    name = arguments.name or (key.name if key else platform.node())
+    if not 0 < len(name) < 256 or not name.isprintable():
+        raise InputError(f"{name!r} cannot name a board; give --name up to 255 printable characters")
+    return name, key, arguments.state.expanduser()
 
 
 def _serve(arguments: Namespace) -> None:
-    from tkd_agent.service import Service
+    from tkd_agent.service.service import Service
+    from tkd_core.systemd import Notifier
 
-    logging.basicConfig(format="%(message)s", level=logging.WARNING if arguments.child else logging.INFO)
+    logging.basicConfig(format="%(message)s", level=logging.ERROR if arguments.child else logging.INFO)
+    name, key, state = _settings(arguments)
+    service = Service(arguments.host, name, state, key, private=arguments.child, stall_minutes=arguments.stall_minutes)
     with stop_on_signals() as stop:
 
         def follow_parent() -> None:
@@ -26,7 +44,20 @@ def _serve(arguments: Namespace) -> None:
 
         if arguments.child:
             threading.Thread(target=follow_parent, daemon=True).start()
-        Service(arguments.host, arguments.name, arguments.state.expanduser()).run(stop)
+        service.run(stop, None if arguments.child else Notifier())
+
+
+def _doctor(arguments: Namespace) -> None:
+    from tkd_agent.doctor import FAILED, Doctor
+
+    doctor = Doctor(arguments.host, arguments.key, arguments.name, arguments.state.expanduser(), arguments.target)
+    failed = []
+    with progress_line() as progress:
+        for finding in doctor.examine(arguments.full, progress):
+            print(f"{finding.verdict:9}{finding.subject:12}{finding.text}", flush=True)
+            failed += [finding.subject] * (finding.verdict == FAILED)
+    if failed:
+        raise TkdError(f"the board is not ready: see {', '.join(failed)}")
 
 
 def _tune(arguments: Namespace) -> None:
@@ -39,6 +70,7 @@ def _tune(arguments: Namespace) -> None:
             trials=arguments.trials,
             model=arguments.model,
             without=arguments.without,
+            dtype=arguments.dtype,
             progress=progress,
             **options.job_options(arguments),
         )
@@ -61,16 +93,37 @@ def _input(text: str) -> Tuple[str, Path]:
     return name, Path(path)
 
 
+def _minutes(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
+        raise ArgumentTypeError(f"{text!r} is not a number of minutes above 0")
+    return float(text)
+
+
+def _add_service_options(parser: ArgumentParser, needs_host: bool) -> None:
+    add = parser.add_argument
+    add("--host", required=needs_host, metavar="ADDR", help="where `tkd serve` listens")
+    add("--key", metavar="FILE", help="from `tkd keys create`, if the host has keys")
+    add("--name", help="for `tkd tune --device` (default: the key's, or else the machine's)")
+    add("--state", type=Path, default=Path("~/.cache/tkd-agent"), metavar="DIR", help="for the spool and work files")
+    # The default is longer than the time limit of any one step of a job.
+    add("--stall-minutes", type=_minutes, default=65, metavar="M", help="of no progress, for systemd's watchdog")
+    options.add_config(parser)
+
+
 def main(argv: Optional[Sequence[str]] = None) -> int:
     parser = Parser(prog="tkd-agent", description="The board's side of TKD: it searches, measures and compiles.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     serve = commands.add_parser("serve", help="run a host's jobs")
-    serve.add_argument("--host", required=True, metavar="ADDR", help="where `tkd serve` listens")
-    serve.add_argument("--name", default=platform.node(), help="for `tkd tune --device` (default: the machine's)")
-    serve.add_argument("--state", type=Path, default=Path("~/.cache/tkd-agent"), metavar="DIR", help="for work files")
+    _add_service_options(serve, needs_host=True)
     serve.add_argument("--child", action="store_true", help=SUPPRESS)  # quiet, and ends when standard input does
     serve.set_defaults(run=_serve)
+
+    doctor = commands.add_parser("doctor", help="check this board, and say how to mend it")
+    _add_service_options(doctor, needs_host=False)
+    doctor.add_argument("--target", help="cpu or cuda (default: cuda on a Jetson)")
+    doctor.add_argument("--full", action="store_true", help="also tune a tiny network, and check its outputs")
+    doctor.set_defaults(run=_doctor)
 
     tune = commands.add_parser("tune", help="tune with one fixed student and no host")
     options.add_tune_options(tune)

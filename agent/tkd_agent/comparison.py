@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Callable, Dict, List, Optional, Tuple
 
@@ -13,10 +14,11 @@ from tkd_agent.engines import Engine
 from tkd_agent.network import Network, sample_inputs
 from tkd_agent.timing import time_in_turn
 from tkd_core.errors import InputError, gist
-from tkd_core.runtime import open_session
+from tkd_core.runtime import CPU_PROVIDER, CUDA_PROVIDER, open_session
 
 # Of an output's largest value. Winograd and reordered sums round differently.
 TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
+CONVERTED_TOLERANCE = 5e-2  # against float32, with sums in half precision
 
 Arrays = Dict[str, np.ndarray]
 
@@ -29,6 +31,7 @@ class Verdict(Struct, frozen=True):
 
 class Comparison(Struct, frozen=True):
     onnxruntime_ms: float
+    onnxruntime_provider: str
     libraries: List[Verdict]
 
 
@@ -60,12 +63,21 @@ def try_reference(engine: Engine, network: Network, seed: int) -> None:
     _reference(network, 1, seed)
 
 
-def compare(engine: Engine, network: Network, libraries: List[str], threads: int, seed: int) -> Comparison:
-    inputs, reference, expected = _reference(network, threads, seed)
+def compare(
+    engine: Engine, network: Network, libraries: List[str], threads: int, seed: int, gpu: bool = False
+) -> Comparison:
+    """The expected outputs are always the CPU provider's. Beside a `gpu` library, CUDA's is timed, if it works."""
+    (inputs, reference, expected), provider = _reference(network, threads, seed), CPU_PROVIDER
+    if gpu:
+        with suppress(Exception):
+            on_gpu = partial(open_session(network.path, threads, cuda=True).run, None, inputs)
+            on_gpu()
+            reference, provider = on_gpu, CUDA_PROVIDER
     calls = {path: partial(engine.load(path), inputs) for path in libraries}
     seconds = time_in_turn({**calls, "": reference})
-    verdicts = [Verdict(seconds[path] * 1e3, *judge(call(), expected)) for path, call in calls.items()]
-    return Comparison(seconds[""] * 1e3, verdicts)
+    converted = network.dtype is not None
+    verdicts = [Verdict(seconds[path] * 1e3, *judge(call(), expected, converted)) for path, call in calls.items()]
+    return Comparison(seconds[""] * 1e3, provider, verdicts)
 
 
 def run_and_time(engine: Engine, library: str, names: List[str], arrays: str) -> float:
@@ -76,13 +88,14 @@ def run_and_time(engine: Engine, library: str, names: List[str], arrays: str) ->
     return time_in_turn({library: call}, seconds=2.0)[library] * 1e3
 
 
-def judge(found: List[np.ndarray], expected: List[np.ndarray]) -> Tuple[Optional[float], bool]:
+def judge(found: List[np.ndarray], expected: List[np.ndarray], converted: bool = False) -> Tuple[Optional[float], bool]:
     """The largest error, and whether every output is within the tolerance."""
     if [output.shape for output in found] != [output.shape for output in expected]:
         return None, False
     largest, correct = 0.0, True
     for ours, theirs in zip(found, expected):
         tolerance = HALF_PRECISION_TOLERANCE if theirs.dtype == np.float16 else TOLERANCE
+        tolerance = CONVERTED_TOLERANCE if converted else tolerance
         ours, theirs = ours.astype(float), theirs.astype(float)
         finite = np.isfinite(theirs)
         error = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))

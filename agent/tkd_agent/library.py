@@ -34,9 +34,9 @@ class Library:
         kind = record.computation and record.device.kind == self._device.kind and kernel_class(record.computation)
         if kind and record.latency:
             shelf = self._shelves.setdefault(kind, {})
-            best = shelf.setdefault((record.device, record.task), record)
-            if record.latency < (best.latency or 0):
-                shelf[record.device, record.task] = record
+            owner = self._device if record.device.may_be(self._device) else record.device, record.task
+            if record.latency < (shelf.setdefault(owner, record).latency or 0):
+                shelf[owner] = record
 
     @property
     def records(self) -> List[Record]:
@@ -46,9 +46,8 @@ class Library:
         """The nearest in shape."""
 
         def distance(record: Record) -> float:
-            return _distance(task.computation, record.computation or ()) + _OTHER_DEVICE * (
-                record.device != self._device
-            )
+            foreign = not record.device.may_be(self._device)
+            return _distance(task.computation, record.computation or ()) + _OTHER_DEVICE * foreign
 
         shelf = self._shelves.get(kernel_class(task.computation), {})
         others = [record for owner, record in shelf.items() if owner != (self._device, task.key)]

@@ -20,8 +20,26 @@ class Loan(NamedTuple):
     settled: Collection[str] = ()  # the tasks that an earlier job tuned, with as large a budget
 
 
+class Team(NamedTuple):
+    """The boards that share a job's tasks. That of rank 0 compiles."""
+
+    rank: int = 0
+    size: int = 1
+    news: Sequence[Record] = ()  # what the others have measured since the last call
+    others_rest: bool = True
+
+
 class Link(Protocol):
     stop: threading.Event
+
+    @property
+    def leads(self) -> bool:
+        """It is this board that will compile, unless the team changes."""
+        return True
+
+    def team(self, resting: bool) -> Team:
+        """`resting`: it has nothing left to do, in the team that the last call gave."""
+        return Team()
 
     def begin(self, device: Device) -> None:
         """Say what the job runs on."""

@@ -6,12 +6,15 @@ import math
 import statistics
 import time
 from pathlib import Path
-from typing import Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
 
+from tkd_agent.board import is_throttled
+from tkd_agent.cooling import cool_down
 from tkd_agent.engines import Engine, Fixture, Kernel, Task
 from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.errors import TkdError
+from tkd_core.files import lack_of_room
 from tkd_core.records import Outcome, Record, make_record
 
 Trial = Tuple[Task, str]  # a task and one of its programs
@@ -29,8 +32,14 @@ class Measurer:
     """
 
     def __init__(
-        self, workshop: Workshop, history: Iterable[Record] = (), footprint: int = 0, careful: bool = True
+        self,
+        workshop: Workshop,
+        history: Iterable[Record] = (),
+        footprint: int = 0,
+        careful: bool = True,
+        cooling: Callable[[float], None] = lambda celsius: None,
     ) -> None:
+        self._cooling = cooling
         self._workshop, self._footprint, self._careful = workshop, footprint * careful, careful
         self._finalists: Dict[str, List[Record]] = {}
         self._kernels: Dict[str, Kernel] = {}  # of the finalists by program, and of the fixtures by key
@@ -40,7 +49,7 @@ class Measurer:
         # Time limits follow the machine: a board builds ten times slower than a server.
         self._build_limit = max(15.0, 100 * workshop.probe_seconds)
         for record in history:
-            self._note(record)
+            self.note(record)
 
     @property
     def mean_build_seconds(self) -> float:
@@ -58,6 +67,8 @@ class Measurer:
         self, trials: Sequence[Trial], deadline: float = math.inf, fixtures: Sequence[Fixture] = ()
     ) -> Iterator[Record]:
         """Yields each task's records as it is measured. No build starts after `deadline`."""
+        if full := lack_of_room(self._workshop.folder, "agent"):
+            raise TkdError(full)
         tasks = {task.key: task for task, _ in trials}
         winners = [(tasks[key], w.program) for key in tasks if self._careful and (w := self.winner(key))]
         unbuilt = self._build([*fixtures, *winners, *trials], deadline)
@@ -65,6 +76,7 @@ class Measurer:
         with self._workshop.runner() as runner:
             self._time_together(runner, [fixture.key for fixture in fixtures])
             for task in tasks.values():
+                cool_down(self._workshop.stop, deadline, self._cooling)
                 programs = [program for owner, program in trials if owner.key == task.key]
                 yield from self._race(runner, task, programs, unbuilt)
         if not self._finalists and self._failures >= _HOPELESS_AFTER:
@@ -115,7 +127,9 @@ class Measurer:
         winner, before = self.winner(task.key), [record.program for record in self._finalists.get(task.key, [])]
         field = [program for program in programs if program in self._kernels]
         pacer = [winner.program] if winner and self._careful and field and winner.program in self._kernels else []
+        throttled = is_throttled()
         timed = self._time(runner, pacer + field, task.points, race=True)
+        throttled = throttled or is_throttled()
         scale = 1.0
         if pacer and winner and winner.latency and (paced := _median(timed[0])) < math.inf:
             scale = winner.latency / paced
@@ -124,7 +138,8 @@ class Measurer:
             result = results[program]
             costs, outcome = ([], result) if isinstance(result, Outcome) else ([scale * c for c in result], Outcome.OK)
             record = make_record(self._workshop.device, task.computation, program, costs, outcome)
-            self._note(record)
+            record = record.as_throttled() if throttled else record
+            self.note(record)
             yield record
         for program in {*before, *field} - {record.program for record in self._finalists.get(task.key, [])}:
             if program in self._kernels:
@@ -155,7 +170,7 @@ class Measurer:
         self._last_failure = str(failure)
         return timed_out if isinstance(failure, CallTimedOut) else failed
 
-    def _note(self, record: Record) -> None:
+    def note(self, record: Record) -> None:
         if record.latency:
             rivals = [*self._finalists.get(record.task, []), record]
             self._finalists[record.task] = sorted(rivals, key=lambda rival: rival.latency or 0)[:FINALISTS]

@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 from pathlib import Path
-from typing import Dict, Tuple
+from typing import Dict, Optional, Tuple
 
 import numpy as np
 from msgspec import Struct
@@ -22,10 +22,12 @@ class Network(Struct, frozen=True):
     name: str
     path: str
     inputs: Inputs
+    dtype: Optional[str] = None  # that it is converted to
 
     def kept(self, device: Device, suffix: str) -> Path:
         """Where something that was slow to make for this device lies, for a run that resumes."""
-        return Path(f"{self.path}.{hashlib.sha256(device.target.encode()).hexdigest()[:8]}.{suffix}")
+        made_for = device.target + (self.dtype or "")
+        return Path(f"{self.path}.{hashlib.sha256(made_for.encode()).hexdigest()[:8]}.{suffix}")
 
 
 def read_inputs(name: str, content: bytes, shapes: Shapes) -> Inputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Sequence, Union
 
 import numpy as np
@@ -16,14 +17,25 @@ from tkd_core.schedule import Schedule
 _BATCH = 256  # keeps the activations in cache
 
 
+def wants_cuda() -> bool:
+    """Only builders ask. They never work while a kernel is timed."""
+    wanted = os.environ.get("TKD_PREDICTOR", "cpu")
+    if wanted not in ("cpu", "cuda"):
+        raise InputError(f"TKD_PREDICTOR is {wanted!r}; set it to cpu or cuda")
+    return wanted == "cuda"
+
+
 class Predictor:
     """A student, from a bundle's path or bytes. It is tried on its check vector before it is trusted."""
 
-    def __init__(self, source: Union[PathLike, bytes] = bundle.SHIPPED_STUDENTS["cpu"], *, threads: int = 1) -> None:
+    def __init__(
+        self, source: Union[PathLike, bytes] = bundle.SHIPPED_STUDENTS["cpu"], *, threads: int = 1, cuda: bool = False
+    ) -> None:
         name = "the bundle" if isinstance(source, bytes) else str(source)
         content = source if isinstance(source, bytes) else read_file(source)
         try:
-            self._session = open_session(content, threads, spin=False)
+            self._session = open_session(content, threads, spin=False, cuda=cuda)
+            self.provider = self._session.get_providers()[0]
             self.info = bundle.read_info(self._session.get_modelmeta().custom_metadata_map, name)
             check = self.info.check
             sound = check and bundle.scores_agree(self._run(np.array(check.features, "f4")), np.array(check.scores))

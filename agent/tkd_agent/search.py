@@ -12,12 +12,14 @@ from msgspec.structs import replace
 
 from tkd_agent.engines import Decision, Engine, Extraction, Leads, Proposal, Way
 from tkd_agent.library import SHIPPED_LIBRARY, Library
-from tkd_agent.link import Link, Loan, StudentFiles, report_all
+from tkd_agent.link import Link, Loan, StudentFiles, Team, report_all
 from tkd_agent.measuring import Measurer, Trial
 from tkd_agent.outlook import Outlook, kernels_of
+from tkd_agent.sharing import share_of
 from tkd_agent.task_state import TaskState
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_agent.workers.workshop import Workshop
+from tkd_core.errors import Interrupted
 from tkd_core.jobs import Progress
 from tkd_core.records import Record, read_logs
 
@@ -26,6 +28,7 @@ Plan = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials of ea
 FIRST_TRIALS, ROUND_TRIALS = 3, 7  # of one task in one round
 _MOST_TASKS = 40  # in one round, whose records are lost if the job is stopped before they are timed
 _SEARCH_SECONDS = 120  # Ansor samples for ever if it finds no valid program
+_REST_SECONDS = 0.3
 _STALLED = 14  # trials with no progress, after which evolution looks beyond the descent
 
 
@@ -61,8 +64,13 @@ class Search:
 
         self.trials = len(ours)
         self._rng = np.random.default_rng([seed, len(known)])  # a resumed run must not draw the same programs
-        self.measurer = Measurer(workshop, known, extraction.weight_bytes, "careful-timing" not in without)
+        self._share: Collection[str] = self.states  # the tasks that are this board's
+        careful = "careful-timing" not in without
+        self.measurer = Measurer(workshop, known, extraction.weight_bytes, careful, self._cooling)
         self.students = StudentFiles(link, workshop.folder)
+
+    def _cooling(self, celsius: float) -> None:
+        self._link.progress(Progress(f"cooling down from {celsius:.0f} C", self.trials))
 
     def _settle(self, tuned: Set[str]) -> None:
         """A layer that has been tuned in one way is not tried in the others again."""
@@ -85,18 +93,31 @@ class Search:
     def run(self, trials: Optional[int], end: float = math.inf, closing: Callable[[], float] = lambda: 0.0) -> bool:
         """Until there are `trials` in all, or `closing` seconds are left of the monotonic `end`.
 
-        Returns True if it ends sooner, because every task has converged.
+        Returns True if it ends sooner, because every task has converged. A board that only helps never returns,
+        unless it comes to lead.
         """
-        began, first = time.monotonic(), self.trials
-        while (left := end - closing() - time.monotonic()) > 0 and (trials is None or self.trials < trials):
-            plan = self._plan(math.inf if trials is None else trials - self.trials)
-            if trials is not None and self.trials > first:
-                left = min(left, (time.monotonic() - began) / (self.trials - first) * (trials - self.trials))
-            left += closing()
-            self._link.progress(Progress("tuning", self.trials, left if left < math.inf else None, self.latency_ms))
-            if not self.play(plan, end - closing()):
-                return True
-        return False
+        began, first, resting = time.monotonic(), self.trials, False
+        while True:
+            team = self._join(self._link.team(resting))
+            left, trials_left = end - closing() - time.monotonic(), math.inf if trials is None else trials - self.trials
+            resting = spent = left <= 0 or trials_left <= 0
+            if not spent:
+                if self.trials > first:
+                    left = min(left, (time.monotonic() - began) / (self.trials - first) * trials_left)
+                left += closing()
+                self._link.progress(Progress("tuning", self.trials, left if left < math.inf else None, self.latency_ms))
+                resting = not self.play(self._plan(np.ceil(trials_left / team.size)), end - closing())
+            if resting and team.rank == 0 and (spent or team.others_rest):
+                return not spent
+            if resting and self._link.stop.wait(_REST_SECONDS):
+                raise Interrupted
+
+    def _join(self, team: Team) -> Team:
+        self._share = share_of(self._extraction, team.rank, team.size)
+        for record in filter(self._is_ours, team.news):
+            self._learn(record)
+            self.measurer.note(record)
+        return team
 
     def play(self, plan: Plan, deadline: float = math.inf) -> bool:
         """One round. False if there was nothing to measure."""
@@ -107,9 +128,7 @@ class Search:
         if not plan and not fixtures:
             return False
         for record in report_all(self._link, self.measurer.measure(self._propose(plan), deadline, fixtures)):
-            self.states[record.task].add(record)
-            self._library.add(record)
-            self.trials += 1
+            self._learn(record)
         played = {state.task.key for state, _ in plan}
         for ways in contests:  # the machine's drift must not decide between ways
             if len(ways) > 1 and any(played & way.tasks.keys() for way in ways):
@@ -117,13 +136,19 @@ class Search:
         self._workshop.measure_peak(self._extraction.weight_bytes)
         return True
 
+    def _learn(self, record: Record) -> None:
+        self.states[record.task].add(record)
+        self._library.add(record)
+        self.trials += 1
+
     def _plan(self, trials_left: float) -> Plan:
         """Every task gets a first, short turn. After that, trials go where they can save the most."""
         if "budget" in self._without:
             priorities = {key: 1 / (1 + self.states[key].trials) for key in self._outlook.savings()}
         else:
             priorities = self._outlook.priorities()
-        ranked = [self.states[key] for key in sorted(priorities, key=priorities.__getitem__, reverse=True)]
+        ours = [key for key in priorities if key in self._share]
+        ranked = [self.states[key] for key in sorted(ours, key=priorities.__getitem__, reverse=True)]
         turn = [state for state in ranked if not state.trials][:_MOST_TASKS]
         if turn:
             count = int(min(FIRST_TRIALS, max(trials_left / len(turn), 1)))
@@ -138,7 +163,7 @@ class Search:
                 trials_left -= count
         return plan
 
-    def _leads(self, state: TaskState, search: bool = True) -> Leads:
+    def _leads(self, state: TaskState, wanted: int, search: bool) -> Leads:
         descend = state.task.tiled and "descent" not in self._without
         return Leads(
             parents=state.parents,
@@ -147,27 +172,30 @@ class Search:
             descend=search and descend,
             evolve=search and (not descend or state.stale >= _STALLED),
             frugal="pruning" not in self._without,
+            wanted=wanted,
             seed=int(self._rng.integers(1 << 30)),
         )
 
-    def _search(self, states: Sequence[TaskState], search: bool = True) -> List[Proposal]:
+    def _search(self, plan: Plan, search: bool = True) -> List[Proposal]:
         student, device = self.students.newest(), self._workshop.device
+
+        seconds = _SEARCH_SECONDS * (5 if device.kind == "gpu" else 1)
 
         def ask(builder: Worker, item: Tuple[TaskState, Leads]) -> Proposal:
             task, leads = item[0].task, item[1]
             try:
-                return builder.call(Engine.search, task, device, student, leads, timeout=_SEARCH_SECONDS)
+                return builder.call(Engine.search, task, device, student, leads, timeout=seconds)
             except CallFailed as failure:
                 self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))
                 return Proposal([], [])
 
-        return self._workshop.share_out(ask, [(state, self._leads(state, search)) for state in states])
+        return self._workshop.share_out(ask, [(state, self._leads(state, count, search)) for state, count in plan])
 
     def _propose(self, plan: Plan) -> List[Trial]:
         """Each task's best first, in case time runs out."""
         chosen = [
             [(state.task, program) for program in state.choose(proposal, count, self._rng)]
-            for (state, count), proposal in zip(plan, self._search([state for state, _ in plan]))
+            for (state, count), proposal in zip(plan, self._search(plan))
         ]
         return [trial for turn in itertools.zip_longest(*chosen) for trial in turn if trial]
 
@@ -187,7 +215,7 @@ class Search:
         tasks = {key for way in chosen.values() for key in way.tasks}
         programs: Dict[str, str] = {key: winner.program for key in tasks if (winner := self.measurer.winner(key))}
         unmeasured = [self.states[key] for key in sorted(tasks) if not self.states[key].trials]
-        for state, proposal in zip(unmeasured, self._search(unmeasured, search=False) if unmeasured else []):
+        for state, proposal in zip(unmeasured, self._search([(s, 1) for s in unmeasured], False) if unmeasured else []):
             programs.update((state.task.key, candidate.program) for candidate in proposal.best[:1])
         return Decision({choice: way.name for choice, way in chosen.items()}, programs)
 

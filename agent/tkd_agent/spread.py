@@ -1,7 +1,7 @@
-"""The built-in spread of tasks, as one ONNX model of independent layers.
+"""Built-in models: the spread of tasks, as one ONNX model of independent layers, and the doctor's tiny network.
 
-The shipped models learn from it, so no layer here has the operator, kernel, stride and channel counts of one in
-ResNet-18, MobileNet-V2, MobileNet-V3 or all-MiniLM-L6-v2, which are the benchmark.
+The shipped models learn from the spread, so no layer in it has the operator, kernel, stride and channel counts of one
+in ResNet-18, MobileNet-V2, MobileNet-V3 or all-MiniLM-L6-v2, which are the benchmark.
 """
 
 from __future__ import annotations
@@ -74,6 +74,10 @@ class _Graph:
             result = self.apply("Relu", [result])
         self.outputs.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, None))
 
+    def model(self) -> bytes:
+        graph = helper.make_graph(self.nodes, "spread", self.inputs, self.outputs, self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
+
 
 def _window(kernel: int, stride: int) -> Any:
     return {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [(kernel - 1) // 2] * 4}
@@ -101,5 +105,13 @@ def spread_model() -> bytes:
         g.layer("GlobalAveragePool", [g.input(1, channels, size, size)])
     for shape in _MEANS:
         g.layer("ReduceMean", [g.input(*shape)], axes=[-1])
-    graph = helper.make_graph(g.nodes, "spread", g.inputs, g.outputs, g.weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
+    return g.model()
+
+
+def acceptance_model() -> bytes:
+    """A tiny classifier, with a kernel of each common kind."""
+    g = _Graph()
+    x = g.apply("Relu", [g.apply("Conv", [g.input(1, 8, 32, 32), g.weight(32, 8, 3, 3)], **_window(3, 1))])
+    x = g.apply("Flatten", [g.apply("MaxPool", [x], **_window(2, 2))])
+    g.layer("Gemm", [x, g.weight(16, 32 * 16 * 16), g.weight(16)], transB=1)
+    return g.model()

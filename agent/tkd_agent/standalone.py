@@ -7,19 +7,19 @@ import threading
 from pathlib import Path
 from typing import Callable, Optional, Sequence
 
-from tkd_agent.link import Loan
+from tkd_agent.link import Link, Loan
 from tkd_agent.predictor import Predictor
 from tkd_agent.tuning import tune
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.console import stop_on_signals
-from tkd_core.device import Device
+from tkd_core.device import Device, Kind, is_cuda
 from tkd_core.files import PathLike, make_writable_folder, read_file
 from tkd_core.jobs import Progress, Shapes, TuneResult, less_spent, tuning_job
 from tkd_core.records import Record
 from tkd_core.workspace import Workspace
 
 
-class StandaloneLink:
+class StandaloneLink(Link):
     def __init__(
         self,
         bundle: Optional[bytes],
@@ -63,6 +63,7 @@ def tune_alone(
     model: Optional[PathLike] = None,
     seed: int = 0,
     without: Sequence[str] = (),
+    dtype: Optional[str] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
@@ -76,9 +77,11 @@ def tune_alone(
         threads=threads,
         seed=seed,
         without=without,
+        dtype=dtype,
     )
-    content, student = read_file(network), model or SHIPPED_STUDENTS["cpu"]
-    Predictor(student).info.require_kind("cpu")
+    kind: Kind = "gpu" if is_cuda(target) else "cpu"
+    content, student = read_file(network), model or SHIPPED_STUDENTS[kind]
+    Predictor(student).info.require_kind(kind)
     with stop_on_signals() as stop, workspace:
         workspace.resume(job, [content])
         link, folder = StandaloneLink(read_file(student), workspace.add, progress, stop), workspace.state / "work"

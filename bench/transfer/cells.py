@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tkd_agent.adapting import adapt_on
-from tkd_agent.link import Loan
+from tkd_agent.link import Link, Loan
 from tkd_agent.testbeds.replay import Replay
 from tkd_core import metrics
 from tkd_core.bundle import Architecture
@@ -73,7 +73,7 @@ def all_cells(models: Sequence[str]) -> List[Cell]:
     return cells
 
 
-class DirectLink:
+class DirectLink(Link):
     """The host's part in a job, without the sockets and the store."""
 
     def __init__(self, course: Course) -> None:

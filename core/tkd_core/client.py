@@ -1,70 +1,207 @@
-"""Submits one job to a host, and follows it to its end."""
+"""A host's client: it submits jobs, follows them, and collects what they made."""
 
 from __future__ import annotations
 
-import math
-import threading
+import time
 import uuid
-from contextlib import closing
-from typing import Callable, Optional, Sequence, Tuple, Union
+from pathlib import Path
+from typing import Callable, Dict, List, Optional, Sequence, Union
 
-from tkd_core import protocol
 from tkd_core.errors import InputError, Interrupted, TkdError, error_for
-from tkd_core.jobs import AdaptResult, AnyJob, Progress, TuneResult
-from tkd_core.protocol import Adapted, Batch, Cancel, Failed, Letter, Ping, Report, Socket, Submit, Tuned
-from tkd_core.records import Record, decode_records, encode_records
+from tkd_core.files import PathLike, Paths, path_list, read_file, write_file
+from tkd_core.jobs import (
+    AdaptJob,
+    AdaptResult,
+    AnyJob,
+    Progress,
+    Shapes,
+    TuneResult,
+    budget_seconds,
+    make_job,
+    model_name,
+    tuning_job,
+)
+from tkd_core.protocol import DEFAULT_ADDRESS, frames
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.connection import Connection, Unreachable
+from tkd_core.protocol.keys import Key, read_key
+from tkd_core.protocol.messages import HostStatus, JobStatus
+from tkd_core.records import Record, decode_records
+from tkd_core.workspace import Workspace
 
-_ANSWER_SECONDS = 5  # for a host's first word, and for a cancelled job's last batch
+__all__ = ["Client", "HostStatus", "InputError", "Interrupted", "JobStatus", "TkdError"]
+
+_FOLLOW_SECONDS = 0.1
 
 
-def run_job(
-    address: str,
-    spec: AnyJob,
-    models: Sequence[bytes],
-    *,
-    agent: Optional[str] = None,
-    cost_model: bytes = b"",
-    history: Sequence[Record] = (),
-    report: Callable[[Sequence[Record]], None] = lambda _: None,
-    progress: Callable[[Progress], None] = lambda _: None,
-    stop: Optional[threading.Event] = None,
-) -> Tuple[Union[TuneResult, AdaptResult], bytes]:
-    """The result, and the library or the bundle. A job whose client falls silent is cancelled."""
-    job = uuid.uuid4().hex
-    with closing(Socket(address)) as socket:
-        socket.send(Letter(Ping()))
-        heard: Optional[float] = None
-        pinged, cancelled = 0.0, math.inf
-        while socket.clock < cancelled + _ANSWER_SECONDS:
-            if stop and stop.is_set() and cancelled == math.inf:
-                if heard is None:
-                    break
-                socket.send(Letter(Cancel(job)))
-                cancelled = socket.clock
-            if socket.clock > pinged + protocol.HEARTBEAT_SECONDS:
-                socket.send(Letter(Ping()))
-                pinged = socket.clock
+class Client:
+    """For one thread. With `persist`, once it has reached the host, every call waits while the host is away.
 
-            letter = socket.receive()
-            if letter is None:
-                if heard is None and socket.clock > _ANSWER_SECONDS:
-                    raise InputError(f"no host answers at {address}; start one with `tkd serve`, or leave out --host")
-                if heard is not None and socket.clock > heard + protocol.SILENCE_SECONDS:
-                    raise TkdError(f"the host at {address} fell silent; start it again, and the same command resumes")
-                continue
-            if heard is None:
-                socket.send(Letter(Submit(job, spec, agent), [encode_records(history), cost_model, *models]))
-            heard = socket.clock
+    `waiting` is called while a call waits, with whether the host is away, and may raise to give up.
+    """
 
-            message, files = letter
-            if isinstance(message, Report):
-                progress(message.progress)
-            elif isinstance(message, Batch):
-                report(decode_records(files[0]))
-            elif isinstance(message, Failed):
-                if message.exit_code == Interrupted.exit_code and cancelled == math.inf:
-                    raise TkdError("the agent was stopped; start it again, and the same command resumes")
-                raise error_for(message.exit_code, message.message)
-            elif isinstance(message, (Tuned, Adapted)):
-                return message.result, files[0]
-    raise Interrupted
+    def __init__(
+        self,
+        host: str = DEFAULT_ADDRESS,
+        key: Union[PathLike, Key, None] = None,
+        *,
+        persist: bool = True,
+        waiting: Callable[[bool], None] = lambda away: None,
+    ) -> None:
+        self._waiting = lambda: waiting(self._connection.away)
+        key = key if key is None or isinstance(key, Key) else read_key(key)
+        self._connection: Connection = Connection(host, key, self._waiting)
+        try:
+            self._connection.ask(m.Ping(), m.Welcome)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Unreachable):
+                remedy = "" if ";" in str(error) else "; start one with `tkd serve`, or correct --host"
+                raise InputError(f"{error}{remedy}") from None
+            raise
+        self._connection.persist = persist
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def tune(
+        self,
+        network: PathLike,
+        *,
+        minutes: Optional[float] = None,
+        trials: Optional[int] = None,
+        shapes: Optional[Shapes] = None,
+        model: Optional[PathLike] = None,
+        device: Optional[str] = None,
+        alone: bool = False,
+        target: str = "cpu",
+        dtype: Optional[str] = None,
+        threads: Optional[int] = None,
+        seed: int = 0,
+    ) -> str:
+        """Queue a tuning job, and return its id."""
+        spec = tuning_job(
+            network, minutes=minutes, trials=trials, shapes=shapes,
+            target=target, dtype=dtype, threads=threads, seed=seed,
+        )  # fmt: skip
+        return self.submit(spec, [read_file(network)], cost_model=read_cost_model(model), device=device, alone=alone)
+
+    def adapt(
+        self,
+        networks: Paths = (),
+        *,
+        minutes: Optional[float] = None,
+        ratio: float = 0.09,
+        shapes: Optional[Shapes] = None,
+        teacher: Optional[PathLike] = None,
+        device: Optional[str] = None,
+        target: str = "cpu",
+        threads: Optional[int] = None,
+        seed: int = 0,
+    ) -> str:
+        """Queue an adapting job, and return its id. Later jobs on that kind of board start from its student."""
+        paths = path_list(networks)
+        spec = make_job(
+            AdaptJob, names=list(map(model_name, paths)), shapes=shapes or {}, seconds=budget_seconds(minutes),
+            ratio=ratio, target=target, threads=threads, seed=seed,
+        )  # fmt: skip
+        return self.submit(spec, list(map(read_file, paths)), cost_model=read_cost_model(teacher), device=device)
+
+    def submit(
+        self,
+        spec: AnyJob,
+        models: Sequence[bytes],
+        *,
+        job: Optional[str] = None,
+        cost_model: bytes = b"",
+        history: bytes = b"",
+        device: Optional[str] = None,
+        alone: bool = False,
+        patient: bool = True,
+    ) -> str:
+        job, files = job or uuid.uuid4().hex, []
+        chunks: Dict[str, memoryview] = {}
+        for file, parts in map(frames.split, (cost_model, history, *models)):
+            files.append(file)
+            chunks.update(parts)
+        request = m.Submit(job, spec, files[2:], files[0], files[1], device, alone, patient)
+        return self._connection.ask_with_files(request, JobStatus, chunks).job
+
+    def job(self, job: str) -> JobStatus:
+        return self._connection.ask(m.Follow(job), JobStatus)
+
+    def cancel(self, job: str) -> JobStatus:
+        """It is `cancelling` until its boards have passed on what they measured."""
+        return self._connection.ask(m.Cancel(job), JobStatus)
+
+    def release(self, job: str) -> None:
+        """The host may delete the ended job's library or bundle."""
+        self._connection.ask(m.Release(job), JobStatus)
+
+    def status(self) -> HostStatus:
+        return self._connection.ask(m.Status(), HostStatus)
+
+    def follow(
+        self,
+        job: str,
+        progress: Callable[[Progress], None] = lambda _: None,
+        report: Optional[Callable[[List[Record]], None]] = None,
+        patient: bool = True,
+    ) -> JobStatus:
+        """Until it has ended, in whatever way. Only a `patient` caller waits for a host whose disk is full."""
+        notices, records, shown, trouble = 0, 0, None, None
+        while True:
+            status = self.job(job)
+            if report and status.records > records:
+                log, records = self._connection.records(job, records)
+                report(decode_records(log))
+            for notice in status.notices[notices:]:
+                progress(Progress("", notice=notice))
+            if status.state in m.ENDED:
+                return status
+            if status.trouble and not patient:
+                raise TkdError(status.trouble)
+            if status.trouble and status.trouble != trouble:
+                progress(Progress("", notice=status.trouble))
+            if status.progress and status.progress != shown:
+                progress(status.progress)
+            notices, shown, trouble = len(status.notices), status.progress, status.trouble
+            self._waiting()
+            time.sleep(_FOLLOW_SECONDS)
+
+    def download(self, status: JobStatus) -> bytes:
+        """The library or the bundle of an ended job. Raises what the job did."""
+        if status.outcome.failure:
+            raise error_for(status.outcome.failure.exit_code, status.outcome.failure.message)
+        if status.state != "done":
+            raise TkdError(f"job {status.job} was cancelled; its measurements are kept")
+        if not status.file:
+            raise InputError(f"the result of job {status.job} was released; submit the job again")
+        return self._connection.download(status.file)
+
+    def collect(
+        self, job: str, out: PathLike, progress: Callable[[Progress], None] = lambda _: None
+    ) -> Union[TuneResult, AdaptResult]:
+        """Wait for the job, and write what `tkd tune` or `tkd adapt` would have."""
+        adapting = isinstance(self.job(job).spec, AdaptJob)
+        with (Workspace.for_adapting if adapting else Workspace.for_tuning)(Path(out)) as workspace:
+            status = self.follow(job, progress, workspace.add)
+            content, result = self.download(status), status.outcome.tuned or status.outcome.adapted
+            assert result
+            if isinstance(result, TuneResult):
+                return workspace.ship(result, content, status.seconds)
+            write_file(Path(out), content)
+            return result
+
+
+def read_cost_model(path: Optional[PathLike]) -> bytes:
+    content = b"" if path is None else read_file(path)
+    if path is not None and not content:
+        raise InputError(f"{path} is empty; give a cost model from `tkd train` or `tkd adapt`")
+    return content

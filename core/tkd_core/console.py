@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import os
+import re
 import signal
 import sys
 import threading
 import time
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Callable, Iterator, NoReturn, Optional, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, List, NoReturn, Optional, Sequence
 
+from tkd_core.device import is_cuda
 from tkd_core.errors import InputError, Interrupted, TkdError
+from tkd_core.files import read_file
+from tkd_core.options import add_config
 
 if TYPE_CHECKING:
     from tkd_core.jobs import Progress, TuneResult
@@ -25,13 +30,31 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+def _with_config(parser: Parser, argv: Optional[Sequence[str]]) -> List[str]:
+    """The file's options go first, so that the command line's win."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    finder = Parser(prog=parser.prog, add_help=False, allow_abbrev=False)
+    add_config(finder)
+    path = finder.parse_known_args(words)[0].config
+    if path is None:
+        return words
+    content, options = read_file(path), []
+    for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").splitlines(), 1):
+        if line.strip()[:1] not in ("", "#"):
+            setting = re.fullmatch(r"\s*([a-z-]+)\s*=\s*([^\s\0][^\0]*?)\s*", line)
+            if not setting:
+                raise InputError(f"line {number} of {path} is not a setting; write it like: name = board")
+            options.append(f"--{setting[1]}={setting[2]}")
+    return [*words[:1], *options, *words[1:]]
+
+
 def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
     """Each subcommand sets `run`, a function of the parsed arguments."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a result may name a file that the locale cannot spell
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it saves what Ctrl-C does
     try:
-        arguments = parser.parse_args(argv)
+        arguments = parser.parse_args(_with_config(parser, argv))
         arguments.run(arguments)
         sys.stdout.flush()
     except TkdError as error:
@@ -105,12 +128,16 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
 
 
 def print_tuned(result: TuneResult, folder: object) -> None:
-    shipped = "tuned" if result.tasks_tuned else "shipped"
+    shipped, on_gpu = "tuned" if result.tasks_tuned else "shipped", is_cuda(result.target)
+    reference = "ORT on the CPU" if on_gpu and "CUDA" not in result.onnxruntime_provider else "ONNX Runtime"
     print(f"{shipped:14}{result.latency_ms:9.3f} ms")
-    for name, ms in (("untuned", result.untuned_ms), ("ONNX Runtime", result.onnxruntime_ms)):
-        print(f"{name:14}{ms:9.3f} ms   {shipped} is {ms / result.latency_ms:.2f}x as fast")
+    others = {"untuned": result.untuned_ms, reference: result.onnxruntime_ms, "TensorRT": result.tensorrt_ms}
+    for name, ms in others.items():
+        if ms:
+            print(f"{name:14}{ms:9.3f} ms   {shipped} is {ms / result.latency_ms:.2f}x as fast")
     print(
         f"{result.trials} trials in {result.seconds:.0f} s; {result.tasks_tuned} of {result.tasks} tasks tuned; "
         f"largest difference from ONNX Runtime {result.max_abs_error:.2g}"
     )
-    print(f"{folder}/model.so is built for {result.target}; run it with TVM_NUM_THREADS={result.threads}")
+    how = "on tvm.cuda()" if on_gpu else f"with TVM_NUM_THREADS={result.threads}"
+    print(f"{folder}/model.so is built for {result.target}; run it {how}")

@@ -6,7 +6,7 @@ import re
 from typing import Literal, Sequence
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 Kind = Literal["cpu", "gpu"]
 
@@ -33,10 +33,19 @@ class Device(Struct, frozen=True):
     resident_shared_bytes: int = 64 << 10
     resident_registers: int = 64 << 10
     block_registers: int = 64 << 10
+    platform: str = ""  # the kind of board, with its power mode and versions, if that is known
 
     def __post_init__(self) -> None:
         if not all(0 < limit < 1 << 40 for limit in astuple(self) if isinstance(limit, int)):
             raise ValueError("a limit of the device is out of range")
+
+    def may_be(self, other: Device) -> bool:
+        """Equal, as far as both are described."""
+        return self == (other if self.platform and other.platform else replace(other, platform=self.platform))
+
+
+def is_cuda(target: str) -> bool:
+    return target.split()[:1] == ["cuda"]
 
 
 def device_from_target(name: str, target: str, hardware: Sequence[int] = ()) -> Device:

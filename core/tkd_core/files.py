@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import os
+import shutil
 import tempfile
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Iterable, List, Optional, Union
+from typing import Iterable, Iterator, List, Optional, Union
 
 from tkd_core.errors import InputError, TkdError
 
 PathLike = Union[str, "os.PathLike[str]"]
 Paths = Union[PathLike, Iterable[PathLike]]
+
+ROOM = 32 << 20  # bytes that must be free
 
 
 def path_list(paths: Paths) -> List[PathLike]:
@@ -44,12 +51,49 @@ def refuse_overwriting(output: PathLike, inputs: Iterable[Optional[PathLike]]) -
         raise InputError(f"writing {output} would overwrite an input; give another name")
 
 
-def write_file(path: Path, content: bytes) -> None:
-    """Replace the file whole or not at all."""
+def write_file(path: Path, content: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
+    """Replace the file whole or not at all. A `durable` one outlasts a power cut."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(content)
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
+        if durable:
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
     except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise TkdError(f"cannot write {path}: {error.strerror}") from None
+        with suppress(OSError):
+            draft.unlink()
+        remedy = "; make room on that disk" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        raise TkdError(f"cannot write {path}: {error.strerror}{remedy}") from None
+
+
+def lack_of_room(folder: Path, whose: str) -> Optional[str]:
+    """Why work should stop, if it should: on a full disk, compilers and SQLite fail in ways that name no cause."""
+    free = shutil.disk_usage(folder).free
+    return None if free >= ROOM else f"the {whose}'s disk is full: {folder} has {free >> 20} MB left; make room there"
+
+
+@contextmanager
+def sole_use(path: Path, seconds: float, remedy: str) -> Iterator[None]:
+    """Of the folder that `path` is in. It waits so long for a process that is ending."""
+    end = time.monotonic() + seconds
+    try:
+        file = path.open("a")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose a folder that you can write") from None
+    with file:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > end:
+                raise InputError(f"another process is using {path.parent}; {remedy}")
+            time.sleep(0.05)
+        yield

@@ -37,6 +37,8 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
         for name, shape in self.shapes.items():
             if min(shape, default=1) < 1:
                 raise InputError(f"the shape of {name!r} is {shape}; give sizes of 1 or more")
+        if self.seconds is not None and self.seconds < 0:
+            raise InputError(f"a job has {self.seconds} seconds; give 0 or more")
         if self.seed < 0:
             raise InputError(f"--seed is {self.seed}; give 0 or more")
 
@@ -44,6 +46,7 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
 class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
     trials: Optional[int] = None  # in all, those of earlier runs included
     without: Tuple[str, ...] = ()
+    dtype: Optional[str] = None  # None: the model's own
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,6 +54,8 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
             raise InputError("a tuning job takes one model; submit a job for each")
         if self.trials is not None and self.trials < 0:
             raise InputError(f"--trials is {self.trials}; give 0 or more")
+        if self.dtype not in (None, "float16"):
+            raise InputError(f"--dtype is {self.dtype!r}; give float16, or leave it out for the model's own")
         for name in self.without:
             if name not in TECHNIQUES:
                 raise InputError(f"--without names {name!r}; choose from {', '.join(TECHNIQUES)}")
@@ -133,6 +138,8 @@ class TuneResult(Struct, frozen=True):
     students: int  # how many cost models the search used, the first included
     inputs: Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape
     version: int = RESULT_VERSION
+    dtype: Optional[str] = None  # that it was converted to
+    tensorrt_ms: Optional[float] = None
 
 
 class AdaptResult(Struct, frozen=True):

@@ -33,7 +33,7 @@ def pools(records: Iterable[Record]) -> List[List[Record]]:
     found: Dict[Tuple[Device, str], Dict[bytes, Record]] = {}
     for record in records:
         pool = found.setdefault((record.device, record.task), {})
-        if record.latency and len(pool) < POOL:
+        if record.latency and not record.throttled and len(pool) < POOL:
             pool.setdefault(record.identity, record)
     return [list(pool.values()) for pool in found.values() if len(pool) > 1]
 

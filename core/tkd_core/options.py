@@ -28,7 +28,7 @@ def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> No
     add = parser.add_argument
     add("--minutes", type=float, metavar="M", help=f"the time for the whole command (default: {minutes_default})")
     add("--shape", type=_shape, action="append", default=[], metavar="x=1,3,224,224", help="an input's sizes; repeats")
-    add("--target", default="cpu", help="cpu, or a TVM llvm target that the agent's machine runs (default: cpu)")
+    add("--target", default="cpu", help="cpu, cuda, or a TVM target that the agent's machine runs (default: cpu)")
     add("--threads", type=int, metavar="N", help="for the library (default: every core that the agent may use)")
     add_seed(parser)
 
@@ -36,6 +36,10 @@ def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> No
 def job_options(arguments: argparse.Namespace) -> Dict[str, Any]:
     plain = {name: getattr(arguments, name) for name in ("minutes", "target", "threads", "seed")}
     return {**plain, "shapes": dict(arguments.shape)}
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="more options, a line each, such as: name = board")
 
 
 def add_tune_options(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +51,7 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stop at this many measurements, earlier runs' included; 0 does not search",
     )
+    parser.add_argument("--dtype", help="float16 tunes in half precision (default: the model's own)")
     parser.add_argument("--model", metavar="FILE", help="the cost model to start from (default: the shipped student)")
     parser.add_argument(
         "--without",

@@ -36,6 +36,7 @@ NOTE_VERSION = 1
 _NOTE = "# tkd "
 _FAILED_COST = 1e10
 _NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl"
+_VERSION, _THROTTLED = '"v0.6"}', '"v0.6+throttled"}'  # Ansor aborts on an unknown key, and takes any version
 _PART = 512  # lines
 
 
@@ -86,6 +87,14 @@ class Record:
             return False
         result = _decode_line(self.line).r
         return result.error != Outcome.OK or any(result.costs)
+
+    @property
+    def throttled(self) -> bool:
+        """The board had slowed itself down, so nothing may learn from the latency."""
+        return self.line.endswith(_THROTTLED)
+
+    def as_throttled(self) -> Record:
+        return replace(self, line=self.line.replace(_VERSION, _THROTTLED))
 
     def unmeasured(self) -> Record:
         return unmeasured_record(self.device, self.computation, self.program)
@@ -272,10 +281,10 @@ def log_files(path: Path) -> List[Path]:
 
 
 def by_task(records: Iterable[Record]) -> List[List[Record]]:
-    """The valid records, in the groups within which latencies compare: one task on one device."""
+    """The valid, unthrottled records, in the groups within which latencies compare: one task on one device."""
     groups: Dict[Tuple[Device, str], List[Record]] = {}
     for record in records:
-        if record.latency:
+        if record.latency and not record.throttled:
             groups.setdefault((record.device, record.task), []).append(record)
     return list(groups.values())
 

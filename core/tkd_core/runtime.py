@@ -6,10 +6,10 @@ from typing import Any, Union
 
 from tkd_core.errors import InputError
 
-PROVIDER = "CPUExecutionProvider"
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
-def open_session(model: Union[str, bytes], threads: int, *, spin: bool = True) -> Any:
+def open_session(model: Union[str, bytes], threads: int, *, spin: bool = True, cuda: bool = False) -> Any:
     """Without `spin`, idle threads sleep at once, and leave the cores to whatever runs next."""
     try:
         import onnxruntime
@@ -19,4 +19,8 @@ def open_session(model: Union[str, bytes], threads: int, *, spin: bool = True) -
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-    return onnxruntime.InferenceSession(model, options, providers=[PROVIDER], enable_fallback=False)
+    providers = [CUDA_PROVIDER] * (cuda and CUDA_PROVIDER in onnxruntime.get_available_providers()) + [CPU_PROVIDER]
+    session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    if cuda and CUDA_PROVIDER not in session.get_providers():  # which it only logs
+        raise InputError("ONNX Runtime has no working CUDA provider; install onnxruntime-gpu, or unset TKD_PREDICTOR")
+    return session

@@ -37,7 +37,7 @@ class Workspace:
         self.log, self.state, self._outputs = log, state, outputs
         self._writer = LogWriter()
         self._began = time.monotonic()
-        self._job: Optional[str] = None
+        self.digest: Optional[str] = None  # of the job and its models
 
     @classmethod
     def for_tuning(cls, folder: Path) -> Workspace:
@@ -59,6 +59,7 @@ class Workspace:
             except BlockingIOError:
                 raise InputError(f"another run is writing {self.log}; wait for it, or choose another --out") from None
             self.history = _open_log(self.log)
+            self._lines = {record.line for record in self.history}
         except BaseException:
             os.close(self._lock)
             raise
@@ -88,29 +89,35 @@ class Workspace:
         digest = hashlib.sha256(msgspec.json.encode([sorted(job.shapes.items()), job.target, job.threads, job.seconds]))
         for model in models:
             digest.update(model)
-        self._job = digest.hexdigest()
+        self.digest = digest.hexdigest()
         with suppress(OSError, ValueError, msgspec.DecodeError):  # a lost clock costs only time
             clock = msgspec.json.decode((self.state / "clock.json").read_bytes(), type=_Clock)
             check_version(str(self.state / "clock.json"), clock.version, _CLOCK_VERSION)
-            self._began -= clock.seconds if clock.job == self._job else 0
+            self._began -= clock.seconds if clock.job == self.digest else 0
 
     def add(self, records: Sequence[Record]) -> None:
-        self._writer.append(self.log, records)
+        """Those that the log lacks."""
+        new = [record for record in records if record.line not in self._lines]
+        self._writer.append(self.log, new)
+        self._lines.update(record.line for record in new)
+        self.history = [*self.history, *new]
         self._save_clock()
 
-    def ship(self, result: TuneResult, library: bytes) -> TuneResult:
+    def ship(self, result: TuneResult, library: bytes, seconds: Optional[float] = None) -> TuneResult:
         """Write a tuning job's files. The result comes last, so that it never describes an older library."""
         folder = self.log.parent
         (folder / RESULT).unlink(missing_ok=True)
         write_file(folder / LIBRARY, library)
         self._writer.append(self.log, [])
-        result = msgspec.structs.replace(result, seconds=round(self.seconds, 1))
+        result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
         return result
 
     def _save_clock(self) -> None:
-        if self._job:
-            write_file(self.state / "clock.json", msgspec.json.encode(_Clock(_CLOCK_VERSION, self._job, self.seconds)))
+        if self.digest:
+            write_file(
+                self.state / "clock.json", msgspec.json.encode(_Clock(_CLOCK_VERSION, self.digest, self.seconds))
+            )
 
 
 def _open_log(path: Path) -> List[Record]:

@@ -7,12 +7,13 @@ import logging
 import os
 import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any, Callable, Optional, Sequence
 
 import tkd_host
 from tkd_core import options
 from tkd_core.console import Parser, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.protocol import DEFAULT_ADDRESS
+from tkd_host import fleet_cli
 
 
 def _print_fields(result: Any, as_json: bool) -> None:
@@ -26,11 +27,11 @@ def _print_fields(result: Any, as_json: bool) -> None:
 
 
 def _job_options(arguments: Namespace) -> dict[str, Any]:
-    return {"host": arguments.host, "device": arguments.device, **options.job_options(arguments)}
+    return {"host": arguments.host, "device": arguments.device, "key": arguments.key, **options.job_options(arguments)}
 
 
 def _tune(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("trials", "model", "without")}
+    chosen = {name: getattr(arguments, name) for name in ("trials", "model", "without", "alone", "dtype")}
     with progress_line() as progress:
         result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen, **_job_options(arguments))
     print_tuned(result, arguments.out)
@@ -77,20 +78,23 @@ def _eval(arguments: Namespace) -> None:
 
 
 def _serve(arguments: Namespace) -> None:
-    from tkd_core.protocol import DEFAULT_ADDRESS
-    from tkd_host.server import Host
+    from tkd_core.systemd import Notifier
+    from tkd_host.serving.server import Host
 
     tkd_host.require_torch()
     logging.basicConfig(format="%(message)s", level=logging.INFO)
     with stop_on_signals() as stop:
-        host = Host(arguments.listen or DEFAULT_ADDRESS, arguments.state.expanduser())
+        notifier, host = Notifier(), Host(arguments.listen, arguments.state.expanduser())
         print(f"listening on {host.address}", flush=True)
-        host.run(stop)
+        notifier.ready()
+        host.run(stop, notifier)
+        notifier.stopping()
 
 
 def _add_host(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", metavar="ADDR", help="a running `tkd serve` (default: a private host and agent)")
-    parser.add_argument("--device", metavar="NAME", help="which of that host's agents")
+    parser.add_argument("--device", metavar="NAME", help="one of that host's boards, which stands for its kind")
+    parser.add_argument("--key", metavar="FILE", help="a client's, from `tkd keys create`, if that host has keys")
 
 
 def _add_paths(parser: argparse.ArgumentParser) -> None:
@@ -109,6 +113,7 @@ def _parser() -> Parser:
     tune = command("tune", _tune, "turn an ONNX model into a checked, fast library")
     options.add_tune_options(tune)
     _add_host(tune)
+    tune.add_argument("--alone", action="store_true", help="no other board of that kind takes part")
 
     adapt = command("adapt", _adapt, "make a student for a device, from a few measurements on it")
     adapt.add_argument("networks", nargs="*", metavar="MODEL.onnx", help="(default: a built-in spread of tasks)")
@@ -148,8 +153,15 @@ def _parser() -> Parser:
     options.add_seed(evaluate)
 
     serve = command("serve", _serve, "run a host for agents and clients")
-    serve.add_argument("--listen", metavar="ADDR", help="on this machine only (default: tcp://127.0.0.1:7470)")
-    serve.add_argument("--state", type=Path, default=Path("~/.local/state/tkd"), metavar="DIR", help="for its store")
+    serve.add_argument(
+        "--listen",
+        default=DEFAULT_ADDRESS,
+        metavar="ADDR",
+        help="beyond this machine only with keys (default: %(default)s)",
+    )
+    fleet_cli.add_state(serve)
+    options.add_config(serve)
+    fleet_cli.add_commands(command)
     return parser
 
 

@@ -6,9 +6,9 @@ import threading
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Callable, Iterator, Optional, Sequence, Tuple, Union
+from typing import Callable, Iterator, NamedTuple, Optional, Sequence, Tuple
 
-from tkd_core.client import run_job
+from tkd_core.client import read_cost_model
 from tkd_core.console import stop_on_signals
 from tkd_core.errors import InputError
 from tkd_core.files import PathLike, Paths, path_list, read_file, refuse_overwriting, write_file
@@ -26,8 +26,11 @@ from tkd_core.jobs import (
     tuning_job,
 )
 from tkd_core.metrics import pools
+from tkd_core.protocol import frames
+from tkd_core.protocol.messages import Outcome
 from tkd_core.records import encode_records
 from tkd_core.workspace import Workspace
+from tkd_host.attendant import Attendant
 from tkd_host.local import local_host
 from tkd_host.logs import describe_paths, find_logs, folders_of, stream_records
 
@@ -44,8 +47,11 @@ def tune(
     model: Optional[PathLike] = None,
     host: Optional[str] = None,
     device: Optional[str] = None,
+    key: Optional[PathLike] = None,
     seed: int = 0,
     without: Sequence[str] = (),
+    alone: bool = False,
+    dtype: Optional[str] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Tune an ONNX model, and write model.so, records.json and result.json in the folder `out`."""
@@ -58,11 +64,13 @@ def tune(
         threads=threads,
         seed=seed,
         without=without,
+        dtype=dtype,
     )
     with Workspace.for_tuning(Path(out)) as workspace:
-        result, library = _run(job, [read_file(network)], model, workspace, host, device, progress)
-        assert isinstance(result, TuneResult)
-        return workspace.ship(result, library)
+        where = _Where(host, device, key, alone)
+        with _finished(job, [read_file(network)], model, workspace, where, progress) as (outcome, library):
+            assert outcome.tuned
+            return workspace.ship(outcome.tuned, library)
 
 
 def adapt(
@@ -80,6 +88,7 @@ def adapt(
     threads: Optional[int] = None,
     host: Optional[str] = None,
     device: Optional[str] = None,
+    key: Optional[PathLike] = None,
     seed: int = 0,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> AdaptResult:
@@ -113,10 +122,10 @@ def adapt(
         raise InputError(f"{workspace.log} would become one of the replayed logs; choose an --out outside their folder")
     with workspace:
         files = [_pools_to_replay(logs, workspace)] if logs else list(map(read_file, networks))
-        result, bundle = _run(job, files, teacher, workspace, host, device, progress)
-        assert isinstance(result, AdaptResult)
-        write_file(Path(out), bundle)
-    return result
+        with _finished(job, files, teacher, workspace, _Where(host, device, key), progress) as (outcome, bundle):
+            assert outcome.adapted
+            write_file(Path(out), bundle)
+            return outcome.adapted
 
 
 def _pools_to_replay(logs: Paths, workspace: Workspace) -> bytes:
@@ -138,30 +147,34 @@ def _private_host(job: AnyJob, workspace: Workspace, stop: threading.Event) -> I
         yield address
 
 
-def _run(
+class _Where(NamedTuple):
+    host: Optional[str]
+    device: Optional[str]
+    key: Optional[PathLike]
+    alone: bool = False
+
+
+@contextmanager
+def _finished(
     job: AnyJob,
     files: Sequence[bytes],
     cost_model: Optional[PathLike],
     workspace: Workspace,
-    host: Optional[str],
-    device: Optional[str],
+    where: _Where,
     progress: Callable[[Progress], None],
-) -> Tuple[Union[TuneResult, AdaptResult], bytes]:
-    if device is not None and host is None:
-        raise InputError("--device names one of a host's agents; add --host, or leave it out to use this machine")
-    weights = b"" if cost_model is None else read_file(cost_model)
-    if cost_model is not None and not weights:
-        raise InputError(f"{cost_model} is empty; give a cost model from `tkd train` or `tkd adapt`")
+) -> Iterator[Tuple[Outcome, bytes]]:
+    """The host keeps the library or the bundle until the caller has written it."""
+    for option, given in (("--device", where.device), ("--key", where.key)):
+        if given is not None and where.host is None:
+            raise InputError(f"{option} is for a running host; add --host, or leave it out to use this machine")
+    weights = read_cost_model(cost_model)
     workspace.resume(job, files)
-    with stop_on_signals() as stop, nullcontext(host) if host else _private_host(job, workspace, stop) as address:
-        return run_job(
-            address,
-            less_spent(job, workspace.seconds),
-            files,
-            agent=device,
-            cost_model=weights,
-            history=workspace.history,
-            report=workspace.add,
-            progress=progress,
-            stop=stop,
-        )
+    with stop_on_signals() as stop:
+        hosting = nullcontext(where.host) if where.host else _private_host(job, workspace, stop)
+        with hosting as address, Attendant(address, where.key, workspace, stop, progress) as attendant:
+            # A private host's job cannot have gone on without its command, and the machine may have changed since.
+            wish = (job, workspace.digest, frames.digest(weights), where.device, where.alone) if where.host else None
+            if not attendant.rejoin(wish):
+                attendant.submit(wish, less_spent(job, workspace.seconds), files, weights, where.device, where.alone)
+            yield attendant.wait()
+            attendant.release()

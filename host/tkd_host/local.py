@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Iterator
 
 from tkd_core.errors import InputError, Interrupted, TkdError
-from tkd_host.server import Host
+from tkd_host.serving.server import Host
 
 _EXIT_SECONDS = 10
 _LONGEST_TMPDIR = 70  # a socket's path may have 107 bytes
@@ -34,7 +34,7 @@ def local_host(state: Path, stop: threading.Event) -> Iterator[str]:
 def _serving(address: str, state: Path) -> Iterator[None]:
     host, finished = Host(address, state, agent_wait=math.inf), threading.Event()
     with ThreadPoolExecutor(1, "host") as pool:
-        running: Future[None] = pool.submit(host.run, finished)
+        running: Future[None] = pool.submit(host.run, finished, private=True)
         try:
             yield
         finally:

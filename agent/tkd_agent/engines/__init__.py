@@ -91,6 +91,7 @@ class Leads(Struct, frozen=True):
     descend: bool = False
     evolve: bool = False
     frugal: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
+    wanted: int = 7  # programs that will be measured
     seed: int = 0
 
 
@@ -107,6 +108,7 @@ class Proposal(Struct, frozen=True):
 class Kernel(Struct, frozen=True):
     path: str
     arguments: Tuple[Argument, ...]
+    gpu: bool = False
 
 
 class Probes(Struct, frozen=True):
@@ -120,6 +122,9 @@ class Probes(Struct, frozen=True):
 
 class Engine(Protocol):
     def name(self) -> str: ...
+
+    def is_sound(self) -> bool:
+        """False once a failure has left this process unable to run anything."""
 
     def describe_device(self, target: str, threads: int) -> Device: ...
 
@@ -144,8 +149,8 @@ class Engine(Protocol):
         A kernel meets its weights again only after `footprint` bytes of other weights, as it would in the network.
         """
 
-    def compile(self, network: Network, device: Device, decision: Optional[Decision], path: str) -> None:
-        """Write the library, untuned if there is no `decision`."""
+    def compile(self, network: Network, device: Device, decision: Optional[Decision], path: str) -> int:
+        """Write the library, untuned if there is no `decision`. Returns how many of its programs were applied."""
 
     def load(self, path: str) -> LoadedNetwork: ...
 

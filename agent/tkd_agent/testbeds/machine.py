@@ -33,8 +33,9 @@ class Machine:
         return self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], deadline)
 
     def _sample(self, builder: Worker, task: Task) -> List[Record]:
+        seconds = 900 if self.device.kind == "gpu" else 120  # each is lowered for the verifier
         try:
-            programs = builder.call(Engine.sample, task, self.device, POOL, self._seed, timeout=120)
+            programs = builder.call(Engine.sample, task, self.device, POOL, self._seed, timeout=seconds)
         except CallFailed:
             return []  # one task that Ansor cannot sample takes nothing from the others
         return [unmeasured_record(self.device, task.computation, program) for program in programs]

@@ -29,6 +29,7 @@ class Reply(msgspec.Struct):
     value: Any = None
     error: Optional[str] = None
     exit_code: Optional[int] = None  # set if the error is one for the user, not a failed trial
+    spent: bool = False  # the worker must be replaced
 
 
 _engine = lru_cache(load_engine)
@@ -44,7 +45,8 @@ def _answer(request: Request) -> bytes:
         return msgspec.json.encode(Reply(error=str(error), exit_code=error.exit_code))
     except Exception as error:
         traceback.print_exc()
-        return msgspec.json.encode(Reply(error=gist(error)))
+        spent = _engine.cache_info().currsize > 0 and not _engine().is_sound()
+        return msgspec.json.encode(Reply(error=gist(error), spent=spent))
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 SERVE = ["-m", "tkd_agent.workers.serve"]
 LEAK_BYTES = 400 << 20  # growth over a fresh worker's memory
+_CONTEXT_BYTES = 1200 << 20  # on a Jetson, CUDA's own memory counts as the process's
 _START_SECONDS = 300
 
 
@@ -41,7 +42,8 @@ class CallTimedOut(CallFailed):
 class Worker:
     """Starts on first use, and again after a hang, a crash or a leak."""
 
-    def __init__(self, environment: Mapping[str, str], log: Path, stop: threading.Event) -> None:
+    def __init__(self, environment: Mapping[str, str], log: Path, stop: threading.Event, gpu: bool = False) -> None:
+        self._leak_bytes = LEAK_BYTES + gpu * _CONTEXT_BYTES
         self._environment = {**os.environ, **environment}
         self._log = log
         self._stop = stop
@@ -57,7 +59,7 @@ class Worker:
         try:
             return self._exchange(function, arguments, timeout)
         finally:
-            if self._process and self._resident_bytes() > self._fresh_bytes + LEAK_BYTES:
+            if self._process and self._resident_bytes() > self._fresh_bytes + self._leak_bytes:
                 self.close()
 
     def start(self) -> None:
@@ -115,6 +117,8 @@ class Worker:
             self.close()
             raise
         reply = msgspec.json.decode(line, type=Reply)
+        if reply.spent:
+            self.close()
         if reply.error is not None:
             raise error_for(reply.exit_code, reply.error) if reply.exit_code else CallFailed(reply.error)
         return msgspec.convert(reply.value, get_type_hints(function)["return"])

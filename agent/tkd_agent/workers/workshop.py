@@ -12,12 +12,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, TypeVar
 
+from msgspec.structs import replace
+
+from tkd_agent.board import read_board
 from tkd_agent.engines import Engine, Probes
 from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.predictor import wants_cuda
 from tkd_agent.roofline import Peak
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
-from tkd_core.device import Device
+from tkd_core.device import Device, is_cuda
 from tkd_core.errors import InputError, TkdError
 
 Item = TypeVar("Item")
@@ -40,7 +44,8 @@ class Workshop:
         self._threads = choose_threads(threads)
         count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
         environment = {**thread_environment(self._threads), "TMPDIR": str(self.folder)}
-        self._runner, *self._builders = (Worker(environment, folder / "workers.log", stop) for _ in range(count + 1))
+        self._runner = Worker(environment, folder / "workers.log", stop, is_cuda(target))
+        self._builders = [Worker(environment, folder / "workers.log", stop, wants_cuda()) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for builder in self._builders:
             self._idle.put(builder)
@@ -69,15 +74,17 @@ class Workshop:
         """Describe the device and run kernels that are known to be good, so that a broken set-up is named at once."""
         try:
             with self.runner() as runner:
-                self.device = runner.call(Engine.describe_device, self._target, self._threads, timeout=60)
+                described = runner.call(Engine.describe_device, self._target, self._threads, timeout=60)
+                self.device = replace(described, platform=read_board().kind)
                 start = time.monotonic()
                 self._probes = runner.call(Engine.build_probes, self.device, str(self.folder / "probe"), timeout=120)
                 self.probe_seconds = (time.monotonic() - start) / 3
                 self._time_probes(runner, _FAR)
         except CallFailed as failure:
             cause = failure.cause.partition(" -o ")[0]  # the linker's command line is long
+            needs = "nvcc, the right to use the GPU" if is_cuda(self._target) else "a C compiler"
             raise InputError(
-                f"the agent cannot run a trivial kernel for {self._target!r} ({cause}); it needs a C compiler, "
+                f"the agent cannot run a trivial kernel for {self._target!r} ({cause}); it needs {needs}, "
                 "and a target that its own machine runs: to tune for a board, run the agent on the board"
             ) from None
 

@@ -69,12 +69,33 @@ def unrolling_columns(batch: Batch) -> Columns:
     return columns
 
 
+def _registers(batch: Batch) -> np.ndarray:
+    """Of a thread. Only ptxas knows the true number."""
+    return np.minimum(batch.accumulators + batch.loads[S4].sum(axis=1) + _SPARE_REGISTERS, _THREAD_REGISTERS)
+
+
+def _lanes(batch: Batch) -> np.ndarray:
+    return np.ceil(batch.threads / batch.device.warp) * batch.device.warp
+
+
+def likely_to_launch(schedules: Sequence[Schedule], device: Device, element_bytes: int = ELEMENT_BYTES) -> np.ndarray:
+    """By their steps alone, which give a block's threads exactly, and its shared memory and registers roughly."""
+    programs = [schedule.kernels for schedule in schedules]
+    batch = Batch(list(chain.from_iterable(programs)), device)
+    shared, registers = batch.fetched.sum(axis=1) * element_bytes, _registers(batch) * _lanes(batch)
+    hungry = (
+        (shared > device.shared_bytes) | (registers > device.block_registers) | (_registers(batch) >= _THREAD_REGISTERS)
+    )
+    too_large = (batch.threads > device.max_threads) | (hungry & batch.tiled)
+    owners = np.repeat(np.arange(len(programs)), list(map(len, programs)))
+    return np.bincount(owners, too_large, len(programs)) == 0
+
+
 def occupancy_columns(batch: Batch) -> Columns:
     device, accumulators = batch.device, batch.accumulators
     shared = batch.fetched.sum(axis=1) * ELEMENT_BYTES
     live = {level: accumulators + loads.sum(axis=1) for level, loads in batch.loads.items()}
-    registers = np.minimum(live[S4] + _SPARE_REGISTERS, _THREAD_REGISTERS)
-    lanes = np.ceil(batch.threads / device.warp) * device.warp
+    registers, lanes = _registers(batch), _lanes(batch)
     limits = device.resident_threads / lanes, device.resident_shared_bytes / shared
     resident = np.floor(np.minimum.reduce([*limits, device.resident_registers / (registers * lanes)]))
     resident = resident.clip(1, _RESIDENT_BLOCKS)

@@ -59,7 +59,7 @@ class Course:
             self._pool = unmeasured_examples(pool, self._teacher.info)
             if self._pool and self._untrained:
                 self._first = transfer.imitate(self._first, self._teacher, self._pool, self._seed).run(proceed)
-                self._promote(self._first)
+                self.promote(self._first)
 
     def learn(self, records: Sequence[Record], proceed: Proceed = lambda _: True) -> Optional[bool]:
         """Whether a new student took the last one's place; None while the records are too few to try."""
@@ -71,7 +71,7 @@ class Course:
         challenger = self._train(examples, proceed)
         won = promotion.wins(challenger, self.student, held)
         if won:
-            self._promote(challenger)
+            self.promote(challenger)
         return won
 
     def _train(self, examples: List[Examples], proceed: Proceed) -> CostModel:
@@ -84,5 +84,5 @@ class Course:
         adapted = transfer.adapted_teacher(self._teacher, examples, self._seed, proceed)
         return transfer.imitate(self._first, adapted, self._pool, self._seed).run(proceed)
 
-    def _promote(self, student: CostModel) -> None:
+    def promote(self, student: CostModel) -> None:
         self.student, self._untrained, self._bundle = student, False, None

@@ -11,21 +11,22 @@ from tvm.contrib import cc
 
 from tkd_agent.engines import Argument, Kernel, Probes
 from tkd_agent.engines.ansor import vector_math
-from tkd_core.device import Device
-from tkd_core.errors import InputError
+from tkd_agent.engines.ansor.describe import with_host
+from tkd_agent.engines.ansor.gpu.limits import require_valid
+from tkd_core.device import Device, is_cuda
 
 ENTRY = "tkd_kernel"
 _STREAMED, _COPIED = 1 << 19, 1 << 18  # elements
 
 
-def passes(checked: bool = True) -> Any:
+def passes(target: str, checked: bool = True) -> Any:
     """The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again."""
     return tvm.transform.PassContext(
         3,
         config={
             "tir.disable_cse_tir": True,
             "tir.disable_assert": not checked,
-            "tir.add_lower_pass": vector_math.PASSES,
+            "tir.add_lower_pass": [] if is_cuda(target) else vector_math.PASSES,
         },
     )
 
@@ -35,16 +36,16 @@ def layout_option(packs: bool) -> int:
     return int(options.REWRITE_FOR_PRE_TRANSFORMED if packs else options.NO_REWRITE)
 
 
-def lower_program(dag: Any, state: Any, packs: bool, name: str) -> Tuple[Any, List[Any]]:
+def lower_program(dag: Any, state: Any, packs: bool, target: str, name: str) -> Tuple[Any, List[Any]]:
     """The module, and its arguments, in which packed weights have their new shape."""
     schedule, tensors = dag.apply_steps_from_state(state, layout_option(packs))
-    with passes():
+    with passes(target):
         return tvm.lower(schedule, list(tensors), name), list(tensors)
 
 
 def lower_fixed(function: Any, target: str, name: str) -> Any:
     """A fused Relay function, with the schedule that its operators bring."""
-    with passes(), tvm.target.Target(target):
+    with passes(target), tvm.target.Target(target):
         try:
             (lowered,) = relay.backend.te_compiler.get().lower(function, target).funcs.functions.values()
         except RuntimeError as error:
@@ -54,11 +55,15 @@ def lower_fixed(function: Any, target: str, name: str) -> Any:
 
 def build(module: Any, target: str, checked: bool = True) -> Any:
     """`checked` kernels test their arguments. That is a third of a trial's build, and no part of its loops."""
-    with passes(checked):
-        return tvm.build(module, target=f"{target} -opt-level=2")
+    with passes(target, checked):
+        return tvm.build(module, target=with_host(target) if is_cuda(target) else f"{target} -opt-level=2")
 
 
 def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, path: str) -> Kernel:
+    if device.kind == "gpu":
+        require_valid(module, device)
+        build(module, device.target).export_library(path)
+        return Kernel(path, tuple(arguments), gpu=True)
     build(module, device.target, checked=False).save(path + ".o")
     cc.create_shared(path, [path + ".o"], ["-nostdlib"])
     os.unlink(path + ".o")
@@ -66,8 +71,6 @@ def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, pat
 
 
 def build_probes(device: Device, path: str) -> Probes:
-    if cc.get_cc() is None:
-        raise InputError("the agent's machine has no C compiler to link with; install gcc, or set CC")
     cores, lanes = device.cores, device.vector_bytes // 4
 
     def probe(name: str, inputs: List[Any], result: Any, schedule: Any) -> Kernel:

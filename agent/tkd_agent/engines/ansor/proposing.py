@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from functools import lru_cache
-from typing import Any, List, Optional, Protocol, Sequence
+from typing import Any, Iterable, Iterator, List, Optional, Protocol, Sequence, Set
 
 import numpy as np
 import tvm
@@ -13,15 +13,17 @@ from tvm import auto_scheduler
 
 from tkd_agent.engines import Candidate, Leads, Proposal, Task
 from tkd_agent.engines.ansor.cost_model import breeding_odds, read_state, write_program
+from tkd_agent.engines.ansor.gpu import limits
 from tkd_agent.engines.ansor.graph.tasks import packs
 from tkd_agent.engines.ansor.kernels import layout_option
 from tkd_agent.engines.ansor.template import read_tiling, write_steps
-from tkd_agent.predictor import Predictor
+from tkd_agent.predictor import Predictor, wants_cuda
 from tkd_agent.tiling.descent import Descent
 from tkd_agent.tiling.space import Space, Tiling
 from tkd_core.ansor import parse_steps
 from tkd_core.computation import Computation
 from tkd_core.device import Device
+from tkd_core.features import gpu_tiles
 from tkd_core.garbage import without_collection
 from tkd_core.records import identity, program_steps
 from tkd_core.schedule import Step
@@ -29,6 +31,7 @@ from tkd_core.schedule import Step
 # Ansor spends 3 ms on each candidate besides scoring it. Beside the descent, its population is seeded and small.
 _ALONE, _BESIDE = (64, 4), (24, 2)  # population and generations
 _DRAWN = 24  # unguided tilings, for the filter to explore among
+_GPU_DRAWS = 24  # of a population each, until enough of the samples are valid
 _SAME_SCORE = 0.02  # evolved programs that score this close mostly differ in nothing that matters
 _LONGEST_BODY = 128  # statements
 _EVOLVED_EVERY = 4  # of the proposed programs, beside the descent
@@ -41,7 +44,7 @@ class Judge(Protocol):
 
 @lru_cache(maxsize=1)
 def _predictor(student: str) -> Predictor:
-    return Predictor(student)
+    return Predictor(student, cuda=wants_cuda())
 
 
 def student_judge(task: Task, device: Device, student: Optional[str]) -> Judge:
@@ -68,10 +71,13 @@ class _Judged(auto_scheduler.cost_model.cost_model.PythonBasedModel):
 def search_task(task: Task, device: Device) -> Any:
     auto_scheduler.workload_registry.register_workload_tensors(task.key, list(tvm.ir.load_json(task.definition)))
     target = tvm.target.Target(device.target)
+    on_gpu = device.kind == "gpu"
     return auto_scheduler.SearchTask(
         workload_key=task.key,
         target=target,
-        hardware_params=auto_scheduler.HardwareParams(num_cores=device.cores, target=target),
+        hardware_params=limits.hardware(device)
+        if on_gpu
+        else auto_scheduler.HardwareParams(device.cores, target=target),
         layout_rewrite_option=layout_option(packs(task.computation)),
     )
 
@@ -107,20 +113,23 @@ def _policy(task: Any, judge: Judge, samples: int, size: Sequence[int], seed: in
 def sample(task: Task, device: Device, count: int, seed: int) -> List[str]:
     """Ansor's samples and tilings by turns, as the search meets both."""
     np.random.seed(seed)
-    found, rng = search_task(task, device), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
+    if device.kind == "gpu":
+        return list(itertools.islice(_valid_samples(task, device, seed), count))
     drawn = []
     if task.tiled:
         space = _space(task.computation, device)
         tilings = dict.fromkeys(space.draw(rng) for _ in range(count // 2))
         drawn = [program_of(task, device, write_steps(space, tiling)) for tiling in tilings]
-    policy = _policy(found, student_judge(task, device, None), count - len(drawn), _ALONE, seed)
-    sampled = [write_program(found, state) for state in policy.sample_initial_population()]
+    sampled = unguided(task, device, count - len(drawn), seed)
     return [program for pair in itertools.zip_longest(sampled, drawn) for program in pair if program][:count]
 
 
 @without_collection()
 def propose(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal:
     np.random.seed(leads.seed)
+    if device.kind == "gpu":
+        return _propose_for_gpu(task, device, judge, leads)
     if not task.tiled:
         return _evolve(task, device, judge, leads, leads.parents, _ALONE) if leads.evolve else Proposal([], [])
     tiled = _descend(task, device, judge, leads)
@@ -136,6 +145,47 @@ def propose(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal:
     if not leads.descend:
         best.sort(key=lambda candidate: -candidate.score)
     return Proposal(best, tiled.sampled + evolved.sampled)
+
+
+def likely_to_launch(task: Task, device: Device, programs: Sequence[Sequence[Step]]) -> np.ndarray:
+    element_bytes = min(np.dtype(argument.dtype).itemsize for argument in task.arguments)
+    return gpu_tiles.likely_to_launch(
+        [parse_steps(steps, task.computation) for steps in programs], device, element_bytes
+    )
+
+
+def is_valid(task: Task, device: Device, program: str) -> bool:
+    return limits.is_valid(search_task(task, device).compute_dag, read_state(program), device)
+
+
+def unguided(task: Task, device: Device, count: int, seed: int) -> List[str]:
+    found = search_task(task, device)
+    policy = _policy(found, student_judge(task, device, None), count, _ALONE, seed)
+    return [write_program(found, state) for state in policy.sample_initial_population()]
+
+
+def _valid_samples(task: Task, device: Device, seed: int) -> Iterator[str]:
+    seen: Set[str] = set()
+    for attempt in range(_GPU_DRAWS):
+        programs = [program for program in unguided(task, device, _ALONE[0], seed + attempt) if program not in seen]
+        seen.update(programs)
+        likely = itertools.compress(programs, likely_to_launch(task, device, list(map(program_steps, programs))))
+        yield from (program for program in likely if is_valid(task, device, program))
+
+
+def _propose_for_gpu(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal:
+    """Evolution breeds from what is likely to launch. Only its finalists are lowered, for TVM's verifier."""
+
+    def wary(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        return np.where(likely_to_launch(task, device, programs), judge(programs), -np.inf)
+
+    def valid(candidates: Iterable[Candidate], count: int) -> List[Candidate]:
+        return list(itertools.islice((c for c in candidates if is_valid(task, device, c.program)), count))
+
+    evolved = _evolve(task, device, wary, leads, leads.parents, _ALONE)
+    best = valid(evolved.best, leads.wanted) or valid(evolved.sampled, leads.wanted)
+    drawn = [evolved.sampled[n] for n in np.random.permutation(len(evolved.sampled))]
+    return Proposal(best, valid(drawn, leads.wanted // 2) if leads.parents else [])
 
 
 def _descend(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal:
@@ -168,11 +218,12 @@ def _evolve(task: Task, device: Device, judge: Judge, leads: Leads, seeds: List[
 
     def scored(programs: List[str]) -> List[Candidate]:
         scores = judge(list(map(program_steps, programs)))
-        return sorted(map(Candidate, programs, map(float, scores)), key=lambda candidate: -candidate.score)
+        candidates = itertools.compress(map(Candidate, programs, map(float, scores)), scores > -np.inf)
+        return sorted(candidates, key=lambda candidate: -candidate.score)
 
     def is_worth_building(program: str) -> bool:
         nests = parse_steps(program_steps(program), task.computation).nests
-        slow_to_build = leads.frugal and any(nest.unrolled > _LONGEST_BODY for nest in nests)
+        slow_to_build = leads.frugal and device.kind == "cpu" and any(nest.unrolled > _LONGEST_BODY for nest in nests)
         return identity(program) not in measured and not slow_to_build
 
     def unmeasured(states: Any) -> List[Candidate]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple
 
 import msgspec
 import numpy as np
@@ -13,10 +13,12 @@ import tvm
 from tkd_agent.engines import Argument, Decision
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
+from tkd_agent.engines.ansor.gpu.limits import require_valid
 from tkd_agent.engines.ansor.graph.executor import RESHAPE, Node, executor_graph
 from tkd_agent.engines.ansor.graph.plan import DIRECT, Call, Kept, Plan
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
 from tkd_agent.engines.ansor.graph.ways import reform
+from tkd_core.device import Device
 
 
 class _Packing(NamedTuple):
@@ -41,11 +43,12 @@ def pack(weights: np.ndarray, old: str, new: str) -> np.ndarray:
 
 
 class _Assembler:
-    def __init__(self, plan: Plan, stored: Any, decision: Decision, target: str) -> None:
-        self._plan, self._stored, self._programs, self._target = plan, stored, decision.programs, target
+    def __init__(self, plan: Plan, stored: Any, decision: Decision, device: Device) -> None:
+        self._plan, self._stored, self._programs, self._device = plan, stored, decision.programs, device
         self._lowered: Dict[Tuple[str, Optional[str]], _Lowered] = {}
         self.module = tvm.IRModule()
         self.weights: Dict[int, np.ndarray] = {}
+        self.unapplied: Set[str] = set()
 
     def node(self, call: Call) -> Node:
         function, plan = tvm.ir.load_json(self._plan.functions[call.function]), self._plan
@@ -77,6 +80,10 @@ class _Assembler:
         source, way = self._plan.reformed[tensor]
         return reform(self._weight(source), way, self._plan.tensors[tensor].shape)
 
+    def _add(self, lowered: Any) -> None:
+        require_valid(lowered, self._device)
+        self.module.update(lowered)
+
     def _lower(self, function: Any, call: Call) -> _Lowered:
         name = f"tkd_kernel_{len(self._lowered)}"
         if call.task in self._programs:
@@ -84,7 +91,8 @@ class _Assembler:
                 return self._lower_program(function, self._programs[str(call.task)], name)
             except tvm.TVMError:  # a program that was never tried must not cost the other layers theirs
                 traceback.print_exc()
-        self.module.update(kernels.lower_fixed(function, self._target, name))
+                self.unapplied.add(str(call.task))
+        self._add(kernels.lower_fixed(function, self._device.target, name))
         return _Lowered(name)
 
     def _lower_program(self, function: Any, program: str, name: str) -> _Lowered:
@@ -92,7 +100,7 @@ class _Assembler:
         tunable = as_tunable(function)
         assert tunable
         packs, state = msgspec.json.decode(program)[0][4] != kernels.layout_option(False), read_state(program)
-        self.module.update(kernels.lower_program(tunable.dag, state, packs, name)[0])
+        self._add(kernels.lower_program(tunable.dag, state, packs, self._device.target, name)[0])
         argument = packed_argument(tunable.dag)
         for operation in tunable.dag.rewrite_layout_from_state(state).get_init_state().stage_ops if packs else ():
             if argument is not None and "new_placeholder_layout" in (operation.attrs or {}):
@@ -101,10 +109,11 @@ class _Assembler:
         return _Lowered(name, tunable.order)
 
 
-def assemble(kept: Kept, decision: Decision, target: str) -> Any:
+def assemble(kept: Kept, decision: Decision, device: Device) -> Tuple[Any, int]:
+    """The library, and how many of the decision's programs are in it."""
     plan = msgspec.json.decode(kept.plan.read_bytes(), type=Plan)
     with np.load(kept.weights) as stored:
-        assembler = _Assembler(plan, stored, decision, target)
+        assembler = _Assembler(plan, stored, decision, device)
         calls = [call for layer in plan.layers for call in layer.ways[decision.ways.get(layer.choice or "", DIRECT)]]
         nodes = list(map(assembler.node, calls))
         weights = {**{t: stored[str(t)] for t in plan.outputs if plan.tensors[t].constant}, **assembler.weights}
@@ -112,4 +121,5 @@ def assemble(kept: Kept, decision: Decision, target: str) -> Any:
     graph = executor_graph(plan.tensors, {**plan.inputs, **names}, nodes, plan.outputs)
     parameters = [part for name, tensor in names.items() for part in (name, tvm.nd.array(weights.pop(tensor)))]
     create = tvm.get_global_func("tvm.graph_executor_factory.create")
-    return create(graph, kernels.build(assembler.module, target), "default", *parameters)
+    applied = ({call.task for call in calls} & decision.programs.keys()) - assembler.unapplied
+    return create(graph, kernels.build(assembler.module, device.target), "default", *parameters), len(applied)

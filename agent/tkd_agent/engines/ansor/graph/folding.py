@@ -23,6 +23,9 @@ def _value(call: Any, values: List[np.ndarray]) -> Optional[np.ndarray]:
             return _ARITHMETIC[name](*values)
     if name in ("reshape", "expand_dims", "squeeze"):
         return values[0].reshape(call.checked_type.concrete_shape)
+    if name == "cast" and values[0].dtype.kind == "f" and call.checked_type.dtype in ("float16", "float32"):
+        with np.errstate(all="ignore"):
+            return values[0].astype(call.checked_type.dtype)
     if name == "transpose":
         return values[0].transpose([int(axis) for axis in attributes.axes] if attributes.axes else None)
     if name == "layout_transform" and sorted(attributes.src_layout) == sorted(attributes.dst_layout):

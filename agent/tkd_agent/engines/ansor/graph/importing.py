@@ -11,6 +11,7 @@ import tvm
 from tvm import relay
 from tvm.relay import transform
 
+from tkd_agent.engines.ansor.describe import with_host
 from tkd_agent.engines.ansor.graph import dense, softmax, winograd
 from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
@@ -73,12 +74,22 @@ def _import(network: Network, transposed_products: bool) -> Any:
         ) from None
     if relay.ty.is_dynamic(module["main"].ret_type):
         raise InputError(f"the size of {network.name}'s output depends on its data; export the part with fixed sizes")
-    return module
+    return _in_half_precision(module) if network.dtype else module
+
+
+def _in_half_precision(module: Any) -> Any:
+    """Inputs and outputs keep their types, and so do the operators that TVM knows to need float32."""
+    passes = tvm.transform.Sequential([
+        transform.SimplifyInference(), fold_constants, transform.BackwardFoldScaleAxis(), fold_constants,
+        transform.ToMixedPrecision("float16", missing_op_mode=2), transform.InferType(), fold_constants,
+    ])  # fmt: skip
+    with tvm.transform.PassContext(3, config={"relay.ToMixedPrecision.keep_orig_output_dtype": True}):
+        return passes(module)
 
 
 def compile_untuned(network: Network, target: str) -> Any:
     with tvm.transform.PassContext(opt_level=3):
-        return relay.build(_import(network, transposed_products=True), target)
+        return relay.build(_import(network, transposed_products=True), with_host(target))
 
 
 def fuse(function: Any) -> Any:
@@ -92,7 +103,8 @@ def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
     if name in _GLOBAL_POOLS and call.attrs.layout == "NHWC":  # TVM's has a window that is not a constant
         window = call.args[0].checked_type.concrete_shape[1:3]
         return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
-    return softmax.in_vectors(call, arguments[0]) if name == "nn.softmax" else None
+    on_cpu = tvm.target.Target.current().kind.name == "llvm"
+    return softmax.in_vectors(call, arguments[0]) if name == "nn.softmax" and on_cpu else None
 
 
 @transform.function_pass(opt_level=0)

@@ -62,11 +62,11 @@ def _flat(kind: Any) -> List[Any]:
 
 
 class _Planner:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, dtype: Optional[str]) -> None:
         self.plan = Plan()
         self.weights: Dict[str, Any] = {}
         self.tasks: Dict[Tuple[str, Tuple[bool, ...]], Optional[Task]] = {}
-        self._device = device
+        self._device, self._dtype = device, dtype
         self._alternatives: Dict[Tuple[str, Tuple[bool, ...]], Any] = {}
 
     def new_tensors(self, kind: Any, constant: bool = False) -> List[int]:
@@ -107,7 +107,7 @@ class _Planner:
         key = name, self._constants(inputs)
         if key not in self.tasks:
             tunable = as_tunable(function)
-            self.tasks[key] = tunable and make_task(function, tunable, key[1], self._device)
+            self.tasks[key] = tunable and make_task(function, tunable, key[1], self._device, self._dtype)
         task = self.tasks[key]
         return Call(name, inputs, outputs, task.key if task else None)
 
@@ -116,6 +116,8 @@ class _Planner:
         task, ways = self.tasks[key], {DIRECT: [call]}
         if task is None:
             return Layer(None, ways)
+        if self._device.kind == "gpu":  # the other ways have schedules for CPUs only
+            return Layer(task.key, ways)
         if not task.tiled:  # Ansor may well find nothing as good as TVM's own schedule
             return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
         if key not in self._alternatives:
@@ -152,8 +154,8 @@ def _way(name: str, calls: List[Call]) -> Way:
     return Way(name, Counter(c.task for c in calls if c.task), Counter(c.function for c in calls if not c.task))
 
 
-def make_plan(graph: Any, device: Device, kept: Kept) -> Extraction:
-    planner = _Planner(device)
+def make_plan(graph: Any, device: Device, dtype: Optional[str], kept: Kept) -> Extraction:
+    planner = _Planner(device, dtype)
     given = [planner.new_tensors(parameter.checked_type) for parameter in graph.params]
     plan = planner.plan
     plan.inputs = {str(parameter.name_hint): tensor for parameter, (tensor,) in zip(graph.params, given)}

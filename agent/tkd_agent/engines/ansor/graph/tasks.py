@@ -69,13 +69,16 @@ def _is_regular(dag: Any) -> bool:
     return fixed and all(op.num_outputs == 1 and op.output(0).dtype == "float32" for op in reducing)
 
 
-def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device: Device) -> Task:
+def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device: Device, dtype: Optional[str]) -> Task:
     dag, constant = tunable.dag, [constants[position] for position in tunable.order]
     constant += [False] * (len(dag.tensors) - len(constant))
     key, computation, free = dag.workload_key(), describe_computation(dag), packed_argument(dag)
-    if packs(computation) and (free is None or not constant[free]):  # or it would be packed at every run
+    if dtype:  # Ansor's key does not always show it
+        key = key.replace('["', f'["{dtype}-', 1)
+    on_gpu = device.kind == "gpu"
+    if packs(computation) and (on_gpu or free is None or not constant[free]):  # or it would be packed at every run
         key, computation = key.replace('["', '["unpacked-', 1), _unpacked(computation)
-    tiled = main_operation(computation) is not None and _is_regular(dag)
+    tiled = not on_gpu and main_operation(computation) is not None and _is_regular(dag)
     return Task(
         key=key,
         name="_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_"),

@@ -1,0 +1,195 @@
+"""A job's Link to its host. The job has a thread of its own, and no call of its search waits for the host."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections import deque
+from contextlib import closing, contextmanager
+from typing import Callable, Deque, Iterator, List, NamedTuple, Optional, Sequence, Set
+
+from msgspec.structs import replace
+
+from tkd_agent.board import read_conditions
+from tkd_agent.link import Loan, Team
+from tkd_agent.service.spool import Entry, Spool
+from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.device import Device
+from tkd_core.errors import InputError, Interrupted
+from tkd_core.files import read_file
+from tkd_core.jobs import AnyJob, Progress, less_spent
+from tkd_core.protocol import frames
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.connection import Connection, Unreachable
+from tkd_core.protocol.frames import Refused
+from tkd_core.records import Record, decode_records, encode_records
+
+Dial = Callable[[Callable[[], None]], Connection]  # given what to call while it waits
+
+
+class Inputs(NamedTuple):
+    spec: AnyJob  # with what is left of its budget
+    models: List[bytes]
+    history: List[Record]  # the client's, and all that the job has measured so far
+
+
+class _Delivered(NamedTuple):
+    student: m.Student
+    bundle: bytes
+
+
+class HostLink:
+    def __init__(self, board: str, job: str, spool: Spool, dial: Dial) -> None:
+        self.job, self.stop = job, threading.Event()
+        self.orders = m.Orders(job, [board])  # the service's thread sets these three
+        self.delivered: Optional[_Delivered] = None
+        self.host_is_away = False
+        self.records_read: Optional[int] = None  # of the job's, once it has its inputs
+        self.is_waiting = False  # for a student
+        self.progressed = time.monotonic()  # when the job last got on, or was waiting for a good reason
+        self._board, self._spool, self._dial = board, spool, dial
+        self._began: Optional[float] = None
+        self._device: Optional[Device] = None
+        self._tasks: List[str] = []
+        self._progress: Optional[Progress] = None
+        self._news: Deque[bytes] = deque()
+        self._lines: Set[str] = set()
+        self._team: List[str] = []  # that the search last heard of
+        self._resting = False
+        self._want, self._tried, self._bundle = "", b"", b""
+
+    # For the service's thread.
+
+    def work(self) -> m.Work:
+        """A board rests only once the host has all that it measured."""
+        resting = self._team if self._resting and not self._spool else []
+        return m.Work(self.job, self._seconds, self._progress, bool(self._team), resting)
+
+    def deliver(self, student: m.Student, bundle: bytes) -> None:
+        self.delivered = _Delivered(student, bundle)
+
+    def tell_news(self, log: bytes) -> None:
+        self._news.append(log)
+
+    # For the job's thread.
+
+    @property
+    def _seconds(self) -> float:
+        return 0.0 if self._began is None else time.monotonic() - self._began
+
+    def _wait(self) -> None:
+        self.progressed = time.monotonic()
+        if self.stop.is_set():
+            raise Interrupted
+
+    @contextmanager
+    def _connected(self, persist: bool) -> Iterator[Connection]:
+        with closing(self._dial(self._wait)) as connection:
+            connection.persist = persist
+            yield connection
+
+    def inputs(self) -> Inputs:
+        with self._connected(persist=True) as host:
+            try:
+                given = host.ask(m.Take(board=self._board, job=self.job), m.Assignment)
+                self._began = time.monotonic() - given.seconds
+                models, earlier = list(map(host.download, given.models)), host.download(given.history)
+                measured, self.records_read = host.records(self.job)
+            except Refused as refusal:
+                raise refusal if refusal.code == "missing" else Interrupted from None
+        return Inputs(less_spent(given.spec, self._seconds), models, self._unseen(earlier) + self._unseen(measured))
+
+    def _unseen(self, log: bytes) -> List[Record]:
+        records = [record for record in decode_records(log) if record.line not in self._lines]
+        self._lines.update(record.line for record in records)
+        return records
+
+    @property
+    def leads(self) -> bool:
+        return self.orders.team[:1] == [self._board]
+
+    def begin(self, device: Device) -> None:
+        self._device = device
+        self._spool.put(Entry(m.Started(board=self._board, job=self.job, device=device)))
+
+    def borrow(self, tasks: Sequence[str]) -> Loan:
+        assert self._device
+        self._tasks = list(tasks)
+        try:
+            with self._connected(persist=False) as host:
+                loan = host.ask(
+                    m.Borrow(board=self._board, job=self.job, device=self._device, tasks=self._tasks), m.Loan
+                )
+                return Loan(decode_records(host.download(loan.file)), loan.settled)
+        except (Unreachable, Refused) as error:
+            self._notify(f"the search starts without the host's library: {error}")
+            return Loan()
+
+    def offer(self, pool: Sequence[Record]) -> None:
+        self._spool.put(Entry(m.Pool(board=self._board, job=self.job), encode_records(pool)))
+
+    def student(self, *, retrained: bool = False) -> bytes:
+        assert self._device
+        if retrained:
+            self._want = uuid.uuid4().hex
+            self._spool.put(Entry(m.Want(board=self._board, job=self.job, token=self._want)))
+        while not self._is_answered() and (retrained or not self.host_is_away):
+            self.is_waiting = True
+            self.stop.wait(0.02)
+            self._wait()
+        self.is_waiting = False
+        if self.delivered and self.delivered.bundle is not self._tried:
+            self._try(self.delivered.bundle, self._device)
+        return self._bundle or read_file(SHIPPED_STUDENTS[self._device.kind])
+
+    def _is_answered(self) -> bool:
+        return self.delivered is not None and self._want in ("", self.delivered.student.answers)
+
+    def _try(self, bundle: bytes, device: Device) -> None:
+        from tkd_agent.predictor import Predictor
+
+        self._tried = bundle
+        try:
+            Predictor(bundle).info.require_kind(device.kind)
+        except InputError as error:
+            self._notify(f"the board refuses a student, and keeps {'the last' if self._bundle else 'its own'}: {error}")
+        else:
+            self._bundle = bundle
+
+    def team(self, resting: bool) -> Team:
+        self._wait()
+        orders = self.orders  # before the news, which is told first
+        names = orders.team if self._board in orders.team else [*orders.team, self._board]
+        news = [record for _ in range(len(self._news)) for record in self._unseen(self._news.popleft())]
+        self._resting, self._team = resting and names == self._team, names
+        return Team(names.index(self._board), len(names), news, orders.resting or len(names) == 1)
+
+    def report(self, records: Sequence[Record]) -> None:
+        log = encode_records(records)
+        if len(log) > frames.FRAME_BYTES and len(records) > 1:
+            try:
+                self.report(records[: len(records) // 2])
+            finally:
+                self.report(records[len(records) // 2 :])
+            return
+        self._lines.update(record.line for record in records)
+        self.progressed = time.monotonic()
+        token, conditions = uuid.uuid4().hex, read_conditions()
+        batch = m.Batch(board=self._board, job=self.job, token=token, seconds=self._seconds, conditions=conditions)
+        self._spool.put(Entry(batch, log))
+
+    def progress(self, progress: Progress) -> None:
+        self.progressed = time.monotonic()
+        if progress.notice:
+            self._notify(progress.notice)
+        else:
+            self._progress = progress
+
+    def _notify(self, text: str) -> None:
+        self._spool.put(Entry(m.Note(board=self._board, job=self.job, token=uuid.uuid4().hex, text=text[:4000])))
+
+    def finish(self, outcome: m.Outcome, content: bytes = b"") -> None:
+        if outcome.tuned:
+            outcome = m.Outcome(replace(outcome.tuned, seconds=self._seconds))
+        self._spool.put(Entry(m.Finish(board=self._board, job=self.job, outcome=outcome, tasks=self._tasks), content))

@@ -1,0 +1,109 @@
+"""What the host has not yet committed. It is on disk before it is sent, and goes in the order in which it came."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Deque, NamedTuple, Optional, Union
+
+import msgspec
+
+from tkd_core.errors import TkdError, check_version
+from tkd_core.files import make_writable_folder, write_file
+from tkd_core.protocol import frames
+from tkd_core.protocol import messages as m
+
+SPOOL_VERSION = 1
+_SUFFIX = ".spooled"
+
+_log = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    message: m.Spooled
+    content: bytes = b""  # a batch's log, or the file that the message names
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Heading(_Versioned):
+    message: m.Spooled
+    sha256: str
+
+
+def _encode(entry: Entry) -> bytes:
+    return (
+        msgspec.json.encode(_Heading(SPOOL_VERSION, entry.message, frames.digest(entry.content)))
+        + b"\n"
+        + entry.content
+    )
+
+
+def read_entry(path: Path) -> Entry:
+    """Raises TkdError, and nothing else, for a file that is not one."""
+    try:
+        line, _, content = path.read_bytes().partition(b"\n")
+        check_version(str(path), msgspec.json.decode(line, type=_Versioned).version, SPOOL_VERSION)
+        heading = msgspec.json.decode(line, type=_Heading)
+    except (OSError, RecursionError, UnicodeError, msgspec.DecodeError) as error:
+        raise TkdError(f"it cannot be read ({error})") from None
+    if frames.digest(content) != heading.sha256:
+        raise TkdError("it is damaged")
+    return Entry(heading.message, content)
+
+
+class Spool:
+    """One thread puts, and one takes. `filled` is set by each put."""
+
+    def __init__(self, folder: Path) -> None:
+        make_writable_folder(folder)
+        self.filled = threading.Event()
+        self._folder, self._refused = folder, folder / "refused"
+        for draft in folder.glob(f".*{_SUFFIX}.*"):  # of a put that never returned
+            draft.unlink()
+        numbered = f"{'[0-9]' * 12}{_SUFFIX}"
+        self._queue: Deque[Union[Path, Entry]] = deque(sorted(folder.glob(numbered)))
+        self._last = max((int(path.stem) for path in folder.rglob(numbered)), default=0)
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def put(self, entry: Entry) -> None:
+        """If the disk has no room it raises, and the entry is still sent, from memory."""
+        self._last += 1
+        path = self._folder / f"{self._last:012}{_SUFFIX}"
+        kept: Union[Path, Entry] = entry
+        try:
+            write_file(path, _encode(entry), durable=True)
+            kept = path
+        finally:
+            self._queue.append(kept)
+            self.filled.set()
+
+    def first(self) -> Optional[Entry]:
+        while self._queue:
+            kept = self._queue[0]
+            try:
+                return kept if isinstance(kept, Entry) else read_entry(kept)
+            except TkdError as error:
+                self.set_aside(str(error))
+        return None
+
+    def remove(self) -> None:
+        """The first. Should a power cut bring it back, the host knows it again."""
+        if isinstance(kept := self._queue[0], Path):
+            kept.unlink(missing_ok=True)
+        self._queue.popleft()
+
+    def set_aside(self, why: str) -> None:
+        """The first, so that it holds up no other and is not lost."""
+        if isinstance(kept := self._queue.popleft(), Path):
+            _log.error("%s is moved to %s: %s", kept.name, self._refused, why)
+            with suppress(OSError):
+                self._refused.mkdir(exist_ok=True)
+                kept.replace(self._refused / kept.name)

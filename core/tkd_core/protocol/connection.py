@@ -1,0 +1,173 @@
+"""A client's or an agent's end of the wire: one request at a time."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable, Dict, List, Optional, Tuple, Type, TypeVar
+
+import zmq
+from msgspec.structs import replace
+from zmq.utils.monitor import recv_monitor_message
+
+from tkd_core.errors import InputError, TkdError
+from tkd_core.protocol import DEFAULT_ADDRESS, frames, full_address
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.frames import Refused
+from tkd_core.protocol.keys import Key
+
+Answer = TypeVar("Answer", bound=m.Message)
+
+CONNECT_SECONDS, REPLY_SECONDS = 5.0, 30.0
+_TICK = 0.05
+_UPLOADS = 3  # the host may sweep a chunk away just after it said that it has it
+
+
+class Unreachable(TkdError):
+    """The request may have arrived, or not."""
+
+
+class Connection:
+    """It belongs to one thread. `waiting` is called while it waits, and may raise to give up.
+
+    With `persist`, a request is sent again until the host answers it.
+    """
+
+    def __init__(
+        self, address: str, key: Optional[Key], waiting: Callable[[], None] = lambda: None, persist: bool = False
+    ) -> None:
+        self.address, self.persist, self.away = address, persist, False
+        self._key, self._waiting = key, waiting
+        self._context, self._requests = zmq.Context(), 0
+        try:
+            self._open()
+        except zmq.ZMQError as error:
+            self.close()
+            cause = zmq.strerror(error.errno or 0)
+            raise InputError(f"cannot use the address {address}: {cause}; give one like {DEFAULT_ADDRESS}") from None
+
+    def _open(self) -> None:
+        self._socket, self._connected = self._context.socket(zmq.DEALER), False
+        if self._key:
+            self._socket.curve_publickey = bytes.fromhex(self._key.public)
+            self._socket.curve_secretkey = bytes.fromhex(self._key.secret)
+            self._socket.curve_serverkey = bytes.fromhex(self._key.host)
+        self._socket.setsockopt(zmq.IPV6, "[" in self.address)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        events |= zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{self._requests}")
+        self._poller = zmq.Poller()
+        for socket in (self._socket, self._monitor):
+            self._poller.register(socket, zmq.POLLIN)
+        self._socket.connect(full_address(self.address))
+
+    def _reopen(self) -> None:
+        """Drops what is still queued. A socket that was refused would never connect again."""
+        self._socket.disable_monitor()
+        self._monitor.close(0)
+        self._socket.close()
+        self._open()
+
+    def close(self) -> None:
+        self._context.destroy(0)
+
+    def ask(self, request: m.Message, kind: Type[Answer], data: bytes = b"") -> Answer:
+        return self.exchange(request, kind, data)[0]
+
+    def exchange(self, request: m.Message, kind: Type[Answer], data: bytes = b"") -> Tuple[Answer, bytes]:
+        while True:
+            try:
+                reply, content = self._attempt(request, data)
+            except Unreachable:
+                self.away = True
+                if not self.persist:
+                    raise
+            else:
+                self.away = False
+                if isinstance(reply, kind):
+                    return reply, content
+                if not isinstance(reply, m.Error):
+                    raise Refused("malformed", "the host's reply does not fit the request; upgrade TKD")
+                if reply.code != "busy":
+                    raise frames.refusal(reply.code, reply.message)
+            self._waiting()
+            time.sleep(2 * _TICK)
+
+    def _attempt(self, request: m.Message, data: bytes) -> frames.Letter:
+        self._requests += 1
+        self._socket.send_multipart(frames.encode(replace(request, id=self._requests), data))
+        try:
+            return self._reply()
+        except BaseException:
+            self._reopen()
+            raise
+
+    def _reply(self) -> frames.Letter:
+        waited, dropped = 0.0, False  # counted in ticks, so that a process that was suspended does not blame the host
+        while waited < (REPLY_SECONDS if self._connected else CONNECT_SECONDS):
+            ready = dict(self._poller.poll(int(_TICK * 1000)))
+            if self._socket in ready:
+                letter = frames.decode_reply(self._socket.recv_multipart())
+                if letter.message.id in (0, self._requests):
+                    return letter
+            elif self._monitor in ready:
+                event = recv_monitor_message(self._monitor)["event"]
+                if event == zmq.EVENT_DISCONNECTED and self._connected:
+                    raise Unreachable(f"the host at {self.address} hung up")
+                self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+                dropped = not self._connected
+                if event in (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL):
+                    raise frames.refusal("forbidden", self._why_refused(event == zmq.EVENT_HANDSHAKE_FAILED_AUTH))
+            else:
+                waited += _TICK
+                self._waiting()
+        raise Unreachable(self._why_refused(False) if dropped else f"no host answers at {self.address}")
+
+    def _why_refused(self, by_name: bool) -> str:
+        host = f"the host at {self.address}"
+        if self._key is None:
+            return f"{host} lets nobody in without a key; give --key a file from `tkd keys create`"
+        if by_name:
+            return f"{host} does not allow the key of {self._key.name!r}; see `tkd keys allow`"
+        return f"{host} is not the one that the key of {self._key.name!r} was made for, or has no keys; check --key"
+
+    def ask_with_files(
+        self,
+        request: m.Message,
+        kind: Type[Answer],
+        chunks: Dict[str, memoryview],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Answer:
+        """Uploads those of the `chunks` that the host lacks, and then sends the request that names them."""
+        for tries_left in reversed(range(_UPLOADS)):
+            names = list(chunks)
+            for start in range(0, len(names), 1024):
+                for name in self.ask(m.Have(names[start : start + 1024]), m.Missing).chunks:
+                    self.ask(m.Put(name), m.Ok, bytes(chunks[name]))
+                    meanwhile()
+                    self._waiting()
+            try:
+                return self.ask(request, kind)
+            except Refused as refusal:
+                if refusal.code != "missing" or not tries_left:
+                    raise
+        raise AssertionError
+
+    def download(self, file: m.File) -> bytes:
+        chunks: List[bytes] = []
+        for name in file:
+            chunks.append(self.exchange(m.Get(name), m.Chunk)[1])
+            if frames.digest(chunks[-1]) != name:
+                raise TkdError(f"the host at {self.address} sent a damaged file; check its disk")
+            self._waiting()
+        return b"".join(chunks)
+
+    def records(self, job: str, after: int = 0) -> Tuple[bytes, int]:
+        """A log of a job's measurements but the first `after`, and how many it now has."""
+        pages = []
+        while True:
+            page, log = self.exchange(m.Records(job, after), m.Page)
+            if page.until <= after:
+                return b"".join(pages), after
+            pages.append(log)
+            after = page.until

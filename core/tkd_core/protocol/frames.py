@@ -1,0 +1,96 @@
+"""Messages as frames: the protocol's version, a frame of JSON, and for some a frame of data."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from contextlib import suppress
+from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+
+import msgspec
+
+from tkd_core.errors import InputError, TkdError
+from tkd_core.protocol import VERSION
+from tkd_core.protocol import messages as m
+
+FRAME_BYTES = 1 << 20  # the most in one frame of a request, and the size of a chunk
+
+_WITH_DATA = m.Put, m.Batch, m.Chunk, m.Page
+_UNREADABLE = msgspec.DecodeError, RecursionError, UnicodeError
+_requests, _replies = msgspec.json.Decoder(m.Request), msgspec.json.Decoder(m.Reply)
+
+
+class Refused(TkdError):
+    """What an `error` reply says."""
+
+    def __init__(self, code: m.Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _RefusedInput(Refused, InputError): ...
+
+
+def refusal(code: m.Code, message: str) -> Refused:
+    """An InputError too, if the fault is the asker's."""
+    return (_RefusedInput if code in ("forbidden", "invalid", "unknown", "too_large") else Refused)(code, message)
+
+
+class Letter(NamedTuple):
+    message: Any
+    data: bytes = b""
+
+
+def encode(message: m.Message, data: bytes = b"") -> List[bytes]:
+    return [b"tkd/%d" % VERSION, msgspec.json.encode(message), *[data] * isinstance(message, _WITH_DATA)]
+
+
+def decode_request(frames: Sequence[bytes]) -> Letter:
+    """Raises Refused, and nothing else, for frames that are not a request."""
+    if any(len(frame) > FRAME_BYTES for frame in frames):
+        raise Refused("too_large", f"a frame has over {FRAME_BYTES} bytes; send large files in chunks")
+    return _decode(frames, _requests)
+
+
+def decode_reply(frames: Sequence[bytes]) -> Letter:
+    return _decode(frames, _replies)
+
+
+def _decode(frames: Sequence[bytes], decoder: msgspec.json.Decoder) -> Letter:
+    version = re.fullmatch(rb"tkd/(\d{1,6})", frames[0]) if len(frames) >= 2 else None
+    if not version:
+        raise Refused("malformed", "the other end does not speak TKD's protocol; check the address")
+    if int(version[1]) != VERSION:
+        raise Refused("malformed", f"a message has protocol version {int(version[1])}, not {VERSION}; upgrade TKD")
+    try:
+        message = decoder.decode(frames[1])
+    except InputError as error:
+        raise Refused("invalid", str(error)) from None
+    except _UNREADABLE as error:
+        raise Refused("malformed", f"a message is malformed ({str(error)[:200]}); see docs/protocol.md") from None
+    expected = 2 + isinstance(message, _WITH_DATA)
+    if len(frames) != expected:
+        raise Refused("malformed", f"a message has {len(frames)} frames, not {expected}; see docs/protocol.md")
+    return Letter(message, *frames[2:])
+
+
+class _Numbered(msgspec.Struct):
+    id: m.Count = 0
+
+
+def request_id(frames: Sequence[bytes]) -> int:
+    """Of a request that was refused, as far as it can be read."""
+    with suppress(IndexError, *_UNREADABLE):
+        return msgspec.json.decode(frames[1], type=_Numbered).id
+    return 0
+
+
+def digest(chunk: bytes) -> str:
+    return hashlib.sha256(chunk).hexdigest()
+
+
+def split(content: bytes) -> Tuple[m.File, Dict[str, memoryview]]:
+    """A file's name on the wire, and its chunks."""
+    chunks = [memoryview(content)[start : start + FRAME_BYTES] for start in range(0, len(content), FRAME_BYTES)]
+    file = [hashlib.sha256(chunk).hexdigest() for chunk in chunks]
+    return file, dict(zip(file, chunks))

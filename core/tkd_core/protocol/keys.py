@@ -1,0 +1,64 @@
+"""The key file of a board or a client: its own CURVE key pair, and its host's public key."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Tuple, Type, TypeVar
+
+import msgspec
+import zmq
+from msgspec import Struct
+from zmq.utils import z85
+
+from tkd_core.errors import InputError, check_version
+from tkd_core.files import PathLike, read_file, write_file
+from tkd_core.protocol.messages import Digest, Name
+
+KEYS_VERSION = 1
+
+Hex = Digest  # a key is 32 bytes too. Z85 would need quoting in a shell
+Content = TypeVar("Content", bound=Struct)
+
+
+class Key(Struct, frozen=True):
+    version: int
+    name: Name
+    public: Hex
+    secret: Hex
+    host: Hex
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def new_pair() -> Tuple[str, str]:
+    """Public, and secret."""
+    public, secret = zmq.curve_keypair()
+    return z85.decode(public).hex(), z85.decode(secret).hex()
+
+
+def read_key(path: PathLike) -> Key:
+    key = read_secrets(Path(path).expanduser(), Key)
+    if z85.decode(zmq.curve_public(z85.encode(bytes.fromhex(key.secret)))).hex() != key.public:
+        raise InputError(f"the two halves of the key in {path} do not match; make another with `tkd keys create`")
+    return key
+
+
+def read_secrets(path: Path, kind: Type[Content]) -> Content:
+    content = read_file(path)
+    try:
+        check_version(str(path), msgspec.json.decode(content, type=_Versioned).version, KEYS_VERSION)
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise InputError(
+            f"{path} is not such a key file as `tkd keys` writes; copy it again, or make another"
+        ) from None
+
+
+def write_secrets(path: Path, content: Struct) -> None:
+    write_file(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n", durable=True, mode=0o600)
+    if os.geteuid() == 0:  # or a service could not read what sudo wrote in its folder
+        folder = path.parent.stat()
+        os.chown(path, folder.st_uid, folder.st_gid)

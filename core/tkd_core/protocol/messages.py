@@ -1,0 +1,267 @@
+"""Every request, and every reply. A request may be sent twice, and then does no more than it did once."""
+
+from __future__ import annotations
+
+from typing import List, Literal, Optional, Union
+
+from msgspec import Meta, Struct
+from typing_extensions import Annotated
+
+from tkd_core.board import Board, Conditions
+from tkd_core.device import Device
+from tkd_core.jobs import AdaptResult, AnyJob, Progress, TuneResult
+
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+File = Annotated[List[Digest], Meta(max_length=4096)]  # its chunks, in order
+Token = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z._-]{1,64}\Z")]
+Name = Annotated[str, Meta(min_length=1, max_length=255)]
+Text = Annotated[str, Meta(max_length=4000)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
+Seconds = Annotated[float, Meta(ge=0)]
+
+Role = Literal["board", "client"]
+State = Literal["queued", "running", "cancelling", "done", "failed", "cancelled"]
+Code = Literal["malformed", "too_large", "forbidden", "busy", "invalid", "unknown", "missing", "unavailable", "failed"]
+ENDED = "done", "failed", "cancelled"
+
+
+class Message(Struct, frozen=True, kw_only=True, tag=str.lower):
+    id: Count = 0  # a reply has its request's
+
+
+class Failure(Struct, frozen=True):
+    exit_code: int
+    message: Text
+
+
+class Outcome(Struct, frozen=True):
+    """One of the three is set."""
+
+    tuned: Optional[TuneResult] = None
+    adapted: Optional[AdaptResult] = None
+    failure: Optional[Failure] = None
+
+
+# From anyone.
+
+
+class Ping(Message, frozen=True): ...
+
+
+class Have(Message, frozen=True):
+    file: File
+
+
+class Put(Message, frozen=True):
+    """Data: the chunk."""
+
+    sha256: Digest
+
+
+class Get(Message, frozen=True):
+    sha256: Digest
+
+
+class Records(Message, frozen=True):
+    job: Token
+    after: Count = 0
+
+
+# From a client.
+
+
+class Submit(Message, frozen=True):
+    job: Token
+    spec: AnyJob
+    models: List[File]  # or the log to replay
+    cost_model: File = []
+    history: File = []  # a log of earlier measurements
+    device: Optional[Name] = None  # a board, which stands for its kind; None: the only kind
+    alone: bool = False  # no other board of that kind takes part
+    patient: bool = True  # it waits for a board, and the wait does not count against its budget
+
+
+class Follow(Message, frozen=True):
+    job: Token
+
+
+class Cancel(Message, frozen=True):
+    job: Token
+
+
+class Release(Message, frozen=True):
+    job: Token
+
+
+class Status(Message, frozen=True): ...
+
+
+# From a board.
+
+
+class Work(Struct, frozen=True):
+    job: Token
+    seconds: Seconds = 0  # of the job's budget that are spent
+    progress: Optional[Progress] = None
+    searching: bool = False
+    resting: List[Name] = []  # the team in which it has nothing left to do
+
+
+class FromBoard(Message, frozen=True, kw_only=True):
+    board: Name
+
+
+class Hello(FromBoard, frozen=True, kw_only=True):
+    agent: Token  # tells a restarted agent from a second one of the same name
+    description: Board
+    conditions: Conditions = Conditions()
+    work: Optional[Work] = None
+    spooled: Count = 0
+    leaving: bool = False
+
+
+class OfJob(FromBoard, frozen=True, kw_only=True):
+    job: Token
+
+
+class Take(OfJob, frozen=True, kw_only=True): ...
+
+
+class Borrow(OfJob, frozen=True, kw_only=True):
+    device: Device
+    tasks: Annotated[List[Text], Meta(max_length=2000)]
+
+
+class Started(OfJob, frozen=True, kw_only=True):
+    device: Device
+
+
+class Batch(OfJob, frozen=True, kw_only=True):
+    """Data: the measured records, as a log."""
+
+    token: Token
+    seconds: Seconds = 0
+    conditions: Conditions = Conditions()
+
+
+class Note(OfJob, frozen=True, kw_only=True):
+    token: Token
+    text: Text
+
+
+class Pool(OfJob, frozen=True, kw_only=True):
+    file: File = []  # the unmeasured programs that an adapting job picks from
+
+
+class Want(OfJob, frozen=True, kw_only=True):
+    """The board waits for a student that has seen all of its batches."""
+
+    token: Token
+
+
+class Finish(OfJob, frozen=True, kw_only=True):
+    outcome: Outcome
+    file: File = []  # the library or the bundle
+    tasks: List[Text] = []  # that it tuned
+
+
+# From the host.
+
+
+class Ok(Message, frozen=True): ...
+
+
+class Error(Message, frozen=True):
+    code: Code
+    message: str
+
+
+class Welcome(Message, frozen=True):
+    name: Optional[str]  # of the key, if the host has keys
+    role: Optional[Role]
+
+
+class Missing(Message, frozen=True):
+    chunks: List[Digest]
+
+
+class Chunk(Message, frozen=True):
+    """Data: the chunk."""
+
+
+class Page(Message, frozen=True):
+    """Data: a job's next records, as a log."""
+
+    until: int
+
+
+class JobStatus(Message, frozen=True, tag="job"):
+    job: str
+    owner: Optional[str]
+    spec: AnyJob
+    state: State
+    boards: List[str]  # the first compiles
+    seconds: float
+    records: int
+    progress: Optional[Progress]
+    notices: List[str]
+    outcome: Outcome
+    file: File
+    trouble: Optional[str] = None  # the host's
+
+
+class BoardStatus(Struct, frozen=True):
+    name: str
+    kind: str
+    online: bool
+    description: Board
+    conditions: Conditions
+    job: Optional[str]
+    spooled: int
+
+
+class DeviceStatus(Struct, frozen=True):
+    device: Device
+    records: int
+    student: int  # its version; 0 is the shipped one
+
+
+class HostStatus(Message, frozen=True, tag="host"):
+    boards: List[BoardStatus]
+    jobs: List[JobStatus]
+    devices: List[DeviceStatus]
+    trouble: Optional[str] = None
+
+
+class Student(Struct, frozen=True):
+    file: File
+    answers: str = ""  # the token of the last Want that it satisfies
+
+
+class Orders(Message, frozen=True):
+    job: Optional[Token] = None  # a board stops any other
+    team: List[str] = []  # that shares the tasks; the first compiles
+    resting: bool = False  # all the others of the team are
+    shared: bool = False  # other boards have measured for the job
+    student: Optional[Student] = None
+
+
+class Assignment(Message, frozen=True):
+    spec: AnyJob
+    models: List[File]
+    history: File
+    seconds: float  # that are spent
+
+
+class Loan(Message, frozen=True):
+    file: File  # the records of those tasks, and the best of each other task
+    settled: List[str]  # the tasks that an earlier job tuned, with as large a budget
+
+
+class Stored(Message, frozen=True):
+    skipped_lines: int
+
+
+Spooled = Union[Started, Batch, Note, Pool, Want, Finish]
+Request = Union[Ping, Have, Put, Get, Records, Submit, Follow, Cancel, Release, Status, Hello, Take, Borrow, Spooled]
+Reply = Union[Ok, Error, Welcome, Missing, Chunk, Page, JobStatus, HostStatus, Orders, Assignment, Loan, Stored]

@@ -1,0 +1,186 @@
+"""Which board works on which job."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Dict, List, Optional
+
+from tkd_core.board import Board, Conditions
+from tkd_core.errors import InputError
+from tkd_core.jobs import Progress, TuneJob
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.frames import Refused
+from tkd_host.serving.ledger import Job, Ledger
+
+SILENCE_SECONDS = 30.0  # after which a board's work goes to another
+LARGEST_TEAM = 8  # each board reads all that the others measure
+_CLOSING = "compiling", "checking", "timing TensorRT"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Member:
+    """A board, as it last said hello."""
+
+    description: Board
+    heard: float = -math.inf
+    agent: Optional[str] = None
+    conditions: Conditions = field(default_factory=Conditions)
+    work: Optional[m.Work] = None
+    spooled: int = 0
+
+    def work_on(self, job: Job) -> Optional[m.Work]:
+        return self.work if self.work and self.work.job == job.id else None
+
+
+class Fleet:
+    """`agent_wait` is how long an impatient job waits for a board that is not connected."""
+
+    def __init__(self, ledger: Ledger, agent_wait: float) -> None:
+        self._ledger, self._agent_wait = ledger, agent_wait
+        self.clock = 0.0  # seconds spent listening: a host that was suspended must not blame its boards
+        self.boards = {name: Member(description) for name, description in ledger.boards().items()}
+        self._homeless: Dict[str, float] = {}  # since when a job has found no board
+        self.reload()
+        for name in self.seats:  # they may well be working still
+            self.boards[name].heard = self.clock
+
+    def reload(self) -> None:
+        self.jobs = {job.id: job for job in self._ledger.open_jobs()}
+        self.seats = {name: job for job in self.jobs.values() for name in job.team}
+
+    def is_online(self, name: str) -> bool:
+        return self.clock <= self.boards[name].heard + SILENCE_SECONDS
+
+    def hear(self, hello: m.Hello) -> None:
+        name, last = hello.board, self.boards.get(hello.board)
+        known = last is not None and self.is_online(name)
+        if last and known and last.agent not in (None, hello.agent):
+            raise Refused("forbidden", f"another agent is connected as {name!r}; give this one its own --name or key")
+        changed = last is None or last.description != hello.description
+        if changed:
+            self._ledger.describe(name, hello.description)
+        heard = -math.inf if hello.leaving else self.clock
+        self.boards[name] = Member(hello.description, heard, hello.agent, hello.conditions, hello.work, hello.spooled)
+        if not known:
+            _log.info("agent %r is connected", name)
+        job = self.seats.get(name)
+        if job and job.team[0] == name and (work := self.boards[name].work_on(job)):
+            job.seconds = max(job.seconds, work.seconds)
+        # Otherwise it would be told to stop work that is about to be its own again.
+        if (hello.work and (changed or not job)) or hello.leaving or (job and job.state == "cancelling"):
+            self.dispatch()
+
+    def searchers(self, job: Job) -> List[str]:
+        """A helper gets its share once it has imported the network."""
+        ready = [name for name in job.team[1:] if (work := self.boards[name].work_on(job)) and work.searching]
+        return job.team[:1] + ready
+
+    def progress(self, job: Job) -> Optional[Progress]:
+        if job.team:
+            work = self.boards[job.team[0]].work_on(job)
+            return work.progress if work else None
+        return Progress("waiting for a board") if job.kind and job.state not in m.ENDED else None
+
+    def add(self, job: Job) -> None:
+        self._ledger.add(job)
+        self.jobs[job.id] = job
+        self.dispatch()
+
+    def end(self, job: Job, state: m.State, outcome: m.Outcome) -> None:
+        _log.info("job %s is %s", job.id, state)
+        for name in job.team:
+            del self.seats[name]
+        job.state, job.outcome, job.team = state, outcome, []
+        self._ledger.save(job)
+        del self.jobs[job.id]
+        self._homeless.pop(job.id, None)
+
+    def fail(self, job: Job, exit_code: int, message: str) -> None:
+        self.end(job, "failed", m.Outcome(failure=m.Failure(exit_code, message[:4000])))
+
+    def dismiss(self, name: str) -> None:
+        job = self.seats.pop(name)
+        job.team.remove(name)
+        self._ledger.save(job)
+
+    def dispatch(self) -> None:
+        """Every job gets a board, in the order in which they came, before any gets a second."""
+        for name, job in list(self.seats.items()):
+            board = self.boards[name]
+            if job.state == "cancelling" and not board.work_on(job) and not board.spooled:
+                self.dismiss(name)
+            elif not self.is_online(name) or board.description.kind != job.kind:
+                self.dismiss(name)
+                self._ledger.notify(job, f"the board {name} has left the job, and its tasks go to the next of its kind")
+        online: Dict[str, List[str]] = {}
+        for name in filter(self.is_online, self.boards):
+            online.setdefault(self.boards[name].description.kind, []).append(name)
+        for job in list(self.jobs.values()):
+            if job.state == "cancelling" and not job.team:
+                self.end(job, "cancelled", m.Outcome())
+            elif job.kind is None:
+                self._choose_kind(job, online)
+        for returning in (True, False):
+            for job in [job for job in self.jobs.values() if not job.team]:
+                self._find_leader(job, online.get(job.kind or "", []), returning)
+        for job in filter(self._wants_help, self.jobs.values()):
+            free = [
+                name for name in online.get(job.kind or "", []) if name not in self.seats and name not in job.barred
+            ]
+            for name in free[: LARGEST_TEAM - len(job.team)]:
+                self._seat(name, job)
+
+    def _choose_kind(self, job: Job, online: Dict[str, List[str]]) -> None:
+        wanted = job.wanted
+        if wanted in self.boards and (job.patient or self.is_online(str(wanted))):
+            job.kind = self.boards[str(wanted)].description.kind
+        elif wanted is None and len(online) == 1:
+            (job.kind,) = online
+        else:
+            names = ", ".join(sorted(name for some in online.values() for name in some))
+            waited = self.clock - self._homeless.setdefault(job.id, self.clock)
+            if wanted is None and online:
+                self.fail(
+                    job, InputError.exit_code, f"the host has several kinds of board; add --device and one of {names}"
+                )
+            elif waited > self._agent_wait and not job.patient:
+                remedy = f"choose from {names}" if names else "start one with `tkd-agent serve`"
+                which = f" named {wanted!r}" if wanted else ""
+                self.fail(job, InputError.exit_code, f"the host has no agent{which}; {remedy}")
+            return
+        self._ledger.save(job)
+
+    def _find_leader(self, job: Job, alike: List[str], returning: bool) -> None:
+        """A board that only helps another job is taken from it."""
+        able = [name for name in alike if name not in self.seats or self.seats[name].team[0] != name]
+        if returning:
+            able = [name for name in able if self.boards[name].work_on(job)]
+        if job.alone and job.wanted:
+            able = [name for name in able if name == job.wanted]
+        if able:
+            name = min(able, key=lambda name: (name in job.barred, name != job.wanted, name in self.seats))
+            if name in self.seats:
+                self.dismiss(name)
+            if job.state == "queued" and not job.patient:
+                job.seconds = max(time.time() - job.submitted, 0)
+            job.state = "running"
+            self._seat(name, job)
+
+    def _wants_help(self, job: Job) -> bool:
+        if job.state != "running" or not 0 < len(job.team) < LARGEST_TEAM or job.alone:
+            return False
+        progress = self.progress(job)
+        searches = isinstance(job.spec, TuneJob) and job.spec.trials != 0
+        return searches and not (progress and progress.phase in _CLOSING)
+
+    def _seat(self, name: str, job: Job) -> None:
+        _log.info("job %s goes to agent %r", job.id, name)
+        self.seats[name] = job
+        job.team.append(name)
+        job.joined = list(dict.fromkeys([*job.joined, name]))
+        self._ledger.save(job)

@@ -1,0 +1,155 @@
+"""The host's loop: answer what is quick at once, commit batches together, and look after the jobs."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Deque, List, Optional, Sequence, Tuple
+
+from tkd_core.errors import InputError, TkdError, gist
+from tkd_core.files import lack_of_room, make_writable_folder, sole_use
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.frames import Refused
+from tkd_core.systemd import Notifier
+from tkd_host.database import DatabaseFailed
+from tkd_host.serving import desks
+from tkd_host.serving.chunks import Chunks
+from tkd_host.serving.fleet import Fleet
+from tkd_host.serving.gate import Call, Gate
+from tkd_host.serving.ledger import Ledger
+from tkd_host.serving.training import Training
+from tkd_host.store import Store
+
+BACKLOG, BACKLOG_BYTES = 2000, 64 << 20  # of requests that wait for their turn
+_SLOW = m.Batch, m.Borrow
+_GROUP_BYTES = 1 << 19  # of batches in one commit, during which nothing else is answered
+_ROUND_SECONDS, _SAVE_SECONDS, _SWEEP_SECONDS = 0.1, 5.0, 600.0
+_UPLOAD_SECONDS = 3600  # that a chunk is kept before a job names it
+
+_log = logging.getLogger(__name__)
+
+
+class Host:
+    """`agent_wait` is how long an impatient job waits for a board that is not connected."""
+
+    def __init__(self, address: str, folder: Path, agent_wait: float = 5.0) -> None:
+        with ExitStack() as opened:
+            self._gate = Gate(address, folder)
+            opened.callback(self._gate.close)
+            make_writable_folder(folder)
+            opened.enter_context(sole_use(folder / "host.lock", 3, "stop that host, or give this one its own --state"))
+            store = Store(folder / "host.sqlite")
+            opened.callback(store.database.close)
+            ledger = Ledger(store.database)
+            self._state = desks.State(folder, store, ledger, Chunks(folder / "chunks"), Fleet(ledger, agent_wait))
+            self._training = Training(folder, ledger, self._state.fleet)
+            opened.callback(self._training.close)
+            self._opened = opened.pop_all()
+        self.address = self._gate.address
+        self._backlog: Deque[Call] = deque()
+        self._backlog_bytes = 0
+        self._looked = self._saved = self._swept = 0.0
+
+    def run(self, stop: threading.Event, notifier: Optional[Notifier] = None, private: bool = False) -> None:
+        """A `private` host has no upload to wait for when it stops, and so deletes all that no job needs."""
+        fleet, last = self._state.fleet, time.monotonic()
+        with self._opened:
+            while not stop.is_set():
+                for call in self._gate.calls(0 if self._backlog else _ROUND_SECONDS / 2):
+                    self._take(call)
+                self._serve(self._next_group())
+                now = time.monotonic()
+                fleet.clock, last = fleet.clock + min(now - last, 1.0), now
+                if fleet.clock >= self._looked + _ROUND_SECONDS:
+                    self._look_round(notifier)
+            with suppress(DatabaseFailed):
+                self._save_clocks()
+                if private:
+                    self._sweep(0)
+
+    def _take(self, call: Call) -> None:
+        if not isinstance(call.request, _SLOW):
+            self._serve([call])
+        elif len(self._backlog) < BACKLOG and self._backlog_bytes < BACKLOG_BYTES:
+            self._backlog.append(call)
+            self._backlog_bytes += len(call.data)
+        else:
+            self._gate.answer(call, m.Error("busy", "the host has too much to store; wait, and send it again"))
+
+    def _next_group(self) -> List[Call]:
+        group, size = [], 0
+        while self._backlog and size < _GROUP_BYTES:
+            group.append(self._backlog.popleft())
+            size += len(group[-1].data) or _GROUP_BYTES
+            self._backlog_bytes -= len(group[-1].data)
+        return group
+
+    def _serve(self, calls: Sequence[Call]) -> None:
+        """In one transaction. Nobody hears anything before it is committed."""
+        try:
+            with self._state.store.database.transaction():
+                answers = list(map(self._answer, calls))
+        except Exception as error:  # the host outlives any request
+            with suppress(DatabaseFailed):
+                self._state.fleet.reload()
+            if len(calls) > 1:  # find the one at fault
+                for call in calls:
+                    self._serve([call])
+                return
+            if isinstance(error, DatabaseFailed):
+                answers = [(m.Error("unavailable", str(error)), b"")]
+            else:
+                _log.exception("a request failed")
+                answers = [(m.Error("failed", f"the host failed: {gist(error)}"), b"")]
+        for call, answer in zip(calls, answers):
+            self._gate.answer(call, *answer)
+
+    def _answer(self, call: Call) -> Tuple[m.Message, bytes]:
+        try:
+            answer = desks.answer(self._state, call)
+        except Refused as refusal:
+            return m.Error(refusal.code, str(refusal)), b""
+        except InputError as error:
+            return m.Error("invalid", str(error)), b""
+        return answer if isinstance(answer, tuple) else (answer, b"")
+
+    def _look_round(self, notifier: Optional[Notifier]) -> None:
+        state, fleet = self._state, self._state.fleet
+        self._looked, trouble = fleet.clock, lack_of_room(state.folder, "host")
+        try:
+            with state.store.database.transaction():
+                fleet.dispatch()
+                self._training.look_after()
+                if fleet.clock >= self._saved + _SAVE_SECONDS:
+                    self._save_clocks()
+            if fleet.clock >= self._swept + _SWEEP_SECONDS:
+                self._sweep(_UPLOAD_SECONDS)
+        except TkdError as error:
+            trouble = trouble or str(error)
+            with suppress(DatabaseFailed):
+                fleet.reload()
+        if trouble and not state.trouble:
+            _log.error("%s", trouble)
+        state.trouble = trouble and (state.trouble or trouble)
+        if notifier:
+            notifier.alive()
+            notifier.status(trouble or f"{sum(map(fleet.is_online, fleet.boards))} boards, {len(fleet.jobs)} jobs")
+
+    def _save_clocks(self) -> None:
+        self._saved = self._state.fleet.clock
+        with self._state.store.database.transaction():
+            for job in self._state.fleet.jobs.values():
+                if job.team:
+                    self._state.ledger.save(job)
+
+    def _sweep(self, age: float) -> None:
+        state = self._state
+        self._swept = state.fleet.clock
+        state.ledger.forget_old_jobs()
+        taught = [student.file for job in state.fleet.jobs.values() if (student := state.ledger.lesson(job).student)]
+        files = [file for job in (*state.fleet.jobs.values(), *state.ledger.ended_jobs()) for file in job.files]
+        state.chunks.sweep([*files, *taught, *state.store.student_files()], age)

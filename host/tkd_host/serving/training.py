@@ -1,0 +1,68 @@
+"""The server's side of the trainer: a process, so that torch holds up no socket and takes no memory while idle."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Optional
+
+from tkd_core.errors import TkdError
+from tkd_core.jobs import AdaptJob
+from tkd_host.serving.fleet import Fleet
+from tkd_host.serving.ledger import Job, Ledger
+
+_IDLE_SECONDS, _RETRY_SECONDS = 120, 60
+_CRASHES = 2  # in a row, before the jobs that wait for it fail
+
+
+def waits_for_trainer(job: Job) -> bool:
+    """Importing torch takes seconds of a core, which a job that needs no new student should not spend."""
+    return isinstance(job.spec, AdaptJob) or bool(job.cost_model)
+
+
+def gets_updates(job: Job) -> bool:
+    return not isinstance(job.spec, AdaptJob) and "updates" not in job.spec.without
+
+
+class Training:
+    def __init__(self, folder: Path, ledger: Ledger, fleet: Fleet) -> None:
+        self._folder, self._ledger, self._fleet = folder.resolve(), ledger, fleet
+        self._process: Optional[subprocess.Popen[bytes]] = None
+        self._needed = self._crashed = 0.0
+        self._crashes = 0
+
+    def look_after(self) -> None:
+        fleet = self._fleet
+        running = [job for job in fleet.jobs.values() if job.state == "running" and job.team]
+        for job in filter(waits_for_trainer, running):
+            if failure := self._ledger.lesson(job).failure:
+                fleet.fail(job, failure.exit_code, failure.message)
+        if self._process and (status := self._process.poll()) is not None:
+            self.close()
+            self._crashes = self._crashes + 1 if fleet.clock < self._crashed + 10 * _RETRY_SECONDS else 1
+            self._crashed = fleet.clock
+            for job in [job for job in running if job.id in fleet.jobs and self._crashes >= _CRASHES]:
+                cause = f"the host's trainer ended with status {status}; see the host's log, and its memory limit"
+                if waits_for_trainer(job):
+                    fleet.fail(job, TkdError.exit_code, cause)
+                else:
+                    self._ledger.notify(job, cause, f"trainer of {job.id}")
+        if any(waits_for_trainer(job) or job.history or (job.records and gets_updates(job)) for job in running):
+            self._needed = fleet.clock
+            if not self._process and (self._crashes < _CRASHES or fleet.clock > self._crashed + _RETRY_SECONDS):
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", "tkd_host.serving.trainer", str(self._folder)],
+                    stdin=subprocess.PIPE,  # it ends when that does
+                    stdout=subprocess.DEVNULL,
+                    cwd=self._folder,  # `-m` imports from the current folder, which may hold anything
+                    start_new_session=True,
+                )
+        elif fleet.clock > self._needed + _IDLE_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with process:
+                process.kill()
