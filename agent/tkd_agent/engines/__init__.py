@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+from functools import lru_cache
 from typing import Callable, Dict, List, Optional, Protocol, Tuple
 
 import numpy as np
@@ -155,6 +156,7 @@ class Engine(Protocol):
     def load(self, path: str) -> LoadedNetwork: ...
 
 
+@lru_cache  # it registers operators, which a process can do once
 def load_engine() -> Engine:
     remedy = "in TKD's folder, run: pip install '.[ansor]'"
     if importlib.util.find_spec("tvm") is None:

@@ -8,7 +8,7 @@ import queue
 import sys
 import threading
 import traceback
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, List, Optional, get_type_hints
 
 import msgspec
@@ -32,20 +32,17 @@ class Reply(msgspec.Struct):
     spent: bool = False  # the worker must be replaced
 
 
-_engine = lru_cache(load_engine)
-
-
 def _answer(request: Request) -> bytes:
     try:
         declared = _FUNCTIONS.get(request.function) or getattr(Engine, request.function)
         types = [hint for name, hint in get_type_hints(declared).items() if name not in ("engine", "return")]
-        call = getattr(_engine(), request.function, None) or partial(declared, _engine())
+        call = getattr(load_engine(), request.function, None) or partial(declared, load_engine())
         return msgspec.json.encode(Reply(call(*map(msgspec.convert, request.arguments, types))))
     except TkdError as error:
         return msgspec.json.encode(Reply(error=str(error), exit_code=error.exit_code))
     except Exception as error:
         traceback.print_exc()
-        spent = _engine.cache_info().currsize > 0 and not _engine().is_sound()
+        spent = load_engine.cache_info().currsize > 0 and not load_engine().is_sound()
         return msgspec.json.encode(Reply(error=gist(error), spent=spent))
 
 

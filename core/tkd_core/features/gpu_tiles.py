@@ -79,14 +79,15 @@ def _lanes(batch: Batch) -> np.ndarray:
 
 
 def likely_to_launch(schedules: Sequence[Schedule], device: Device, element_bytes: int = ELEMENT_BYTES) -> np.ndarray:
-    """By their steps alone, which give a block's threads exactly, and its shared memory and registers roughly."""
+    """By their steps alone, which give threads and vectors exactly, and shared memory and registers roughly."""
     programs = [schedule.kernels for schedule in schedules]
     batch = Batch(list(chain.from_iterable(programs)), device)
     shared, registers = batch.fetched.sum(axis=1) * element_bytes, _registers(batch) * _lanes(batch)
     hungry = (
         (shared > device.shared_bytes) | (registers > device.block_registers) | (_registers(batch) >= _THREAD_REGISTERS)
     )
-    too_large = (batch.threads > device.max_threads) | (hungry & batch.tiled)
+    too_wide = batch.vectors.max(axis=1) * element_bytes > device.vector_bytes
+    too_large = (batch.threads > device.max_threads) | ((hungry | too_wide) & batch.tiled)
     owners = np.repeat(np.arange(len(programs)), list(map(len, programs)))
     return np.bincount(owners, too_large, len(programs)) == 0
 

@@ -31,7 +31,7 @@ from tkd_core.schedule import Step
 # Ansor spends 3 ms on each candidate besides scoring it. Beside the descent, its population is seeded and small.
 _ALONE, _BESIDE = (64, 4), (24, 2)  # population and generations
 _DRAWN = 24  # unguided tilings, for the filter to explore among
-_GPU_DRAWS = 24  # of a population each, until enough of the samples are valid
+_GPU_DRAWS = 48  # of a population each, until enough of the samples are valid
 _SAME_SCORE = 0.02  # evolved programs that score this close mostly differ in nothing that matters
 _LONGEST_BODY = 128  # statements
 _EVOLVED_EVERY = 4  # of the proposed programs, beside the descent
@@ -167,7 +167,7 @@ def unguided(task: Task, device: Device, count: int, seed: int) -> List[str]:
 def _valid_samples(task: Task, device: Device, seed: int) -> Iterator[str]:
     seen: Set[str] = set()
     for attempt in range(_GPU_DRAWS):
-        programs = [program for program in unguided(task, device, _ALONE[0], seed + attempt) if program not in seen]
+        programs = [program for program in unguided(task, device, 1, seed + attempt) if program not in seen]
         seen.update(programs)
         likely = itertools.compress(programs, likely_to_launch(task, device, list(map(program_steps, programs))))
         yield from (program for program in likely if is_valid(task, device, program))
@@ -230,7 +230,10 @@ def _evolve(task: Task, device: Device, judge: Judge, leads: Leads, seeds: List[
         return scored(list(filter(is_worth_building, (write_program(found, state) for state in states))))
 
     # A task with no good program yet needs a wide start; later the seeds carry the search.
-    policy = _policy(found, judge, size[0] // 2 if seeds else 2 * size[0], size, leads.seed)
+    samples = size[0] // 2 if seeds else 2 * size[0]
+    if device.kind == "gpu":  # Ansor draws ten or twenty for each that could launch
+        samples //= 4
+    policy = _policy(found, judge, samples, size, leads.seed)
     sampled = list(policy.sample_initial_population())
     survivors = policy.evolutionary_search(sampled + list(map(read_state, seeds)), size[0])
     taken, best = [parent.score for parent in scored(leads.parents)], []

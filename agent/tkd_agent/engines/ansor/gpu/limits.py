@@ -9,13 +9,13 @@ from tvm import auto_scheduler
 
 from tkd_core.device import Device
 
-_VECTOR_BYTES, _ANY = 16, 2**31 - 1
+_ANY = 2**31 - 1
 _DEEPEST_BLOCK = 64  # threads along z
 
 
 def hardware(device: Device) -> Any:
     return auto_scheduler.HardwareParams(
-        -1, _VECTOR_BYTES, 64, device.shared_bytes, _ANY, device.max_threads, device.warp // 4, device.warp
+        -1, device.vector_bytes, 64, device.shared_bytes, _ANY, device.max_threads, device.warp // 4, device.warp
     )
 
 
@@ -25,7 +25,7 @@ def _constraints(device: Device) -> Dict[str, int]:
         "max_threads_per_block": device.max_threads,
         "max_thread_z": _DEEPEST_BLOCK,
         "max_vthread": device.warp // 4,
-        "max_vector_bytes": _VECTOR_BYTES,
+        "max_vector_bytes": device.vector_bytes,
     }
 
 
