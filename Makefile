@@ -20,7 +20,7 @@ demo: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/tkd tune $< --out build/demo --minutes 4.5
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

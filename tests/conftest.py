@@ -1,10 +1,14 @@
 import itertools
+import os
 import random
 
 import pytest
 from hypothesis import settings
 
+from hosting import Site
+from sample_board import write_tx2
 from samples import CPU_RECORDS, convolution, log_line, made_up_cost, retiled, sample_gpu_programs, tiny_network
+from tkd_core.client import Client
 from tkd_core.records import by_task, read_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
@@ -41,3 +45,27 @@ def tiny(tmp_path):
     path = tmp_path / "tiny.onnx"
     path.write_bytes(tiny_network())
     return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_machine_lock(tmp_path_factory):
+    """No test relies on a clean timing, so none need wait for another process's."""
+    os.environ["TKD_LOCK"] = str(tmp_path_factory.mktemp("lock") / "machine.lock")
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path / "host") as opened:
+        yield opened
+
+
+@pytest.fixture
+def client(site):
+    with Client(site.start().address) as opened:
+        yield opened
+
+
+@pytest.fixture
+def tx2(tmp_path, monkeypatch):
+    monkeypatch.setenv("TKD_SYSROOT", str(tmp_path / "tx2"))
+    return write_tx2(tmp_path / "tx2")

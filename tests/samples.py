@@ -101,7 +101,8 @@ def sample_gpu_programs(workload, *arguments, count=24):
     auto_scheduler.register_workload(workload, override=True)
     hardware = auto_scheduler.HardwareParams(-1, 16, 64, 48 << 10, 2**31 - 1, 1024, 8, 32)
     task = auto_scheduler.SearchTask(workload, arguments, target="cuda -arch=sm_62", hardware_params=hardware)
-    policy = auto_scheduler.SketchPolicy(task, params={"sample_init_min_population": count}, seed=1, verbose=0)
+    sizes = {"sample_init_min_population": count, "evolutionary_search_population": 64}
+    policy = auto_scheduler.SketchPolicy(task, params=sizes, seed=1, verbose=0)
     programs = [write_program(task, state) for state in policy.sample_initial_population()][:count]
     return task, programs, describe_computation(task.compute_dag)
 

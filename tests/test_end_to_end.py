@@ -121,7 +121,8 @@ def test_adapt_makes_a_student_that_the_agent_tunes_with_alone(tiny, tmp_path):
     done = run("tkd_host", "adapt", tiny, "--out", student)
     assert done.returncode == 0, done.stderr
     measured = read_logs([tmp_path / "student.records.json"]).records
-    assert len(measured) == int(0.09 * 4 * 128)  # the convolution has three ways
+    tasks = int(done.stdout.partition(" tasks")[0].split()[-1])  # how many ways there are depends on the vectors
+    assert len(measured) == int(0.09 * tasks * 128) >= 46
     learned = set(Predictor(student).info.tasks) - set(Predictor().info.tasks)
     assert learned == {record.task for record in measured} or done.stderr.count("the last student is kept") == 3
 
@@ -146,6 +147,14 @@ def test_the_search_works_with_every_technique_switched_off(tiny, tmp_path):
     assert "no search" not in done.stderr
     assert len({record.task for record in read_logs([tmp_path / "out"]).records}) == 2  # and no Winograd
     assert result_in(tmp_path / "out")["students"] == 1
+
+
+def test_half_precision_keeps_the_models_inputs_and_passes_its_wider_check(tiny, tmp_path):
+    done = run("tkd_agent", "tune", tiny, "--out", tmp_path / "out", "--trials", 2, "--dtype", "float16")
+    assert done.returncode == 0, done.stderr
+    result = result_in(tmp_path / "out")
+    assert (result["dtype"], result["inputs"]["x"][0]) == ("float16", "float32")
+    assert result["max_abs_error"] > 1e-3  # float32 is a hundred times nearer
 
 
 def test_a_model_with_no_task_and_no_time_still_gets_a_checked_library(tmp_path):

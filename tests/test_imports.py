@@ -37,7 +37,8 @@ def test_imports_run_one_way(part):
     ("code", "absent"),
     [
         ("import tkd_host.cli, tkd_agent.cli", {"numpy", "torch", "tvm", "zmq"}),
-        ("import tkd_agent.service, tkd_agent.standalone", {"torch", "tvm"}),
+        ("import tkd_agent.standalone, tkd_agent.doctor", {"torch", "tvm"}),
+        ("import tkd_agent.service.service, tkd_host.serving.server", {"onnx", "onnxruntime", "torch", "tvm"}),
         ("import tkd_agent.workers.serve, tkd_agent.engines as e; e.load_engine()", {"torch"}),
         ("import tkd_host; tkd_host.summarize('data/cpu-records.json.gz')", {"torch", "tvm"}),
     ],

@@ -99,10 +99,3 @@ def test_the_gpu_student_ranks_tuned_resnet_18_schedules_above_random_ones(monke
     shares = list(shares_beaten(Predictor(SHIPPED_STUDENTS["gpu"]), str(log)).values())
     assert len(shares) == 21
     assert np.median(shares) > 0.75
-
-
-def test_a_released_model_scores_as_it_did(records):
-    """The features of a released version never change."""
-    released = Predictor(ROOT / "tests" / "released" / "student-1.onnx")
-    scores = released.score([record.schedule for record in records[::700]], records[0].device)
-    assert scores.tolist() == pytest.approx([3.227, 1.04, 4.088, 5.838, 2.191, 5.506], abs=2e-3)

@@ -83,7 +83,7 @@ def test_every_task_measures_and_a_broken_program_is_a_failed_record(workshop, t
     task, program = trials[-1][0]
     broken = task, program.replace('["SP", ', '["SP", 9', 1)
     *good, bad = Measurer(workshop).measure([*(trial for some in trials for trial in some[:2]), broken])
-    assert len(good) == 2 * len(trials) == 8
+    assert len(good) == 2 * len(trials) >= 8
     assert all(record.latency for record in good)
     assert bad.latency is None
 

@@ -1,120 +1,182 @@
-"""The host on a real socket, with the test playing agent and client."""
+"""The host on a real socket, with the test playing its boards."""
 
-import threading
-from contextlib import closing
+import json
+import random
 
 import pytest
-import zmq
+from msgspec.structs import replace
 
+from hosting import JOB, RESULT
+from samples import wait_until
 from tkd_agent.predictor import Predictor
-from tkd_core import protocol as p
+from tkd_core import files
+from tkd_core.board import Conditions
 from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.client import run_job
-from tkd_core.errors import InputError
-from tkd_core.jobs import AdaptJob, TuneJob
-from tkd_core.records import Outcome, encode_records, make_record
-from tkd_host.server import Host
-
-JOB = TuneJob(names=("model",))
-
-
-@pytest.fixture
-def host(tmp_path):
-    server, stop = Host("tcp://127.0.0.1:*", tmp_path, agent_wait=0.3), threading.Event()
-    thread = threading.Thread(target=server.run, args=[stop])
-    thread.start()
-    yield server.address
-    stop.set()
-    thread.join()
+from tkd_core.errors import InputError, TkdError
+from tkd_core.jobs import AdaptJob, AdaptResult
+from tkd_core.protocol import frames
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.frames import Refused
+from tkd_core.records import Outcome, make_record, read_logs
+from tkd_host.cli import main
+from tkd_host.serving import desks, fleet
+from tkd_host.serving.server import Host
 
 
-@pytest.fixture
-def connect(host):
-    sockets = []
+def test_a_large_model_and_its_library_travel_in_chunks(site, client, few_records, tmp_path):
+    board, (model, library) = site.board("board"), (random.Random(n).randbytes(2_500_000) for n in range(2))
+    job = client.submit(JOB, [model])
+    assert board.hello().job == job
+    (file,) = board.send(m.Take, job, m.Assignment).models
+    assert (len(file), board.host.download(file)) == (3, model)
+    board.batch(job, few_records)
+    board.finish(job, library)
 
-    def opened(name=None):
-        sockets.append(p.Socket(host))
-        if name:
-            sockets[-1].send(p.Letter(p.Hello(name)))
-            expect(sockets[-1], p.Ping)
-        return sockets[-1]
-
-    yield opened
-    for socket in sockets:
-        socket.close()
-
-
-def expect(socket, kind):
-    deadline = socket.clock + 25
-    while socket.clock < deadline:
-        letter = socket.receive()
-        if letter and isinstance(letter.message, kind):
-            return letter
-    pytest.fail(f"no {kind.__name__} came")
+    assert client.collect(job, tmp_path / "out") == RESULT
+    assert (tmp_path / "out" / "model.so").read_bytes() == library
+    assert read_logs([tmp_path / "out"]).records == few_records
+    client.release(job)
+    with pytest.raises(InputError, match="was released"):
+        client.collect(job, tmp_path / "out")
 
 
-def test_a_batch_reaches_the_client_and_brings_a_new_student(connect, few_records):
-    agent, client = connect("board"), connect()
-    client.send(p.Letter(p.Submit("j", AdaptJob(names=())), [b"", b""]))
+def test_a_chunk_must_have_its_hash_and_one_that_rots_is_asked_for_again(site):
+    host, name = site.start().connect(), frames.digest(b"right")
+    with pytest.raises(Refused, match="does not have the hash"):
+        host.ask(m.Put(name), m.Ok, b"wrong")
+    host.ask(m.Put(name), m.Ok, b"right")
+    (site.state / "chunks" / name).write_bytes(b"rotten")
+    with pytest.raises(Refused, match="has lost"):
+        host.download([name])
+    assert host.ask(m.Have([name]), m.Missing).chunks == [name]
+
+
+def test_what_is_sent_twice_counts_once_and_a_restart_keeps_the_job_and_its_budget(site, client, few_records):
+    board, job = site.board("board"), client.submit(JOB, [b"model"], job="mine")
+    board.batch(job, few_records[:5], "first", seconds=21)
+    site.start()
+    board.batch(job, few_records[:5], "first", seconds=21)
+    assert client.submit(JOB, [b"model"], job="mine") == job
+    assert [(each.state, each.records) for each in client.status().jobs] == [("running", 5)]
+    assert board.send(m.Take, job, m.Assignment).seconds == 21
+    with pytest.raises(InputError, match="another job has the id"):
+        client.submit(JOB, [b"another model"], job="mine")
+
+
+def test_a_batch_brings_a_new_student_from_which_that_kind_of_board_then_starts(site, client, few_records):
     # A device on which the shipped student has it all backwards, so that a new one must win.
-    few_records = [make_record(r.device, r.computation, r.program, [1e-6 / r.latency], Outcome.OK) for r in few_records]
-    expect(agent, p.Assign)
-    agent.send(p.Letter(p.Started("j", few_records[0].device)))
-    assert expect(agent, p.Student).files == [SHIPPED_STUDENTS["cpu"].read_bytes()]
+    device = replace(few_records[0].device, platform="MAXN")
+    records = [make_record(device, r.computation, r.program, [1e-6 / r.latency], Outcome.OK) for r in few_records]
+    board, job = site.board("board"), client.submit(AdaptJob(names=()), [])
+    board.send(m.Started, job, device=device)
+    wait_until(lambda: board.hello().student)
+    assert board.host.download(board.hello().student.file) == SHIPPED_STUDENTS["cpu"].read_bytes()
 
-    agent.send(p.Letter(p.Batch("j"), [encode_records(few_records)]))
-    agent.send(p.Letter(p.Want("j", 1)))
-    assert expect(client, p.Batch).files == [encode_records(few_records)]
-    student, (bundle,) = expect(agent, p.Student)
-    assert student.answers == 1
+    board.batch(job, records)
+    board.send(m.Want, job, token="now")
+    wait_until(lambda: board.hello().student.answers == "now")
+    bundle = board.host.download(board.hello().student.file)
     assert Predictor(bundle).info.check.scores != Predictor().info.check.scores
+    board.finish(job, bundle, m.Outcome(adapted=AdaptResult(1, 2, 3, 4)))
+    assert [each.student for each in client.status().devices] == [1]
+
+    for platform, first in (("MAXN", bundle), ("MAXQ", SHIPPED_STUDENTS["cpu"].read_bytes())):
+        job = client.submit(JOB, [b"model"])
+        board.send(m.Started, job, device=replace(device, platform=platform))
+        assert board.host.download(board.hello().student.file) == first
+        board.finish(job, b"library")
 
 
-def test_a_second_job_waits_for_the_first(connect):
-    agent, first, second = connect("board"), connect(), connect()
-    first.send(p.Letter(p.Submit("one", JOB), [b"", b"", b"model"]))
-    assert expect(agent, p.Assign).message.job == "one"
-    second.send(p.Letter(p.Submit("two", JOB), [b"", b"", b"model"]))
-    assert "waiting" in expect(second, p.Report).message.progress.phase
-    agent.send(p.Letter(p.Failed("one", 1, "out of memory")))
-    assert expect(first, p.Failed).message.message == "out of memory"
-    assert expect(agent, p.Assign).message.job == "two"
+def test_a_second_job_waits_for_the_first(site, client):
+    board, (first, second) = site.board("board"), (client.submit(JOB, [b"model"]) for _ in range(2))
+    assert board.hello().job == first
+    assert "waiting" in client.job(second).progress.phase
+    board.finish(first, b"", m.Outcome(failure=m.Failure(1, "out of memory")))
+    with pytest.raises(TkdError, match="out of memory"):
+        client.download(client.follow(first))
+    wait_until(lambda: board.hello().job == second)
 
 
-def test_a_job_ends_when_its_agent_falls_silent(host, connect, monkeypatch):
-    monkeypatch.setattr(p, "SILENCE_SECONDS", 3.0)
-    connect("board")
-    with pytest.raises(Exception, match="the agent fell silent"):
-        run_job(host, JOB, [b"model"])
+def test_boards_of_one_kind_share_a_job_and_a_silent_leaders_place_is_taken(site, client, monkeypatch):
+    first, second, other = site.board("first"), site.board("second"), site.board("other", power_mode="MAXQ")
+    job = client.submit(JOB, [b"model"], device="first")
+    searching = m.Work(job, searching=True)
+    assert second.hello().team == ["first"]
+    assert second.hello(work=searching).team == first.hello().team == ["first", "second"]
+    assert other.hello().job is None
+    assert client.job(client.submit(JOB, [b"model"], device="other", alone=True)).boards == ["other"]
+
+    monkeypatch.setattr(fleet, "SILENCE_SECONDS", 1.0)
+    wait_until(lambda: second.hello(work=searching).team == ["second"])
+    assert "first has left the job" in client.job(job).notices[0]
 
 
-def test_a_job_that_the_host_does_not_know_is_cancelled(connect):
-    agent = connect()
-    agent.send(p.Letter(p.Hello("board", job="from before a restart")))
-    assert expect(agent, p.Cancel).message.job == "from before a restart"
+def test_a_cancelled_job_ends_once_its_board_has_passed_on_its_batches(site, client, few_records, capsys):
+    board, job = site.board("board"), client.submit(JOB, [b"model"])
+    board.hello(work=m.Work(job))
+    assert main(["cancel", job, "--host", site.address]) == 0
+    assert "is cancelling" in capsys.readouterr().out
+    assert board.hello(spooled=1).job is None
+    board.batch(job, few_records[:3])
+    board.hello()
+    assert (client.job(job).state, client.job(job).records) == ("cancelled", 3)
+
+
+def test_a_job_that_kills_its_agent_is_not_given_out_for_ever(site, client):
+    board, job = site.board("board"), client.submit(JOB, [b"model"])
+    for _ in range(desks.MOST_STARTS):
+        board.send(m.Take, job, m.Assignment)
+    with pytest.raises(Refused):
+        board.send(m.Take, job, m.Assignment)
+    assert "memory limit" in client.job(job).outcome.failure.message
+
+
+def test_a_full_disk_stops_the_work_by_name_until_there_is_room(site, client, few_records, monkeypatch):
+    board, job = site.board("board"), client.submit(JOB, [b"model"])
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "ROOM", 1 << 62)
+        wait_until(lambda: board.hello().job is None)
+        with pytest.raises(Refused, match="the host's disk is full") as refusal:
+            board.batch(job, few_records, "token")
+        assert refusal.value.code == "unavailable"
+        with pytest.raises(TkdError, match="make room"):
+            client.follow(job, patient=False)
+    wait_until(lambda: board.hello().job == job)
+    board.batch(job, few_records, "token")
+    assert client.job(job).records == len(few_records)
+
+
+def test_status_shows_boards_jobs_heat_and_students(site, client, few_records, capsys):
+    board, job = site.board("board", model="TX2\x1b[2J"), client.submit(JOB, [b"model"])
+    board.hello(conditions=Conditions(91.2, throttled=True))
+    board.batch(job, few_records[:7])
+    assert main(["status", "--host", site.address]) == 0
+    words = " ".join(capsys.readouterr().out.split())
+    assert "board working 91 C, throttled 0 TX2?[2J, 2 cores" in words
+    assert f"{job} running tune model board 7" in words
+    assert "7 shipped" in words
+    assert main(["status", "--json", "--host", site.address]) == 0
+    assert json.loads(capsys.readouterr().out)["boards"][0]["conditions"]["celsius"] == 91.2
 
 
 @pytest.mark.parametrize(
     ("names", "wanted", "remedy"),
     [([], None, "tkd-agent serve"), (["a", "b"], None, "--device and one of a, b"), (["a"], "b", "choose from a")],
 )
-def test_a_job_needs_one_agent(host, connect, names, wanted, remedy):
+def test_a_commands_job_needs_one_kind_of_board(site, client, names, wanted, remedy):
     for name in names:
-        connect(name)
+        site.board(name, model=name)
     with pytest.raises(InputError, match=remedy):
-        run_job(host, JOB, [b"model"], agent=wanted)
+        client.download(client.follow(client.submit(JOB, [b"model"], device=wanted, patient=False)))
 
 
-def test_the_host_answers_a_garbled_message_and_carries_on(host, connect):
-    with zmq.Context() as context, closing(context.socket(zmq.DEALER)) as socket:
-        socket.connect(host)
-        socket.send_multipart([b"tkd/1", b"{"])
-        assert socket.poll(20_000)
-        assert "malformed" in p.decode(socket.recv_multipart()).message.message
-    connect("still served")
+def test_two_agents_cannot_have_one_name(site):
+    board = site.start().board("board")
+    with pytest.raises(Refused, match="another agent is connected"):
+        board.host.ask(m.Hello(board="board", agent="another", description=board.description), m.Orders)
 
 
 @pytest.mark.parametrize("address", ["tcp://*:7470", "0.0.0.0:7470", "tcp://127.0.0.1.example:7470"])
-def test_the_host_listens_on_this_machine_only(tmp_path, address):
+def test_a_host_without_keys_listens_on_this_machine_only(tmp_path, address):
     with pytest.raises(InputError, match="will not listen"):
         Host(address, tmp_path)

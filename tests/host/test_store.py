@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tkd_core.errors import InputError
-from tkd_core.records import by_task
+from tkd_core.records import Outcome, by_task, make_record
 from tkd_host.store import Store
 
 FIRST_RELEASE = """
@@ -18,6 +18,15 @@ CREATE TABLE records (
     digest BLOB NOT NULL, UNIQUE (device, digest)
 );
 PRAGMA user_version = 1;
+"""
+SECOND_RELEASE = """
+ALTER TABLE records ADD COLUMN latency REAL;
+CREATE INDEX fastest ON records (device, task, latency);
+CREATE TABLE budgets (
+    device INTEGER NOT NULL REFERENCES devices, task TEXT NOT NULL, seconds REAL NOT NULL, trials REAL NOT NULL,
+    PRIMARY KEY (device, task)
+);
+PRAGMA user_version = 2;
 """
 
 
@@ -58,6 +67,34 @@ def test_a_store_of_the_first_release_opens_whole_and_lends(tmp_path, few_record
     fastest = [min(group, key=lambda record: record.latency) for group in others]
     assert store.library(device, [own[0].task, "unknown"]) == fastest + own
     assert store.library(replace(device, cores=99), [own[0].task]) == []
+
+
+def test_a_store_of_the_second_release_keeps_its_budgets_and_its_board_takes_it_over(tmp_path, few_records):
+    device = few_records[0].device
+    described = {name: value for name, value in msgspec.to_builtins(device).items() if name != "platform"}
+    with closing(sqlite3.connect(tmp_path / "db")) as database, database:
+        database.executescript(FIRST_RELEASE + SECOND_RELEASE)
+        database.execute("INSERT INTO devices VALUES (1, ?)", [msgspec.json.encode(described).decode()])
+        database.execute("INSERT INTO budgets VALUES (1, 'tuned', 60, 20)")
+        for number, r in enumerate(few_records):
+            database.execute("INSERT INTO records VALUES (?1, 1, ?2, ?3, ?1, ?4)", [number, r.task, r.line, r.latency])
+    store, first, second = Store(tmp_path / "db"), replace(device, platform="MAXN"), replace(device, platform="MAXQ")
+    assert store.settled(first, ["tuned"], 60, None) == ["tuned"]
+    new = make_record(first, None, few_records[0].program, [1.0], Outcome.OK)
+    store.add([new, dataclasses.replace(new, device=second)])
+    assert [record.line for record in store.newest(first, 1000)] == [record.line for record in (*few_records, new)]
+    assert [(each.device, each.records) for each in store.devices()] == [(first, len(few_records) + 1), (second, 1)]
+
+
+def test_a_throttled_record_is_kept_and_is_neither_lent_as_a_best_nor_learned_from(tmp_path, few_records):
+    group = by_task(few_records)[0]
+    fastest, second, *_ = sorted(group, key=lambda record: record.latency)
+    store = Store(tmp_path / "db")
+    store.add([record.as_throttled() if record is fastest else record for record in group])
+    kept = store.newest(fastest.device, 1000)
+    assert len(kept) == len(group)
+    assert store.library(fastest.device, []) == [second]
+    assert by_task(kept) == [[record for record in group if record is not fastest]]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,82 @@
+"""A host and its agents as real processes, on loopback and with keys."""
+
+from __future__ import annotations
+
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Callable, Dict, List, Mapping, Optional
+
+from tkd_core.client import Client
+from tkd_core.protocol.keys import KEYS_VERSION, Key, new_pair, write_secrets
+from tkd_core.protocol.messages import Role
+from tkd_host.serving import keyring
+
+HERE = Path(__file__).resolve().parent
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > end:
+            raise TimeoutError(f"nothing came of {seconds:.0f} s of waiting")
+        time.sleep(0.05)
+
+
+class Rig:
+    """All that the processes print goes to `folder`/log."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.state, self.port = folder.resolve(), folder.resolve() / "host", free_port()
+        self.address = f"tcp://127.0.0.1:{self.port}"
+        self.processes: Dict[str, subprocess.Popen[bytes]] = {}
+        self.key("client", "client")
+
+    def __enter__(self) -> Rig:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in list(self.processes):
+            self.kill(name)
+
+    def key(self, name: str, role: Role = "board") -> Path:
+        path = self.folder / f"{name}.key"
+        if not path.exists():
+            public, secret = new_pair()
+            with keyring.editing(self.state) as ring:
+                ring.allow(name, role, public)
+            write_secrets(path, Key(KEYS_VERSION, name, public, secret, ring.public))
+        return path
+
+    def start(self, name: str, *arguments: object, environment: Optional[Mapping[str, str]] = None) -> None:
+        with (self.folder / "log").open("ab") as log:
+            command = [sys.executable, *map(str, arguments)]
+            self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+    def kill(self, name: str) -> None:
+        with self.processes.pop(name) as process:
+            process.kill()
+
+    def start_host(self) -> None:
+        self.start("host", "-m", "tkd_host", "serve", "--listen", self.address, "--state", self.state)
+
+    def agent_options(self, name: str) -> List[object]:
+        return ["serve", "--host", self.address, "--key", self.key(name), "--state", self.folder / name]
+
+    def start_agent(self, name: str) -> None:
+        self.start(name, "-m", "tkd_agent", *self.agent_options(name))
+
+    def client(self) -> Client:
+        def listens() -> bool:
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+        wait_for(listens)
+        return Client(self.address, self.key("client"))
