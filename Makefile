@@ -1,9 +1,10 @@
 PYTHON ?= python3
+BOARD_PYTHON ?= python3.8
 BIN := .venv/bin
 INSTALLED := .venv/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test check bench bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-board check bench bench-fleet bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 install: $(INSTALLED)
@@ -22,6 +23,15 @@ demo: build/resnet18.onnx $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
+# What a board with JetPack 4 has: Python 3.8 and ONNX Runtime 1.11, and here neither TVM nor torch.
+build/board/installed: setup.cfg
+	$(BOARD_PYTHON) -m venv build/board
+	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest
+	touch $@
+
+test-board: build/board/installed
+	build/board/bin/pytest tests/core tests/agent
+
 check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,6 +45,13 @@ bench-speed: $(INSTALLED)
 
 bench-quick: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py --quick
+
+bench-fleet: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
+	$(BIN)/python bench/fleet/faults.py
+	$(BIN)/python bench/fleet/load.py
+	$(BIN)/python bench/fleet/idle.py $(filter %.onnx,$^)
+	$(BIN)/python bench/fleet/tx2_job.py $(filter %.onnx,$^)
+	$(BIN)/python bench/fleet/tx2_limits.py $(filter %.onnx,$^)
 
 # RECORDS is the folder of GPU logs that docs/shipped-models.md describes.
 bench-transfer: $(INSTALLED)

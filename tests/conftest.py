@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,12 @@ from tkd_core.records import by_task, read_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+NEED_TVM = [
+    "core/test_gpu_programs.py",
+    *(f"agent/test_{name}.py" for name in ("assembly", "gpu", "measuring", "student")),
+]
+collect_ignore = [] if find_spec("tvm") else NEED_TVM  # as in `make test-board`
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ KNOWN_TO_237 = {
     "Unit": "After Description Documentation StartLimitBurst StartLimitIntervalSec Wants",
     "Service": "CapabilityBoundingSet Environment EnvironmentFile ExecStart Group KillMode MemoryMax NoNewPrivileges "
     "NotifyAccess ProtectControlGroups ProtectHome ProtectKernelModules ProtectKernelTunables ProtectSystem "
-    "ReadWritePaths Restart RestartPreventExitStatus RestartSec StateDirectory StateDirectoryMode SupplementaryGroups "
+    "ReadWritePaths Restart RestartSec StateDirectory StateDirectoryMode SupplementaryGroups "
     "TimeoutStartSec TimeoutStopSec Type User WatchdogSec WorkingDirectory",
     "Install": "WantedBy",
 }

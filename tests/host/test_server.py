@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -168,6 +170,11 @@ def test_a_commands_job_needs_one_kind_of_board(site, client, names, wanted, rem
         site.board(name, model=name)
     with pytest.raises(InputError, match=remedy):
         client.download(client.follow(client.submit(JOB, [b"model"], device=wanted, patient=False)))
+
+
+def test_a_client_that_nobody_closes_is_collected(site):
+    forgetful = "import gc, sys; from tkd_core.client import Client; Client(sys.argv[1]).status(); gc.collect()"
+    subprocess.run([sys.executable, "-c", forgetful, site.start().address], check=True, timeout=60)
 
 
 def test_two_agents_cannot_have_one_name(site):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import uuid
 from typing import Callable, Dict, List, Optional, Tuple, Type, TypeVar
 
 import zmq
@@ -37,7 +38,7 @@ class Connection:
     ) -> None:
         self.address, self.persist, self.away = address, persist, False
         self._key, self._waiting = key, waiting
-        self._context, self._requests = zmq.Context(), 0
+        self._requests = 0
         try:
             self._open()
         except zmq.ZMQError as error:
@@ -46,7 +47,8 @@ class Connection:
             raise InputError(f"cannot use the address {address}: {cause}; give one like {DEFAULT_ADDRESS}") from None
 
     def _open(self) -> None:
-        self._socket, self._connected = self._context.socket(zmq.DEALER), False
+        # The shared context: one of its own, if nobody closed it, would hang the garbage collector.
+        self._socket, self._connected = zmq.Context.instance().socket(zmq.DEALER), False
         if self._key:
             self._socket.curve_publickey = bytes.fromhex(self._key.public)
             self._socket.curve_secretkey = bytes.fromhex(self._key.secret)
@@ -55,7 +57,7 @@ class Connection:
         self._socket.setsockopt(zmq.LINGER, 0)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         events |= zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{self._requests}")
+        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{uuid.uuid4().hex}")
         self._poller = zmq.Poller()
         for socket in (self._socket, self._monitor):
             self._poller.register(socket, zmq.POLLIN)
@@ -63,13 +65,14 @@ class Connection:
 
     def _reopen(self) -> None:
         """Drops what is still queued. A socket that was refused would never connect again."""
-        self._socket.disable_monitor()
-        self._monitor.close(0)
-        self._socket.close()
+        self.close()
         self._open()
 
     def close(self) -> None:
-        self._context.destroy(0)
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close()
 
     def ask(self, request: m.Message, kind: Type[Answer], data: bytes = b"") -> Answer:
         return self.exchange(request, kind, data)[0]

@@ -49,7 +49,7 @@ class Gate:
         self._zap, self._socket = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
         self._zap.bind("inproc://zeromq.zap.01")
         options = {zmq.MAXMSGSIZE: LARGEST_FRAME, zmq.RCVHWM: 16, zmq.SNDHWM: 16, zmq.BACKLOG: 1024}
-        options |= {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 60, zmq.IPV6: "[" in address}
+        options.update({zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 60, zmq.IPV6: "[" in address})
         for option, value in options.items():
             self._socket.setsockopt(option, value)
         if self._keyring:
