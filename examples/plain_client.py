@@ -23,12 +23,12 @@ class Host:
     def __init__(self, address: str, key: Optional[Path]) -> None:
         self.socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
         self.ids = itertools.count(1)
-        self.socket.linger = 0
+        self.socket.setsockopt(zmq.LINGER, 0)
         if key:
             keys = json.loads(key.read_text())
-            self.socket.curve_publickey = bytes.fromhex(keys["public"])
-            self.socket.curve_secretkey = bytes.fromhex(keys["secret"])
-            self.socket.curve_serverkey = bytes.fromhex(keys["host"])
+            self.socket.setsockopt(zmq.CURVE_PUBLICKEY, bytes.fromhex(keys["public"]))
+            self.socket.setsockopt(zmq.CURVE_SECRETKEY, bytes.fromhex(keys["secret"]))
+            self.socket.setsockopt(zmq.CURVE_SERVERKEY, bytes.fromhex(keys["host"]))
         self.socket.connect(address)
 
     def ask(self, request: Dict[str, Any], *data: bytes) -> Tuple[Dict[str, Any], List[bytes]]:

@@ -69,7 +69,7 @@ def main() -> None:
             for first in range(0, len(names), _AGENTS_A_PROCESS):
                 options = rig.address, rig.folder, given.rate / len(names), _BATCH
                 rig.start(names[first], HERE / "replayer.py", *options, *names[first : first + _AGENTS_A_PROCESS])
-            wait_for(lambda: time.sleep(1) or all(job.records for job in client.status().jobs))
+            wait_for(lambda: all(job.records for job in client.status().jobs), pause=1)
         watch(rig, given.seconds)
 
 

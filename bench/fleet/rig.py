@@ -22,12 +22,12 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
+def wait_for(condition: Callable[[], object], seconds: float = 120, pause: float = 0.05) -> None:
     end = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > end:
             raise TimeoutError(f"nothing came of {seconds:.0f} s of waiting")
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 class Rig:

@@ -53,7 +53,8 @@ def _load(_: object, path: str) -> LoadedNetwork:
     import tvm
 
     assert tvm.runtime.load_module(path)["default"]
-    session, outputs = open_session(path[: path.rindex(".onnx.")] + ".onnx", 1), []
+    session = open_session(path[: path.rindex(".onnx.")] + ".onnx", 1)
+    outputs: List[np.ndarray] = []
 
     def run(inputs: Dict[str, np.ndarray]) -> List[np.ndarray]:
         outputs[:] = outputs or session.run(None, inputs)

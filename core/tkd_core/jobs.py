@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from tkd_core.errors import InputError
 from tkd_core.files import PathLike
-from tkd_core.sampling import SAMPLERS
 
 RESULT_VERSION = 1
 DEFAULT_MINUTES = 5.0
@@ -71,6 +70,8 @@ class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
         super().__post_init__()
         if not 0 < self.ratio <= 1:
             raise InputError(f"--ratio is {self.ratio}; give a share above 0 and at most 1, such as 0.09")
+        from tkd_core.sampling import SAMPLERS  # with NumPy, which `tkd status` would wait for
+
         if self.sampler not in SAMPLERS:
             raise InputError(f"there is no sampler {self.sampler!r}; choose from {', '.join(SAMPLERS)}")
         if self.transfer not in TRANSFERS:

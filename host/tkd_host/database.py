@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import sqlite3
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,7 @@ CREATE TABLE budgets (
 _FLEET = """
 ALTER TABLE devices ADD COLUMN records INTEGER NOT NULL DEFAULT 0;
 UPDATE devices SET records = (SELECT COUNT(*) FROM records WHERE device = devices.id);
+UPDATE records SET digest = line_digest(line);
 CREATE INDEX newest ON records (device);
 CREATE TABLE students (
     device INTEGER PRIMARY KEY REFERENCES devices,
@@ -79,6 +81,12 @@ def as_text(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def line_digest(line: str) -> bytes:
+    """It begins with the record's time, so that a commit rewrites a few pages of the index, not one for each record."""
+    stamp = line.rpartition("]")[0].rpartition(",")[2]
+    return stamp.strip()[:20].encode() + hashlib.sha256(line.encode()).digest()[:16]
+
+
 class Database:
     """For one thread at a time. With a write-ahead log, the trainer's reading holds up no commit."""
 
@@ -90,6 +98,7 @@ class Database:
             check_version(str(path), version, SCHEMA_VERSION)
             if version < SCHEMA_VERSION:
                 database.create_function("line_latency", 1, line_latency)
+                database.create_function("line_digest", 1, line_digest)
                 steps = "".join(_MIGRATIONS[version:])
                 database.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")
             database.executescript(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +13,7 @@ from tkd_core.computation import Computation
 from tkd_core.device import Device
 from tkd_core.protocol.messages import DeviceStatus, File
 from tkd_core.records import Record, record_from_line
-from tkd_host.database import Database, as_text
+from tkd_host.database import Database, as_text, line_digest
 
 _OF_A_TASK, _OTHER_TASKS = 400, 2000  # the most records that a job borrows
 _PAGE = 500
@@ -47,7 +46,7 @@ class Store:
                     database.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", [task, as_text(computation)])
                 added = database.executemany(
                     "INSERT OR IGNORE INTO records (device, task, line, digest, latency) VALUES (?, ?, ?, ?, ?)",
-                    [(number, r.task, r.line, _digest(r.line), None if r.throttled else r.latency) for r in some],
+                    [(number, r.task, r.line, line_digest(r.line), None if r.throttled else r.latency) for r in some],
                 ).rowcount
                 database.execute("UPDATE devices SET records = records + ? WHERE id = ?", [added, number])
 
@@ -57,7 +56,7 @@ class Store:
         with self.database.transaction() as database:
             database.executemany(
                 "INSERT INTO job_records SELECT ?, ?, id FROM records WHERE device = ? AND digest = ?",
-                [(job, n, numbers[r.device], _digest(r.line)) for n, r in enumerate(records, before + 1)],
+                [(job, n, numbers[r.device], line_digest(r.line)) for n, r in enumerate(records, before + 1)],
             )
 
     def of_job(self, job: int, after: int) -> List[Record]:
@@ -148,10 +147,6 @@ class Store:
 
 def _records(rows: Sequence[Tuple[str, Optional[str], str]], device: Optional[Device] = None) -> List[Record]:
     return [record_from_line(device or _device(stored), _computation(text), line) for stored, text, line in rows]
-
-
-def _digest(line: str) -> bytes:
-    return hashlib.sha256(line.encode()).digest()[:16]
 
 
 @lru_cache(maxsize=1024)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import time
 import uuid
 from typing import Callable, Dict, List, Optional, Tuple, Type, TypeVar
 
 import zmq
 from msgspec.structs import replace
-from zmq.utils.monitor import recv_monitor_message
 
 from tkd_core.errors import InputError, TkdError
 from tkd_core.protocol import DEFAULT_ADDRESS, frames, full_address
@@ -48,11 +48,12 @@ class Connection:
 
     def _open(self) -> None:
         # The shared context: one of its own, if nobody closed it, would hang the garbage collector.
-        self._socket, self._connected = zmq.Context.instance().socket(zmq.DEALER), False
+        self._socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._connected = False
         if self._key:
-            self._socket.curve_publickey = bytes.fromhex(self._key.public)
-            self._socket.curve_secretkey = bytes.fromhex(self._key.secret)
-            self._socket.curve_serverkey = bytes.fromhex(self._key.host)
+            self._socket.setsockopt(zmq.CURVE_PUBLICKEY, bytes.fromhex(self._key.public))
+            self._socket.setsockopt(zmq.CURVE_SECRETKEY, bytes.fromhex(self._key.secret))
+            self._socket.setsockopt(zmq.CURVE_SERVERKEY, bytes.fromhex(self._key.host))
         self._socket.setsockopt(zmq.IPV6, "[" in self.address)
         self._socket.setsockopt(zmq.LINGER, 0)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -114,7 +115,8 @@ class Connection:
                 if letter.message.id in (0, self._requests):
                     return letter
             elif self._monitor in ready:
-                event = recv_monitor_message(self._monitor)["event"]
+                # pyzmq's own reader imports asyncio, which `tkd status` would wait for.
+                event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
                 if event == zmq.EVENT_DISCONNECTED and self._connected:
                     raise Unreachable(f"the host at {self.address} hung up")
                 self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -167,7 +169,7 @@ class Connection:
 
     def records(self, job: str, after: int = 0) -> Tuple[bytes, int]:
         """A log of a job's measurements but the first `after`, and how many it now has."""
-        pages = []
+        pages: List[bytes] = []
         while True:
             page, log = self.exchange(m.Records(job, after), m.Page)
             if page.until <= after:

@@ -12,6 +12,7 @@ from typing import Deque, List, Optional, Sequence, Tuple
 
 from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.files import lack_of_room, make_writable_folder, sole_use
+from tkd_core.garbage import without_collection
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
 from tkd_core.systemd import Notifier
@@ -26,7 +27,7 @@ from tkd_host.store import Store
 
 BACKLOG, BACKLOG_BYTES = 2000, 64 << 20  # of requests that wait for their turn
 _SLOW = m.Batch, m.Borrow
-_GROUP_BYTES = 1 << 19  # of batches in one commit, during which nothing else is answered
+_GROUP_BYTES = 1 << 18  # of batches in one commit, during which nothing else is answered
 _ROUND_SECONDS, _SAVE_SECONDS, _SWEEP_SECONDS = 0.1, 5.0, 600.0
 _UPLOAD_SECONDS = 3600  # that a chunk is kept before a job names it
 
@@ -88,6 +89,7 @@ class Host:
             self._backlog_bytes -= len(group[-1].data)
         return group
 
+    @without_collection()
     def _serve(self, calls: Sequence[Call]) -> None:
         """In one transaction. Nobody hears anything before it is committed."""
         try:
