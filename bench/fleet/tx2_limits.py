@@ -48,7 +48,7 @@ def sift(device: Device, count: int, task: Task) -> Counter[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--each", type=int, default=112, help="distinct programs of a task, if it has so many")
+    parser.add_argument("--each", type=int, default=120, help="distinct programs of a task, if it has so many")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TKD_SYSROOT"] = str(write_tx2(Path(folder, "root")))

@@ -63,6 +63,7 @@ def test_a_store_of_the_first_release_opens_whole_and_lends(tmp_path, few_record
             database.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", [record.task, described])
             database.execute("INSERT INTO records VALUES (?1, 1, ?2, ?3, ?1)", [number, record.task, record.line])
     store, (own, *others) = Store(tmp_path / "db"), by_task(few_records)
+    store.add(few_records[:5])  # as a resumed job does
     assert store.newest(device, 1000) == few_records
     fastest = [min(group, key=lambda record: record.latency) for group in others]
     assert store.library(device, [own[0].task, "unknown"]) == fastest + own
