@@ -91,3 +91,13 @@ def test_a_bad_configuration_ends_the_service_with_status_2(tmp_path, content, w
     (tmp_path / "conf").write_text(content.replace("/etc/tkd/", "absent/"))
     done = run("tkd_agent", "serve", "--config", "conf", "--state", "state", cwd=tmp_path)
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["key=my key#1", ' Key = "my key#1" ', "key = 'my key#1'  # a board's", "\ufeffkey = my key#1\t# copied\r\n"],
+)
+def test_a_setting_may_have_quotes_and_a_comment(tmp_path, line):
+    (tmp_path / "conf").write_text(line, encoding="utf-8")
+    done = run("tkd_agent", "serve", "--config", "conf", "--host", "tcp://127.0.0.1:1", "--state", "s", cwd=tmp_path)
+    assert "cannot read my key#1: " in done.stderr

@@ -30,6 +30,11 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+_SETTING = re.compile(
+    r"""\s*(?P<name>\w[\w-]*)\s*=\s*(?P<quote>["']?)(?P<value>[^\s\0#"'][^\0]*?)(?P=quote)(\s+#.*)?\s*"""
+)
+
+
 def _with_config(parser: Parser, argv: Optional[Sequence[str]]) -> List[str]:
     """The file's options go first, so that the command line's win."""
     words = list(sys.argv[1:] if argv is None else argv)
@@ -41,10 +46,10 @@ def _with_config(parser: Parser, argv: Optional[Sequence[str]]) -> List[str]:
     content, options = read_file(path), []
     for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").splitlines(), 1):
         if line.strip()[:1] not in ("", "#"):
-            setting = re.fullmatch(r"\s*([a-z-]+)\s*=\s*([^\s\0][^\0]*?)\s*", line)
+            setting = _SETTING.fullmatch(line)
             if not setting:
                 raise InputError(f"line {number} of {path} is not a setting; write it like: name = board")
-            options.append(f"--{setting[1]}={setting[2]}")
+            options.append(f"--{setting['name'].lower().replace('_', '-')}={setting['value']}")
     return [*words[:1], *options, *words[1:]]
 
 
