@@ -9,7 +9,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from tkd_core.client import Client, TkdError
+from tkd_core.client import Client, Progress, TkdError
+
+
+def show(progress: Progress) -> None:
+    if progress.notice or progress.phase.startswith("waiting"):
+        print(progress.notice or progress.phase, file=sys.stderr)
 
 
 def main() -> int:
@@ -30,7 +35,7 @@ def main() -> int:
 
     with Client(given.host, given.key) as client:
         print("adapting", file=sys.stderr)
-        client.collect(client.adapt(given.models, ratio=given.ratio, **common), given.out / "student.onnx")
+        client.collect(client.adapt(given.models, ratio=given.ratio, **common), given.out / "student.onnx", show)
 
         # The host starts these from the adapted student. All are queued at once, so that no board is idle.
         jobs = {model: client.tune(model, trials=given.trials, **common) for model in given.models}
@@ -38,7 +43,7 @@ def main() -> int:
         for model, job in jobs.items():
             print(f"tuning {model}, as job {job}", file=sys.stderr)
             try:
-                client.collect(job, given.out / model.stem)
+                client.collect(job, given.out / model.stem, show)
             except TkdError as error:
                 print(f"{model}: {error}", file=sys.stderr)
                 failures += 1

@@ -65,6 +65,9 @@ class PlayedBoard:
     def send(self, kind, job, reply=m.Ok, **fields):
         return self.host.ask(kind(board=self.name, job=job, **fields), reply)
 
+    def take(self, job, token=None):
+        return self.send(m.Take, job, m.Assignment, token=token or uuid.uuid4().hex)
+
     def batch(self, job, records, token=None, **fields):
         batch = m.Batch(board=self.name, job=job, token=token or uuid.uuid4().hex, **fields)
         return self.host.ask(batch, m.Stored, encode_records(records))

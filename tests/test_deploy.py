@@ -54,7 +54,7 @@ def test_an_installed_unit_passes_systemds_own_check(tmp_path, role):
 
 def test_the_installer_runs_twice_keeps_the_owners_settings_and_uninstalls(tmp_path):
     root, key = tmp_path / "root", tmp_path / "a key"
-    key.write_text("secret")
+    key.write_text('{"host": "public"}')
     arguments = "agent", "--key", key, "--host", "tcp://[::1]:7470"
     assert install(root, *arguments).returncode == 0
     conf = root / "etc/tkd/agent.conf"
@@ -71,7 +71,15 @@ def test_the_installer_runs_twice_keeps_the_owners_settings_and_uninstalls(tmp_p
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["agent", "--host", "a|b"], ["agent", "--key", "absent"], ["host", "--venv", "a b"], ["agent", "--key"]],
+    [
+        [],
+        ["agent", "--host", "a|b"],
+        ["agent", "--key", "absent"],
+        ["host", "--venv", "a b"],
+        ["agent", "--key"],
+        ["agent", "--key", DEPLOY / "agent.env"],
+        ["agent", "--host", "192.0.2.1"],
+    ],
 )
 def test_the_installer_refuses_in_one_line_and_writes_nothing(tmp_path, arguments):
     done = install(tmp_path, *arguments)
@@ -83,7 +91,7 @@ def test_the_installer_refuses_in_one_line_and_writes_nothing(tmp_path, argument
     [
         (re.sub("(?m)^#(?=[a-z])", "", (DEPLOY / "agent.conf").read_text()), "cannot read absent/agent.key"),
         ("host tcp://127.0.0.1:1", "line 1 of conf is not a setting"),
-        ("host = tcp://127.0.0.1:1\ncolour = red", "--colour=red"),
+        ("host = tcp://127.0.0.1:1\ncolour = red", "in conf or the command, unrecognized arguments: --colour=red"),
     ],
     ids=["every shipped option is known", "no sign", "unknown"],
 )

@@ -29,7 +29,7 @@ from tkd_core.protocol.messages import HostStatus, JobStatus
 from tkd_core.records import Record, decode_records
 from tkd_core.workspace import Workspace
 
-__all__ = ["Client", "HostStatus", "InputError", "Interrupted", "JobStatus", "TkdError"]
+__all__ = ["Client", "HostStatus", "InputError", "Interrupted", "JobStatus", "Progress", "TkdError"]
 
 _FOLLOW_SECONDS = 0.1
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Callable, Iterator, List, NoReturn, Optional, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, NoReturn, Optional, Sequence
 
 from tkd_core.device import is_cuda
 from tkd_core.errors import InputError, Interrupted, TkdError
@@ -35,14 +35,14 @@ _SETTING = re.compile(
 )
 
 
-def _with_config(parser: Parser, argv: Optional[Sequence[str]]) -> List[str]:
+def _parse_with_config(parser: Parser, argv: Optional[Sequence[str]]) -> argparse.Namespace:
     """The file's options go first, so that the command line's win."""
     words = list(sys.argv[1:] if argv is None else argv)
     finder = Parser(prog=parser.prog, add_help=False, allow_abbrev=False)
     add_config(finder)
     path = finder.parse_known_args(words)[0].config
     if path is None:
-        return words
+        return parser.parse_args(words)
     content, options = read_file(path), []
     for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").splitlines(), 1):
         if line.strip()[:1] not in ("", "#"):
@@ -50,7 +50,10 @@ def _with_config(parser: Parser, argv: Optional[Sequence[str]]) -> List[str]:
             if not setting:
                 raise InputError(f"line {number} of {path} is not a setting; write it like: name = board")
             options.append(f"--{setting['name'].lower().replace('_', '-')}={setting['value']}")
-    return [*words[:1], *options, *words[1:]]
+    try:
+        return parser.parse_args([*words[:1], *options, *words[1:]])
+    except InputError as error:
+        raise InputError(f"in {path} or the command, {error}") from None
 
 
 def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
@@ -59,7 +62,7 @@ def run_command(parser: Parser, argv: Optional[Sequence[str]]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a result may name a file that the locale cannot spell
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it saves what Ctrl-C does
     try:
-        arguments = parser.parse_args(_with_config(parser, argv))
+        arguments = _parse_with_config(parser, argv)
         arguments.run(arguments)
         sys.stdout.flush()
     except TkdError as error:

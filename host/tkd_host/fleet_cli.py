@@ -20,11 +20,17 @@ Command = Callable[[str, Callable[[Namespace], None], str], ArgumentParser]
 _DEFAULT_STATE = Path("~/.local/state/tkd")
 
 
+def _check_state(state: Path | None) -> None:
+    if state and state != _DEFAULT_STATE and not state.expanduser().is_dir():
+        raise InputError(f"there is no folder {state}; check --state")
+
+
 def _client(arguments: Namespace) -> Client:
     from tkd_core.client import Client
     from tkd_host.serving.keyring import read_keyring
 
     asked = arguments.state or (None if arguments.host else _DEFAULT_STATE)
+    _check_state(arguments.state)
     keyring = read_keyring(asked.expanduser()) if asked and not arguments.key else None
     return Client(arguments.host or DEFAULT_ADDRESS, keyring.own_key if keyring else arguments.key, persist=False)
 
@@ -124,6 +130,7 @@ def _revoke(arguments: Namespace) -> None:
 def _list(arguments: Namespace) -> None:
     from tkd_host.serving import keyring
 
+    _check_state(arguments.state)
     ring = keyring.read_keyring(arguments.state.expanduser())
     rows = (
         [(keyring.HOST, "-", ring.public), *((h.name, h.role, key) for key, h in ring.allowed.items())] if ring else []

@@ -28,7 +28,7 @@ REQUESTS = [
     *(Letter(kind("j")) for kind in (m.Follow, m.Cancel, m.Release)),
     Letter(m.Status()),
     Letter(m.Hello(board="b", agent="a", description=BOARD, conditions=HEAT, work=m.Work("j", 1.5, Progress("x")))),
-    Letter(m.Take(**OF_JOB)),
+    Letter(m.Take(**OF_JOB, token="t")),
     Letter(m.Borrow(**OF_JOB, device=DEVICE, tasks=["task"])),
     Letter(m.Started(**OF_JOB, device=DEVICE)),
     Letter(m.Batch(**OF_JOB, token="t", conditions=HEAT), b"log"),

@@ -8,6 +8,7 @@ import zmq
 from msgspec.structs import replace
 
 from hosting import JOB
+from samples import wait_until
 from tkd_core.client import Client
 from tkd_core.errors import InputError, TkdError
 from tkd_core.protocol import connection, frames
@@ -91,7 +92,7 @@ def test_a_board_reports_only_as_itself_and_for_its_own_jobs(site, keys, few_rec
         job = ann.submit(JOB, [b"model"], device="right", alone=True)
         left.batch(job, few_records[:1])
         left.finish(job, b"a library of its own")
-        for request, reply in ((m.Take(board="left", job=job), m.Assignment), (m.Records(job), m.Page)):
+        for request, reply in ((m.Take(board="left", job=job, token="t"), m.Assignment), (m.Records(job), m.Page)):
             with pytest.raises(InputError):
                 left.host.ask(request, reply)
         left.name = "right"
@@ -111,6 +112,10 @@ def test_roles_do_not_mix_and_a_client_has_only_its_own_jobs(site, keys):
     for attempt in (bob.job, bob.cancel, bob.release):
         with pytest.raises(InputError, match="use the key that submitted it"):
             attempt(job)
+    board = site.board("left", keys["left"])
+    wait_until(lambda: board.hello().job == job)
+    board.finish(job, b"library")
+    assert [bool(client.status().jobs[0].outcome.tuned) for client in (ann, bob)] == [True, False]
 
 
 def test_a_key_that_was_made_elsewhere_gets_in_once_it_is_allowed(site, keys, tmp_path, capsys):

@@ -12,7 +12,7 @@ from hosting import JOB, RESULT
 from samples import wait_until
 from tkd_agent.predictor import Predictor
 from tkd_core import files
-from tkd_core.board import Conditions
+from tkd_core.board import Board, Conditions
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError, TkdError
 from tkd_core.jobs import AdaptJob, AdaptResult
@@ -21,6 +21,7 @@ from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
 from tkd_core.records import Outcome, make_record, read_logs
 from tkd_host.cli import main
+from tkd_host.database import DatabaseFailed
 from tkd_host.serving import desks, fleet
 from tkd_host.serving.server import Host
 
@@ -29,7 +30,7 @@ def test_a_large_model_and_its_library_travel_in_chunks(site, client, few_record
     board, (model, library) = site.board("board"), (random.Random(n).randbytes(2_500_000) for n in range(2))
     job = client.submit(JOB, [model])
     assert board.hello().job == job
-    (file,) = board.send(m.Take, job, m.Assignment).models
+    (file,) = board.take(job).models
     assert (len(file), board.host.download(file)) == (3, model)
     board.batch(job, few_records)
     board.finish(job, library)
@@ -60,7 +61,7 @@ def test_what_is_sent_twice_counts_once_and_a_restart_keeps_the_job_and_its_budg
     board.batch(job, few_records[:5], "first", seconds=21)
     assert client.submit(JOB, [b"model"], job="mine") == job
     assert [(each.state, each.records) for each in client.status().jobs] == [("running", 5)]
-    assert board.send(m.Take, job, m.Assignment).seconds == 21
+    assert board.take(job).seconds == 21
     with pytest.raises(InputError, match="another job has the id"):
         client.submit(JOB, [b"another model"], job="mine")
 
@@ -126,11 +127,52 @@ def test_a_cancelled_job_ends_once_its_board_has_passed_on_its_batches(site, cli
 
 def test_a_job_that_kills_its_agent_is_not_given_out_for_ever(site, client):
     board, job = site.board("board"), client.submit(JOB, [b"model"])
-    for _ in range(desks.MOST_STARTS):
-        board.send(m.Take, job, m.Assignment)
+    for start in range(2 * desks.MOST_STARTS):
+        board.take(job, token=str(start // 2))  # each is sent twice, and counts once
     with pytest.raises(Refused):
-        board.send(m.Take, job, m.Assignment)
+        board.take(job)
     assert "memory limit" in client.job(job).outcome.failure.message
+
+
+def test_a_broken_board_fails_no_job_that_another_can_do(site, client):
+    good, broken, full = site.board("good"), site.board("broken"), m.Outcome(failure=m.Failure(1, "the disk is full"))
+    first, second = (client.submit(JOB, [b"model"]) for _ in range(2))
+    assert (good.hello().job, broken.hello().job) == (first, second)
+    for _ in range(2):
+        broken.finish(second, b"", full)
+    assert client.job(second).notices == ["the job goes on without the board broken: the disk is full"]
+    good.finish(first, b"library")
+    wait_until(lambda: good.hello().job == second)
+    assert broken.hello().job is None
+    good.finish(second, b"", full)
+    assert client.job(second).state == "failed"
+
+
+def test_a_board_whose_first_hello_was_not_committed_is_stored_at_its_next(site, client, monkeypatch):
+    def fail(*_):
+        raise DatabaseFailed("the disk failed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fleet.Fleet, "searchers", fail)
+        job = client.submit(JOB, [b"model"])
+        hello = m.Hello(board="board", agent="a", description=Board(model="m", cores=2), work=m.Work(job))
+        with pytest.raises(Refused, match="the disk failed"):
+            site.connect().ask(hello, m.Orders)
+    board = site.board("board")
+    wait_until(lambda: board.hello().job == job)
+    site.start()
+    assert board.hello().job == job
+
+
+def test_a_job_for_a_board_that_has_never_connected_says_so(client):
+    assert "'typo', which has never" in client.job(client.submit(JOB, [b"model"], device="typo")).progress.phase
+
+
+def test_an_address_that_cannot_be_used_gets_its_own_remedy(site, tmp_path):
+    with pytest.raises(InputError, match="choose another port"):
+        Host(site.start().address.replace("127.0.0.1", "localhost"), tmp_path / "second")
+    with pytest.raises(InputError, match="ports end at 65535"):
+        Host("127.0.0.1:83120", tmp_path / "second")
 
 
 def test_a_full_disk_stops_the_work_by_name_until_there_is_room(site, client, few_records, monkeypatch):

@@ -92,7 +92,7 @@ class HostLink:
     def inputs(self) -> Inputs:
         with self._connected(persist=True) as host:
             try:
-                given = host.ask(m.Take(board=self._board, job=self.job), m.Assignment)
+                given = host.ask(m.Take(board=self._board, job=self.job, token=uuid.uuid4().hex), m.Assignment)
                 self._began = time.monotonic() - given.seconds
                 models, earlier = list(map(host.download, given.models)), host.download(given.history)
                 measured, self.records_read = host.records(self.job)
@@ -136,8 +136,10 @@ class HostLink:
             self._spool.put(Entry(m.Want(board=self._board, job=self.job, token=self._want)))
         while not self._is_answered() and (retrained or not self.host_is_away):
             self.is_waiting = True
-            self.stop.wait(0.02)
-            self._wait()
+            if self.stop.wait(0.02):
+                raise Interrupted
+            if self.host_is_away:  # else the wait counts as a stall: a restart asks for the student again
+                self._wait()
         self.is_waiting = False
         if self.delivered and self.delivered.bundle is not self._tried:
             self._try(self.delivered.bundle, self._device)

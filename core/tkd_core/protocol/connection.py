@@ -36,7 +36,7 @@ class Connection:
     def __init__(
         self, address: str, key: Optional[Key], waiting: Callable[[], None] = lambda: None, persist: bool = False
     ) -> None:
-        self.address, self.persist, self.away = address, persist, False
+        self.address, self.persist, self.away = full_address(address), persist, False
         self._key, self._waiting = key, waiting
         self._requests = 0
         try:
@@ -58,11 +58,11 @@ class Connection:
         self._socket.setsockopt(zmq.LINGER, 0)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         events |= zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{uuid.uuid4().hex}")
+        self._monitor: zmq.Socket = self._socket.get_monitor_socket(events, f"inproc://monitor-{uuid.uuid4().hex}")
         self._poller = zmq.Poller()
-        for socket in (self._socket, self._monitor):
-            self._poller.register(socket, zmq.POLLIN)
-        self._socket.connect(full_address(self.address))
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        self._socket.connect(self.address)
 
     def _reopen(self) -> None:
         """Drops what is still queued. A socket that was refused would never connect again."""

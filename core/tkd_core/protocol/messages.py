@@ -124,7 +124,8 @@ class OfJob(FromBoard, frozen=True, kw_only=True):
     job: Token
 
 
-class Take(OfJob, frozen=True, kw_only=True): ...
+class Take(OfJob, frozen=True, kw_only=True):
+    token: Token
 
 
 class Borrow(OfJob, frozen=True, kw_only=True):

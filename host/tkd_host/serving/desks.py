@@ -68,14 +68,16 @@ class _Desk:
         self._store, self._ledger, self._chunks, self._fleet = state.store, state.ledger, state.chunks, state.fleet
 
     def _own(self, name: str) -> Job:
-        job, holder = self._state.find(name), self._holder
+        job = self._state.find(name)
         if job is None:
             raise Refused("unknown", f"the host has no job {name}; see `tkd status`")
-        if holder and holder.name not in (job.joined if holder.role == "board" else (job.owner, HOST)):
-            raise Refused(
-                "forbidden", f"job {name} is not of the key of {holder.name!r}; use the key that submitted it"
-            )
+        if not self._may_see(job):
+            raise Refused("forbidden", f"job {name} is not of this key; use the key that submitted it")
         return job
+
+    def _may_see(self, job: Job) -> bool:
+        holder = self._holder
+        return not holder or holder.name in (job.joined if holder.role == "board" else (job.owner, HOST))
 
 
 class _CommonDesk(_Desk):
@@ -147,10 +149,11 @@ class _ClientDesk(_Desk):
 
     def _status(self, job: Job, brief: bool = False) -> m.JobStatus:
         """To know a file's chunks is to be able to read it, so only its owner is told them."""
+        outcome = job.outcome if self._may_see(job) else m.Outcome()
         notices, file = ([], []) if brief else (self._ledger.notices(job), job.file)
         return m.JobStatus(
             job.id, job.owner, job.spec, job.state, list(job.team), job.seconds, job.records,
-            self._fleet.progress(job), notices, job.outcome, file, self._state.trouble,
+            self._fleet.progress(job), notices, outcome, file, self._state.trouble,
         )  # fmt: skip
 
 
@@ -175,8 +178,8 @@ class _BoardDesk(_Desk):
 
     def take(self, request: m.Take) -> Answer:
         job = self._open(request)
-        if job and job.team[:1] == [request.board]:
-            job.starts += 1
+        if job and job.team[:1] == [request.board] and job.taken != request.token:
+            job.starts, job.taken = job.starts + 1, request.token
             self._ledger.save(job)
             if job.starts > MOST_STARTS:
                 cause = f"the job was started {MOST_STARTS} times, and measured nothing"
@@ -240,7 +243,7 @@ class _BoardDesk(_Desk):
     def finish(self, request: m.Finish) -> Answer:
         job, outcome = self._open(request), request.outcome
         if job and outcome.failure:
-            self._failed(job, request.board, outcome.failure)
+            self._fleet.note_failure(job, request.board, outcome.failure)
         elif job:
             if not (request.file and (outcome.tuned if isinstance(job.spec, TuneJob) else outcome.adapted)):
                 raise Refused("invalid", "`finish` lacks the job's kind of result, or its file; see docs/protocol.md")
@@ -255,16 +258,6 @@ class _BoardDesk(_Desk):
             job.seconds = outcome.tuned.seconds if outcome.tuned else job.seconds
             self._fleet.end(job, "done", outcome)
         return m.Ok()
-
-    def _failed(self, job: Job, board: str, failure: m.Failure) -> None:
-        if job.team[:1] in ([board], []):
-            self._fleet.end(job, "failed", m.Outcome(failure=failure))
-        elif board not in job.barred:
-            job.barred.append(board)
-            self._ledger.notify(job, f"the board {board} cannot help: {failure.message}")
-            if board in job.team:
-                self._fleet.dismiss(board)
-            self._ledger.save(job)
 
 
 def _budget(spec: TuneJob, result: TuneResult) -> Tuple[float, int]:

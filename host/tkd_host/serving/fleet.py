@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Dict, List, Optional
 
 from tkd_core.board import Board, Conditions
@@ -17,6 +17,7 @@ from tkd_host.serving.ledger import Job, Ledger
 
 SILENCE_SECONDS = 30.0  # after which a board's work goes to another
 LARGEST_TEAM = 8  # each board reads all that the others measure
+_MOST_BARRED = 2  # boards that a job has failed on, before the fault is taken for its own
 _CLOSING = "compiling", "checking", "timing TensorRT"
 
 _log = logging.getLogger(__name__)
@@ -43,13 +44,17 @@ class Fleet:
     def __init__(self, ledger: Ledger, agent_wait: float) -> None:
         self._ledger, self._agent_wait = ledger, agent_wait
         self.clock = 0.0  # seconds spent listening: a host that was suspended must not blame its boards
-        self.boards = {name: Member(description) for name, description in ledger.boards().items()}
+        self.boards: Dict[str, Member] = {}
         self._homeless: Dict[str, float] = {}  # since when a job has found no board
         self.reload()
         for name in self.seats:  # they may well be working still
             self.boards[name].heard = self.clock
 
     def reload(self) -> None:
+        """Forgets what a failed transaction had changed."""
+        heard, self.boards = self.boards, {}
+        for name, description in self._ledger.boards().items():
+            self.boards[name] = replace(heard.get(name) or Member(description), description=description)
         self.jobs = {job.id: job for job in self._ledger.open_jobs()}
         self.seats = {name: job for job in self.jobs.values() for name in job.team}
 
@@ -84,7 +89,10 @@ class Fleet:
         if job.team:
             work = self.boards[job.team[0]].work_on(job)
             return work.progress if work else None
-        return Progress("waiting for a board") if job.kind and job.state not in m.ENDED else None
+        if job.state in m.ENDED or not (job.kind or job.patient):
+            return None
+        stranger = job.wanted and job.wanted not in self.boards
+        return Progress(f"waiting for {job.wanted!r}, which has never connected" if stranger else "waiting for a board")
 
     def add(self, job: Job) -> None:
         self._ledger.add(job)
@@ -102,6 +110,26 @@ class Fleet:
 
     def fail(self, job: Job, exit_code: int, message: str) -> None:
         self.end(job, "failed", m.Outcome(failure=m.Failure(exit_code, message[:4000])))
+
+    def note_failure(self, job: Job, name: str, failure: m.Failure) -> None:
+        """The fault may be the board's alone, and it would then fail job after job while the others are busy."""
+        leads = job.team[:1] in ([name], [])
+        if name in job.barred and name not in job.team:  # said twice
+            return
+        others = [
+            other
+            for other, board in self.boards.items()
+            if board.description.kind == job.kind and self.is_online(other) and other not in (name, *job.barred)
+        ]
+        hopeless = failure.exit_code == InputError.exit_code or job.is_pinned or len(job.barred) >= _MOST_BARRED
+        if leads and (hopeless or not others):
+            self.end(job, "failed", m.Outcome(failure=failure))
+            return
+        job.barred.append(name)
+        self._ledger.notify(job, f"the job goes on without the board {name}: {failure.message}")
+        if name in job.team:
+            self.dismiss(name)
+        self._ledger.save(job)
 
     def dismiss(self, name: str) -> None:
         job = self.seats.pop(name)
@@ -157,13 +185,14 @@ class Fleet:
 
     def _find_leader(self, job: Job, alike: List[str], returning: bool) -> None:
         """A board that only helps another job is taken from it."""
+        alike = [name for name in alike if name not in job.barred] or alike
         able = [name for name in alike if name not in self.seats or self.seats[name].team[0] != name]
         if returning:
             able = [name for name in able if self.boards[name].work_on(job)]
-        if job.alone and job.wanted:
+        if job.is_pinned:
             able = [name for name in able if name == job.wanted]
         if able:
-            name = min(able, key=lambda name: (name in job.barred, name != job.wanted, name in self.seats))
+            name = min(able, key=lambda name: (name != job.wanted, name in self.seats))
             if name in self.seats:
                 self.dismiss(name)
             if job.state == "queued" and not job.patient:

@@ -36,10 +36,10 @@ class Call(NamedTuple):
 
 class Gate:
     def __init__(self, address: str, state: Path) -> None:
-        self._state, self._stamp = state, _stamp(state)
+        self._state, self._stamp, endpoint = state, _stamp(state), full_address(address)
         self._keyring: Optional[Keyring] = keyring.read_keyring(state)
         self._locked = self._keyring is not None
-        if not self._locked and not re.fullmatch(_THIS_MACHINE, full_address(address)):
+        if not self._locked and not re.fullmatch(_THIS_MACHINE, endpoint):
             raise InputError(
                 f"the host has no keys, so it will not listen on {address}; "
                 f"make some with `tkd keys create`, or use {DEFAULT_ADDRESS}"
@@ -57,11 +57,13 @@ class Gate:
             self._socket.curve_server = True
             self._socket.zap_domain = _DOMAIN
         try:
-            self._socket.bind(full_address(address))
+            self._socket.bind(endpoint)
         except zmq.ZMQError as error:
             self.close()
             cause = zmq.strerror(error.errno or 0)
-            raise InputError(f"cannot use the address {address}: {cause}; give one like {DEFAULT_ADDRESS}") from None
+            taken = error.errno == zmq.EADDRINUSE
+            remedy = "stop what listens there, or choose another port" if taken else f"give one like {DEFAULT_ADDRESS}"
+            raise InputError(f"cannot use the address {address}: {cause}; {remedy}") from None
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._poller = zmq.Poller()
         for socket in (self._zap, self._socket):
@@ -73,8 +75,6 @@ class Gate:
     def calls(self, seconds: float) -> Iterator[Call]:
         """Those that have come, or come in so many seconds. It answers itself what it refuses."""
         ready = dict(self._poller.poll(int(seconds * 1000)))
-        if ready:
-            self._notice_new_keys()
         while self._zap in ready and self._zap.poll(0):
             self._authenticate(self._zap.recv_multipart())
         for _ in range(_AT_ONCE):
@@ -97,8 +97,10 @@ class Gate:
         """A reply to a peer that is gone, or reads none, is dropped: it will ask again."""
         self._socket.send_multipart([call.peer, *frames.encode(replace(reply, id=call.request.id), data)])
 
-    def _holder(self, public: str) -> Optional[Holder]:
-        return self._keyring.holder(public) if self._keyring else None
+    def _holder(self, public: Optional[str]) -> Optional[Holder]:
+        """The keys are looked at for each message, so that none slips in just after a revocation."""
+        self._notice_new_keys()
+        return self._keyring.holder(public) if self._keyring and public else None
 
     def _authenticate(self, request: List[bytes]) -> None:
         """ZeroMQ's RFC 27."""
@@ -108,7 +110,7 @@ class Gate:
         self._zap.send_multipart([version, number, *verdict, b""])
 
     def _admit(self, public: Optional[str], peer: bytes) -> Optional[Holder]:
-        holder = None if public is None else self._holder(public)
+        holder = self._holder(public)
         if self._locked and holder is None:
             raise Refused("forbidden", "the host has revoked this key; ask for another, from `tkd keys create`")
         who, now = public.encode() if public else peer, time.monotonic()

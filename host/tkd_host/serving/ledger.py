@@ -35,8 +35,9 @@ class Job(Struct, kw_only=True):
     kind: Optional[str] = None  # of the boards that may run it
     team: List[str] = []  # the first compiles
     joined: List[str] = []  # every board that was ever in the team
-    barred: List[str] = []  # those that failed as helpers
+    barred: List[str] = []  # those that it failed on
     starts: int = 0  # by its first board, since the last batch
+    taken: str = ""  # the token of the last of those
     seconds: float = 0.0  # of its budget that are spent
     records: int = 0
     device: Optional[Device] = None
@@ -45,6 +46,10 @@ class Job(Struct, kw_only=True):
     want: str = ""
     outcome: m.Outcome = m.Outcome()
     file: File = []
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.alone and self.wanted is not None
 
     @property
     def files(self) -> List[File]:
