@@ -41,8 +41,18 @@ def time_in_turn(contest: Contest, arms: List[Arm]) -> Outcome:
     wrong = [path for path, verdict in zip(paths, turns[0].libraries) if not verdict.correct]
     assert not wrong, f"these differ from ONNX Runtime: {wrong}"
     untuned_ms, *found = (statistics.median(turn.libraries[n].ms for turn in turns) for n in range(len(paths)))
-    timed = [msgspec.structs.replace(arm, ms=ms) for arm, ms in zip(arms, found)]
-    return Outcome(contest.name, timed, untuned_ms, statistics.median(turn.onnxruntime_ms for turn in turns))
+    timed = [msgspec.structs.replace(arm, ms=ms, library=Path(arm.library).name) for arm, ms in zip(arms, found)]
+    processor = workshop.device.target.partition("-mcpu=")[2].split()[0]
+    return Outcome(contest.name, processor, timed, untuned_ms, statistics.median(t.onnxruntime_ms for t in turns))
+
+
+def publish(outcomes: List[Outcome]) -> None:
+    """A network takes hours, so the docs' plot keeps the last outcomes of the others."""
+    path = STORED / "outcomes.json"
+    newest = {each.name: each for each in (*msgspec.json.decode(path.read_bytes(), type=List[Outcome]), *outcomes)}
+    kept = [newest[name] for name in NETWORKS]
+    path.write_bytes(msgspec.json.encode(kept) + b"\n")
+    draw(kept, STORED.parents[2] / "docs" / "speed.svg")
 
 
 def network_arms(contest: Contest, given: argparse.Namespace) -> List[Arm]:
@@ -75,6 +85,7 @@ def main() -> None:
     add("--ablate", nargs="*", default=NETWORKS[:1], metavar="NETWORK", help="each technique switched off")
     add("--ablation-minutes", type=float, default=1.5)
     add("--stock", nargs="*", type=Path, default=[], metavar="DIR", help="more folders of stored stock runs")
+    add("--publish", action="store_true", help="put these networks' outcomes in the docs' plot")
     given = parser.parse_args()
 
     outcomes = []
@@ -85,6 +96,8 @@ def main() -> None:
     stem = given.out / ("quick" if given.quick else "speed")
     stem.with_suffix(".json").write_bytes(msgspec.json.encode(outcomes))
     draw(outcomes, stem.with_suffix(".svg"))
+    if given.publish:
+        publish(outcomes)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from arms import Arm
 
 class Outcome(NamedTuple):
     name: str
+    processor: str
     arms: List[Arm]
     untuned_ms: float
     onnxruntime_ms: float
@@ -39,7 +40,12 @@ def _row(outcome: Outcome, name: str, ms: float, *cells: str) -> str:
 def tables(outcomes: Sequence[Outcome]) -> str:
     lines = []
     for outcome in outcomes:
-        lines += [f"### {outcome.name}", "", "| | Minutes | Trials | A task | ms | Of ONNX Runtime |", "|---" * 6 + "|"]
+        lines += [
+            f"### {outcome.name}, on {outcome.processor}",
+            "",
+            "| | Minutes | Trials | A task | ms | Of ONNX Runtime |",
+            "|---" * 6 + "|",
+        ]
         lines += [
             _row(outcome, "ONNX Runtime", outcome.onnxruntime_ms),
             _row(outcome, "TVM, untuned", outcome.untuned_ms),
@@ -69,7 +75,7 @@ def draw(outcomes: Sequence[Outcome], path: Path) -> None:
             axes.plot(*zip(*sorted(points)), marker="o", ms=4, color=colour, label=name)
         axes.axhline(outcome.untuned_ms, color="0.3", linestyle=":", linewidth=1, label="TVM, untuned")
         axes.axhline(outcome.onnxruntime_ms, color="0.3", linestyle="--", linewidth=1, label="ONNX Runtime")
-        axes.set(xscale="log", ylim=(0, None), title=outcome.name)
+        axes.set(xscale="log", ylim=(0, None), title=f"{outcome.name}, on {outcome.processor}")
         axes.xaxis.set_major_formatter("{x:g}")
         legend.update(zip(*axes.get_legend_handles_labels()[::-1]))
     picture.supxlabel("minutes of wall-clock time, start-up included", fontsize=10)
