@@ -137,11 +137,16 @@ def read_celsius() -> Optional[float]:
     return max((reading / 1000 for reading in readings if reading is not None and reading > _NO_SENSOR), default=None)
 
 
-def is_throttled() -> bool:
+def _is_throttled_at(celsius: Optional[float]) -> bool:
     brakes = system_path("sys/class/thermal").glob("cooling_device*")
     braking = any(_BRAKES.search(_text(brake / "type")) and _number(brake / "cur_state") for brake in brakes)
-    return braking or (read_celsius() or 0) >= THROTTLING_CELSIUS
+    return braking or (celsius or 0) >= THROTTLING_CELSIUS
+
+
+def is_throttled() -> bool:
+    return _is_throttled_at(read_celsius())
 
 
 def read_conditions() -> Conditions:
-    return Conditions(read_celsius(), {name: clock.now for name, clock in read_clocks().items()}, is_throttled())
+    celsius = read_celsius()
+    return Conditions(celsius, {name: clock.now for name, clock in read_clocks().items()}, _is_throttled_at(celsius))

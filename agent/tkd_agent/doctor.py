@@ -52,7 +52,9 @@ class Doctor:
             *gpu, ("clocks", self._clocks), ("heat", self._heat), ("state", self._folder), ("key", self._read_key),
             ("host", self._host), ("kernel", self._kernel),
         ]  # fmt: skip
-        for subject, check in [*checks, ("network", lambda: self._network(progress))][: len(checks) + full]:
+        if full:
+            checks.append(("network", lambda: self._network(progress)))
+        for subject, check in checks:
             try:
                 yield Finding(OK, subject, check())
             except _Warning as warning:
