@@ -39,6 +39,13 @@ def test_a_fitted_donor_keeps_its_loop_order_and_its_width_in_vectors():
     assert fitted.factors == ((1, 5, 1, 6), (32, 1, 1, 8), (1, 77))
 
 
+@pytest.mark.parametrize("columns, vectors", [(120, {8}), (72, {8}), (36, {4}), (96, {16, 32})])
+def test_columns_that_no_full_vector_divides_get_narrower_whole_ones(columns, vectors):
+    space = Space(product(28, columns, 25), replace(AVX2, vector_bytes=64, registers=32))
+    assert set(map(space.vector, space.plain())) == vectors
+    assert space.fill == min(vectors) / 16
+
+
 @given(st.sampled_from(DONORS), st.integers(0, 1000))
 def test_steps_say_what_the_tiling_does(record, seed):
     space = Space(record.computation, record.device)

@@ -21,6 +21,7 @@ Factors = Tuple[int, ...]  # of one axis, outermost first: four for a spatial ax
 Loop = Tuple[int, int]  # axis and extent
 
 UNROLLS = 16, 64, 512  # the first that covers a register tile is the least that a tiling needs
+_FEWEST_LANES = 4
 _LONGEST_VECTOR = 64  # Ansor's limit on an innermost factor
 _BALANCED = 0.97  # of the cores' time
 _LONGEST_BODY = 100  # statements; more only cost compile time
@@ -105,7 +106,10 @@ class Space:
         self.computation, self.device, self.position = computation, device, position
         self.main: Operation = computation[position]
         self.rank, self.extents = len(self.main.spatial), self.main.spatial + self.main.reduction
-        self.lanes = max(device.vector_bytes // 4, 1)
+        self._widest = max(device.vector_bytes // 4, 1)
+        # A vector with a ragged end is often ten times slower than whole ones of half or a quarter of the width.
+        whole = math.gcd(self._widest, self.main.spatial[-1])
+        self.lanes = whole if whole >= _FEWEST_LANES else self._widest
         self.padded = [read for read in self.main.reads if computation[read.source].branches]
 
     @cached_property
@@ -131,7 +135,7 @@ class Space:
 
         def filled(tile: Factors) -> float:
             rows, vectors = math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)
-            lanes = 1 if tile[-1] % self.lanes == 0 else tile[-1] / (2 * vectors * self.lanes)
+            lanes = tile[-1] / (vectors * self._widest) / (2 if tile[-1] % self.lanes else 1)
             return lanes * min(1, rows * vectors / 8, rows * vectors / (rows + vectors))
 
         return max(map(filled, self.register_tiles))
@@ -150,7 +154,7 @@ class Space:
     def fit(self, donor: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
         """With the register tiles that are most like the donor's, counted in vectors."""
         *rows, width = self.register_tile(donor)
-        width_here = width * self.device.vector_bytes / vector_bytes
+        width_here = width * 4 * self.lanes / vector_bytes
 
         def distance(tile: Factors) -> float:
             by_axis = sum(map(_apart, tile, rows))
