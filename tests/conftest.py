@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -17,7 +18,7 @@ settings.load_profile("seeded")
 
 NEED_TVM = [
     "core/test_gpu_programs.py",
-    *(f"agent/test_{name}.py" for name in ("assembly", "gpu", "measuring", "student")),
+    *(f"agent/test_{name}.py" for name in ("assembly", "converters", "gpu", "measuring", "student")),
 ]
 collect_ignore = [] if find_spec("tvm") else NEED_TVM  # as in `make test-board`
 
@@ -69,6 +70,28 @@ def site(tmp_path):
 @pytest.fixture
 def client(site):
     with Client(site.start().address) as opened:
+        yield opened
+
+
+@pytest.fixture
+def browser(tmp_path):
+    from selenium import webdriver
+
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("install chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    quiet = "gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"
+    flags = [
+        "headless",
+        "no-first-run",
+        f"user-data-dir={tmp_path / 'browser'}",
+        *(f"disable-{name}" for name in quiet),
+    ]
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
         yield opened
 
 

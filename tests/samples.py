@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 CPU_RECORDS = ROOT / "data" / "cpu-records.json.gz"
 
 
-def onnx_model(nodes, inputs, weights=(), domains=()):
+def onnx_model(nodes, inputs, weights=(), domains=(), opset=13):
     """`inputs` and `weights` map names to shapes. The last node's output is the model's."""
     rng = np.random.default_rng(0)
     graph = helper.make_graph(
@@ -32,7 +32,7 @@ def onnx_model(nodes, inputs, weights=(), domains=()):
             for name, shape in dict(weights).items()
         ],
     )
-    opsets = [helper.make_opsetid("", 13), *(helper.make_opsetid(domain, 1) for domain in domains)]
+    opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=7).SerializeToString()
 
 

@@ -45,6 +45,17 @@ def test_a_few_labels_give_a_small_student_that_beats_its_teacher(adapted):
     assert (info.devices, info.architecture.members) == (("slim (replayed)", "wide"), 1)
 
 
+def test_the_report_shows_the_filters_choices_and_each_rounds_accuracy(adapted, browser):
+    browser.get((adapted.folder / "student.report.html").as_uri())
+    assert "replayed from logs" in browser.find_element("class name", "headline").text
+    rounds = [row.text.split() for row in browser.find_elements("css selector", "#rounds tbody tr")]
+    assert sum(int(chosen) for _, chosen, _ in rounds) == len(
+        read_logs([adapted.folder / "student.records.json"]).records
+    )
+    assert int(rounds[0][2].rstrip("%")) < int(rounds[2][2].rstrip("%"))  # the teacher likes the opposite
+    assert sum(column.rect["height"] > 5 for column in browser.find_elements("css selector", "#filter .chosen")) > 3
+
+
 def test_a_second_run_asks_for_no_more_labels(adapted):
     folder, logs, options = adapted.folder, adapted.logs, adapted.options
     before = (folder / "student.records.json").read_bytes()

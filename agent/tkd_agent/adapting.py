@@ -6,17 +6,20 @@ import math
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator, List, Sequence, Set, Tuple
+from typing import Iterator, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
+from tkd_agent.journal import Journal
 from tkd_agent.link import Link, report_all
 from tkd_agent.predictor import Predictor
 from tkd_agent.preparing import store_networks
+from tkd_agent.rounds import Rounds
 from tkd_agent.testbeds import Testbed
 from tkd_agent.testbeds.machine import Machine
 from tkd_agent.testbeds.replay import Replay
 from tkd_agent.workers.workshop import Workshop
+from tkd_core.account import Account
 from tkd_core.errors import InputError
 from tkd_core.jobs import AdaptJob, AdaptResult, Progress
 from tkd_core.records import Record, decode_records
@@ -29,20 +32,21 @@ _LAST_TRAINING = 0.05  # of the time budget
 
 def adapt(
     job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
-) -> Tuple[AdaptResult, bytes]:
-    """`files` are ONNX models, or the log to replay. Returns the last student too."""
+) -> Tuple[AdaptResult, bytes, Account]:
+    """`files` are ONNX models, or the log to replay. The bytes are the last student."""
     deadline = time.monotonic() + (job.seconds * (1 - _LAST_TRAINING) if job.seconds is not None else math.inf)
     link.progress(Progress("importing"))
-    with _testbed(job, files, history, link, folder) as testbed:
-        result, student = adapt_on(testbed, job, history, link, deadline)
+    journal = Journal()
+    with _testbed(job, files, history, link, folder, journal) as testbed:
+        result, student = adapt_on(testbed, job, history, link, deadline, journal)
     if not Predictor(student).info.tasks:
         raise InputError(f"{result.trials} measurements gave no student that beats random weights; raise --ratio")
-    return result, student
+    return result, student, journal.account(job.names, testbed.device, len(history))
 
 
 @contextmanager
 def _testbed(
-    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
+    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path, journal: Journal
 ) -> Iterator[Testbed]:
     if job.replay:
         replay = Replay(decode_records(b"".join(files)))
@@ -55,14 +59,21 @@ def _testbed(
 
         names, files = ("the built-in spread",), [spread_model()]
     networks = store_networks(names, files, job.shapes, folder)
-    with Workshop(folder, job.target, job.threads, link.stop) as workshop:
+    with Workshop(folder, job.target, job.threads, link.stop, journal) as workshop:
         link.begin(workshop.device)
         yield Machine(workshop, networks, history, job.seed)
 
 
 def adapt_on(
-    testbed: Testbed, job: AdaptJob, history: Sequence[Record], link: Link, deadline: float = math.inf
+    testbed: Testbed,
+    job: AdaptJob,
+    history: Sequence[Record],
+    link: Link,
+    deadline: float = math.inf,
+    journal: Optional[Journal] = None,
 ) -> Tuple[AdaptResult, bytes]:
+    journal = journal or Journal()
+    journal.turn_to("sampling")
     link.progress(Progress("sampling"))
     pools = testbed.pools()
     link.offer([program for pool in pools for program in pool])
@@ -74,8 +85,10 @@ def adapt_on(
     if trials > sum(quotas):
         link.progress(Progress("sampling", notice=f"using all {trials} earlier measurements, which exceed --ratio"))
     students: Set[int] = set()
+    rounds = Rounds(testbed.device)
 
     def retrained() -> bytes:
+        journal.turn_to("distilling")
         link.progress(Progress("distilling", trials))
         bundle = link.student(retrained=True)
         assert bundle, "a host always has a student"
@@ -86,6 +99,8 @@ def adapt_on(
         if time.monotonic() > deadline or trials >= sum(quotas):
             break
         predictor = None if sampler is pick_at_random else Predictor(retrained())
+        journal.turn_to("choosing")
+        rounds.begin(predictor)
         picked: List[Record] = []
         for pool, quota, taken in zip(pools, quotas, chosen):
             count = math.ceil(quota * number / ROUNDS) - len(taken)
@@ -93,6 +108,7 @@ def adapt_on(
                 schedules = [program.schedule for program in pool]
                 scores = predictor.score(schedules, testbed.device) if predictor else np.zeros(len(pool))
                 picks = sampler(scores, count, rng, taken)
+                rounds.choose(scores, picks)
                 taken += picks
                 picked += [pool[pick] for pick in picks]
         del picked[sum(quotas) - trials :]  # an earlier run may have spent the budget on other tasks
@@ -100,11 +116,16 @@ def adapt_on(
             left = deadline - time.monotonic()
             phase = f"{'replaying, ' if job.replay else ''}round {number} of {ROUNDS}"
             link.progress(Progress(phase, trials, left if left < math.inf else None))
-            trials += len(report_all(link, testbed.measure(picked[start : start + _BATCH], deadline)))
+            journal.turn_to("replaying" if job.replay else "building")
+            batch = report_all(link, testbed.measure(picked[start : start + _BATCH], deadline))
+            rounds.measure(batch)
+            trials += len(batch)
+            journal.mark(trials)
 
     if trials < 2:
         raise InputError("nothing was measured, so there is no student; give more --minutes")
     if trials < sum(quotas):
         link.progress(Progress("distilling", trials, notice="--minutes ran out before --ratio was reached"))
     student = retrained()
+    rounds.write(journal)
     return AdaptResult(len(pools), sum(map(len, pools)), trials, len(students), job.replay), student

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Optional, Sequence, Tuple
 
 from tkd_core import options
-from tkd_core.console import Parser, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
 from tkd_core.errors import InputError, TkdError
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def _tune(arguments: Namespace) -> None:
             model=arguments.model,
             without=arguments.without,
             dtype=arguments.dtype,
+            inputs=dict(arguments.input),
             progress=progress,
             **options.job_options(arguments),
         )
@@ -84,13 +85,6 @@ def _run(arguments: Namespace) -> None:
     print(f"{ms:.3f} ms")
     for number, output in enumerate(outputs):
         print(f"output {number}: {output.dtype} {'x'.join(map(str, output.shape))}")
-
-
-def _input(text: str) -> Tuple[str, Path]:
-    name, _, path = text.partition("=")
-    if not name or not path:
-        raise ArgumentTypeError(f"{text!r} is not an input's name and a file, such as x=image.npy")
-    return name, Path(path)
 
 
 def _minutes(text: str) -> float:
@@ -110,31 +104,29 @@ def _add_service_options(parser: ArgumentParser, needs_host: bool) -> None:
     options.add_config(parser)
 
 
-def main(argv: Optional[Sequence[str]] = None) -> int:
+def _parser() -> Parser:
     parser = Parser(prog="tkd-agent", description="The board's side of TKD: it searches, measures and compiles.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = add_commands(parser)
 
-    serve = commands.add_parser("serve", help="run a host's jobs")
+    serve = command("serve", _serve, "run a host's jobs", "--host tcp://127.0.0.1:7470 --name board")
     _add_service_options(serve, needs_host=True)
     serve.add_argument("--child", action="store_true", help=SUPPRESS)  # quiet, and ends when standard input does
-    serve.set_defaults(run=_serve)
 
-    doctor = commands.add_parser("doctor", help="check this board, and say how to mend it")
+    doctor = command("doctor", _doctor, "check this board, and say how to mend it", "--full")
     _add_service_options(doctor, needs_host=False)
     doctor.add_argument("--target", help="cpu or cuda (default: cuda on a Jetson)")
     doctor.add_argument("--full", action="store_true", help="also tune a tiny network, and check its outputs")
-    doctor.set_defaults(run=_doctor)
 
-    tune = commands.add_parser("tune", help="tune with one fixed student and no host")
+    tune = command("tune", _tune, "tune with one fixed student and no host", "model.onnx --out out --minutes 10")
     options.add_tune_options(tune)
-    tune.set_defaults(run=_tune)
 
-    run = commands.add_parser("run", help="run and time a tuned library")
+    run = command("run", _run, "run and time a tuned library", "out --input x=image.npy --save outputs.npz")
     run.add_argument("folder", type=Path, metavar="DIR")
-    run.add_argument(
-        "--input", type=_input, action="append", default=[], metavar="x=FILE.npy", help="(default: seeded data)"
-    )
+    options.add_input(run, "repeats (default: seeded data)")
     run.add_argument("--save", type=Path, metavar="FILE.npz", help="write the outputs, as arr_0, arr_1 and so on")
     options.add_seed(run)
-    run.set_defaults(run=_run)
-    return run_command(parser, argv)
+    return parser
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    return run_command(_parser(), argv)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from functools import partial
-from typing import Callable, Dict, List, Optional, Tuple
+from typing import Callable, List, Optional, Tuple
 
 import numpy as np
 from msgspec import Struct
 
+from tkd_agent.arrays import Arrays, load_arrays, sample_inputs
 from tkd_agent.engines import Engine
-from tkd_agent.network import Network, sample_inputs
+from tkd_agent.network import Network
 from tkd_agent.timing import time_in_turn
 from tkd_core.errors import InputError, gist
 from tkd_core.runtime import CPU_PROVIDER, CUDA_PROVIDER, open_session
@@ -19,8 +20,6 @@ from tkd_core.runtime import CPU_PROVIDER, CUDA_PROVIDER, open_session
 # Of an output's largest value. Winograd and reordered sums round differently.
 TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
 CONVERTED_TOLERANCE = 5e-2  # against float32, with sums in half precision
-
-Arrays = Dict[str, np.ndarray]
 
 
 class Verdict(Struct, frozen=True):
@@ -37,30 +36,40 @@ class Comparison(Struct, frozen=True):
 
 def _reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Callable, List[np.ndarray]]:
     """Inputs, a call that runs ONNX Runtime on them, and its outputs. A NaN proves nothing, so they are avoided."""
-    signed = sample_inputs(network.inputs, seed)
+    signed, given = sample_inputs(network.inputs, seed), load_arrays(network.samples) if network.samples else {}
     small = {name: np.asarray(abs(np.tanh(x)), x.dtype) if x.dtype.kind == "f" else x for name, x in signed.items()}
+    remedy = "check --shape, give real data with --input, or export it with standard operators"
     try:
         session = open_session(network.path, threads)
-        inputs, outputs = signed, session.run(None, signed)
-        if not all(np.isfinite(output).all() for output in outputs):  # a logarithm or a root, perhaps
-            inputs, outputs = small, session.run(None, small)
-        if not any(np.isfinite(output).any() for output in outputs):
-            raise InputError(
-                f"{network.name} gives no finite output on seeded inputs to check against; check its weights"
-            )
-        return inputs, partial(session.run, None, inputs), outputs
+        for inputs in ({**signed, **given}, {**small, **given}):  # for a logarithm or a root, perhaps
+            outputs = session.run(None, inputs)
+            if all(np.isfinite(output).all() for output in outputs):
+                break
     except InputError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
         cause = gist(error).replace(network.path, network.name)
+        raise InputError(f"ONNX Runtime cannot run {network.name} ({cause}); {remedy}") from None
+    if all(output.size and not np.isfinite(output).any() for output in outputs):
         raise InputError(
-            f"ONNX Runtime cannot run {network.name} ({cause}); check --shape, and export it with standard operators"
-        ) from None
+            f"{network.name} gives no finite output to check against; check its weights, or give data with --input"
+        )
+    return inputs, partial(session.run, None, inputs), outputs
 
 
 def try_reference(engine: Engine, network: Network, seed: int) -> None:
     """A model that cannot be checked at the end is refused at the start."""
-    _reference(network, 1, seed)
+    _, again, outputs = _reference(network, 1, seed)
+    if not judge(again(), outputs)[1]:
+        raise InputError(
+            f"{network.name} gives other outputs at every run, so no library can be checked; "
+            "export it with no Random, Bernoulli or Multinomial operator, and with Dropout switched off"
+        )
+
+
+def is_correct(engine: Engine, network: Network, library: str, seed: int) -> bool:
+    inputs, _, expected = _reference(network, 1, seed)
+    return judge(engine.load(library)(inputs), expected, network.dtype is not None)[1]
 
 
 def compare(

@@ -13,7 +13,7 @@ from typing import Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 from tkd_agent import board, cooling
 from tkd_core.device import is_cuda
-from tkd_core.errors import InputError, Interrupted, TkdError, gist
+from tkd_core.errors import InputError, Interrupted, TkdError, gist, install_command
 from tkd_core.files import lack_of_room, make_writable_folder
 from tkd_core.jobs import Progress
 from tkd_core.protocol import messages as m
@@ -82,7 +82,7 @@ class Doctor:
     def _tvm(self) -> str:
         if not self._board.tvm:
             raise InputError(
-                "TVM 0.19 is not on this Python's path; see docs/jetson.md, or run: pip install '.[ansor]'"
+                f"TVM 0.19 is not on this Python's path; see docs/jetson.md, or run: {install_command('ansor')}"
             )
         if not self._board.tvm.startswith("0.19"):
             raise _Warning(f"this is {self._board.tvm}, and TKD is tested with 0.19 only; see docs/jetson.md")

@@ -76,7 +76,9 @@ class Measurer:
         with self._workshop.runner() as runner:
             self._time_together(runner, [fixture.key for fixture in fixtures])
             for task in tasks.values():
+                self._workshop.journal.turn_to("cooling down")
                 cool_down(self._workshop.stop, deadline, self._cooling)
+                self._workshop.journal.turn_to("timing")
                 programs = [program for owner, program in trials if owner.key == task.key]
                 yield from self._race(runner, task, programs, unbuilt)
         if not self._finalists and self._failures >= _HOPELESS_AFTER:
@@ -120,7 +122,9 @@ class Measurer:
                 failed[name] = self._failed(failure, Outcome.BUILD_FAILED, Outcome.BUILD_TIMEOUT)
 
         by_name = {item.key if isinstance(item, Fixture) else item[1]: item for item in wanted}
+        self._workshop.journal.turn_to("building")
         self._workshop.share_out(build, [name for name in by_name if name not in self._kernels])
+        self._workshop.journal.turn_to("timing")
         return failed
 
     def _race(self, runner: Worker, task: Task, programs: List[str], unbuilt: Dict[str, Outcome]) -> Iterator[Record]:
@@ -168,7 +172,9 @@ class Measurer:
     def _failed(self, failure: CallFailed, failed: Outcome, timed_out: Outcome) -> Outcome:
         self._failures += 1
         self._last_failure = str(failure)
-        return timed_out if isinstance(failure, CallTimedOut) else failed
+        outcome = timed_out if isinstance(failure, CallTimedOut) else failed
+        self._workshop.journal.fail(outcome.name.lower().replace("_", " "), failure.cause)
+        return outcome
 
     def note(self, record: Record) -> None:
         if record.latency:

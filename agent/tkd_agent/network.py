@@ -6,14 +6,21 @@ import hashlib
 import math
 import os
 from pathlib import Path
-from typing import Dict, Optional, Tuple
+from typing import Any, Dict, Mapping, Optional, Tuple
 
 import numpy as np
 from msgspec import Struct
 
+from tkd_agent.shapes import Declared
 from tkd_core.device import Device
 from tkd_core.errors import InputError, gist
-from tkd_core.jobs import Shapes
+from tkd_core.networks import external_tensors, parse_network
+
+_OLDEST_OPSET, _CONVERTED_OPSET = 7, 13  # ONNX Runtime promises nothing for an older one
+_DTYPES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
+    10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
+}  # fmt: skip
 
 Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape, by name
 
@@ -23,6 +30,8 @@ class Network(Struct, frozen=True):
     path: str
     inputs: Inputs
     dtype: Optional[str] = None  # that it is converted to
+    sized: Tuple[str, ...] = ()  # the inputs whose shapes the model leaves open
+    samples: Optional[str] = None  # a file of the user's data for some inputs
 
     def kept(self, device: Device, suffix: str) -> Path:
         """Where something that was slow to make for this device lies, for a run that resumes."""
@@ -30,62 +39,68 @@ class Network(Struct, frozen=True):
         return Path(f"{self.path}.{hashlib.sha256(made_for.encode()).hexdigest()[:8]}.{suffix}")
 
 
-def read_inputs(name: str, content: bytes, shapes: Shapes) -> Inputs:
-    import onnx
-    from google.protobuf.message import DecodeError
+class Model:
+    """A parsed file. `content` is that file, or a form of it that ONNX Runtime and TVM both read."""
 
-    try:
-        graph = onnx.load_model_from_string(content).graph
-    except DecodeError:
-        graph = onnx.GraphProto()
-    if not graph.output:
-        raise InputError(f"{name} is not an ONNX model; export the network to ONNX and give that file")
-    if any(weight.data_location == onnx.TensorProto.EXTERNAL for weight in graph.initializer):
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name, self.content = name, content
+        model = parse_network(content, name)
+        if next(external_tensors(model), None) is not None:
+            raise InputError(f"{name} keeps its weights in other files; send it as one, as `tkd tune` does")
+        weights = {weight.name for weight in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in weights]
+        for value in model.graph.output:
+            self._dtype("output", value)
+        self._dtypes = {value.name: self._dtype("input", value) for value in inputs}
+        self.declared: Declared = {value.name: _dimensions(value.type.tensor_type) for value in inputs}
+        if (plain := self._plain(model)) is not model:
+            self.content = plain.SerializeToString()
+
+    def _dtype(self, role: str, value: Any) -> str:
+        import onnx
+
+        kind, number = value.type.WhichOneof("value"), value.type.tensor_type.elem_type
+        if not isinstance(value.name, str):  # protobuf gives bytes
+            raise InputError(f"the name of an {role} of {self.name} is not text; export it again")
+        if number in _DTYPES or (role == "output" and not number and kind in (None, "tensor_type")):
+            return _DTYPES.get(number, "")
+        types = onnx.TensorProto.DataType
+        found = types.Name(number).lower() if number and number in types.values() else kind or "no type"
         raise InputError(
-            f"{name} keeps its weights in other files; save it as one, with onnx.save(onnx.load(...), ...)"
+            f"{role} {value.name!r} of {self.name} holds {found}, which a TVM library cannot; "
+            "export the part of the model that takes and gives tensors of plain numbers"
         )
 
-    weights = {weight.name for weight in graph.initializer}
-    inputs = {}
-    for value in graph.input:
-        if value.name in weights:
-            continue
-        tensor = value.type.tensor_type
+    def _plain(self, model: Any) -> Any:
+        opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), _OLDEST_OPSET)
         try:
-            dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)).name
-        except KeyError as error:
-            raise InputError(f"input {value.name!r} is not a tensor ({gist(error)}); export it as one") from None
-        declared = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim]
-        inputs[value.name] = dtype, _settle(value.name, declared if tensor.HasField("shape") else None, shapes)
-    needed = sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in inputs.values())
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise InputError(
-            f"the inputs of {name} take {needed >> 30} GiB, more than the agent has; give a smaller --shape"
-        )
-    return inputs
+            if model.functions:  # TVM would take each for an unknown operator
+                from onnx import inliner
+
+                model = inliner.inline_local_functions(model)
+            if opset < _OLDEST_OPSET:
+                from onnx import version_converter
+
+                model = version_converter.convert_version(model, _CONVERTED_OPSET)
+                model.ir_version = max(model.ir_version, 7)  # in which the new constants need not be inputs
+        except Exception as error:  # its C++ errors share no base class
+            raise InputError(
+                f"{self.name} cannot be converted from opset {opset} ({gist(error)}); "
+                f"export it at opset {_CONVERTED_OPSET}, with no local functions"
+            ) from None
+        return model
+
+    def inputs(self, shapes: Mapping[str, Tuple[int, ...]]) -> Inputs:
+        inputs = {name: (dtype, shapes[name]) for name, dtype in self._dtypes.items()}
+        needed = sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in inputs.values())
+        if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise InputError(
+                f"the inputs of {self.name} take {needed >> 30} GiB, more than the agent has; give a smaller --shape"
+            )
+        return inputs
 
 
-def _settle(name: str, declared: object, shapes: Shapes) -> Tuple[int, ...]:
-    given = shapes.get(name)
-    if not isinstance(declared, list):
-        if given is None:
-            raise InputError(f"input {name!r} has no shape; give one, such as --shape {name}=1,3,224,224")
-        return given
-    pattern = ",".join(str(size) if isinstance(size, int) else f"<{size}>" for size in declared)
-    if given is None:
-        unknown = [size for size in declared if isinstance(size, str)]
-        if unknown:
-            raise InputError(f"dimension {unknown[0]!r} of input {name!r} has no size; add --shape {name}={pattern}")
-        return tuple(declared)
-    if len(given) != len(declared) or any(isinstance(d, int) and d != g for d, g in zip(declared, given)):
-        raise InputError(f"--shape {name}={','.join(map(str, given))} does not fit the model; use {name}={pattern}")
-    return given
-
-
-def sample_inputs(inputs: Inputs, seed: int) -> Dict[str, np.ndarray]:
-    """Seeded data. Integers are 0 or 1, which suits indices, masks and token types alike."""
-    rng = np.random.default_rng(seed)
-    return {
-        name: np.asarray(rng.normal(size=shape) if "float" in dtype else rng.integers(2, size=shape), dtype)
-        for name, (dtype, shape) in inputs.items()
-    }
+def _dimensions(tensor: Any) -> Optional[Tuple[Any, ...]]:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(each.dim_value if each.dim_value > 0 else str(each.dim_param or "?") for each in tensor.shape.dim)

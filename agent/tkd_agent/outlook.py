@@ -36,7 +36,7 @@ class Outlook:
         kernels: List[Union[Task, Fixture]] = [*extraction.tasks, *extraction.fixtures]
         self._kernels = {kernel.key: kernel for kernel in kernels}
 
-    def _expected(self, key: str) -> float:
+    def expected_seconds(self, key: str) -> float:
         seconds = self._measured(key)
         if seconds is not None:
             return seconds
@@ -45,15 +45,18 @@ class Outlook:
 
     def _hoped(self, key: str) -> float:
         """The least that more tuning could make of it."""
-        state, expected = self._states.get(key), self._expected(key)
+        state, expected = self._states.get(key), self.expected_seconds(key)
         fixed = state is None or state.exhausted
         return expected if fixed else min(expected, _NEAR_PEAK * self._peak.floor(self._kernels[key]))
 
     def expected(self, way: Way) -> float:
-        return sum(count * self._expected(key) for key, count in kernels_of(way))
+        return sum(count * self.expected_seconds(key) for key, count in kernels_of(way))
+
+    def is_timed(self, key: str) -> bool:
+        return self._measured(key) is not None
 
     def is_measured(self, way: Way) -> bool:
-        return all(self._measured(key) is not None for key, _ in kernels_of(way))
+        return all(self.is_timed(key) for key, _ in kernels_of(way))
 
     def leader(self, choice: str) -> Way:
         return min(self._choices[choice], key=self.expected)
@@ -90,7 +93,7 @@ class Outlook:
         for way, most in (contender for choice in self._choices for contender in self.contenders(choice)):
             for key, count in way.tasks.items():
                 if not self._states[key].exhausted:
-                    own = count * (self._expected(key) - self._hoped(key))
+                    own = count * (self.expected_seconds(key) - self._hoped(key))
                     savings[key] = savings.get(key, 0) + (min(own, most) if math.isfinite(most) else own)
         return savings
 

@@ -11,6 +11,7 @@ from tkd_core import bundle
 from tkd_core.device import Device
 from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.files import PathLike, read_file
+from tkd_core.limits import COST_MODEL_BYTES
 from tkd_core.runtime import open_session
 from tkd_core.schedule import Schedule
 
@@ -32,7 +33,7 @@ class Predictor:
         self, source: Union[PathLike, bytes] = bundle.SHIPPED_STUDENTS["cpu"], *, threads: int = 1, cuda: bool = False
     ) -> None:
         name = "the bundle" if isinstance(source, bytes) else str(source)
-        content = source if isinstance(source, bytes) else read_file(source)
+        content = source if isinstance(source, bytes) else read_file(source, COST_MODEL_BYTES)
         try:
             self._session = open_session(content, threads, spin=False, cuda=cuda)
             self.provider = self._session.get_providers()[0]

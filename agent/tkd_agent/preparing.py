@@ -8,33 +8,50 @@ from pathlib import Path
 from typing import List, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
+from tkd_agent.arrays import fit, parse_array, require_inputs, save_arrays
 from tkd_agent.engines import Engine, Extraction, Task
-from tkd_agent.network import Network, read_inputs
+from tkd_agent.network import Model, Network
+from tkd_agent.shapes import check_names, is_open, settle
 from tkd_agent.workers.worker import Worker
 from tkd_agent.workers.workshop import Workshop, must
 from tkd_core.device import Device
 from tkd_core.errors import InputError
 from tkd_core.files import write_file
-from tkd_core.jobs import Shapes
+from tkd_core.jobs import Shapes, TuneJob
 
 GRAPH_SECONDS = 3600  # the limit on importing or compiling a whole network
 
 
-def store_networks(names: Sequence[str], models: Sequence[bytes], shapes: Shapes, folder: Path) -> List[Network]:
-    all_inputs = [read_inputs(name, model, shapes) for name, model in zip(names, models)]
-    known = sorted({name for inputs in all_inputs for name in inputs})
-    for name in shapes:
-        if name not in known:
-            raise InputError(f"--shape names {name!r}, which is not an input; the inputs are {', '.join(known)}")
-    networks = []
-    for name, model, inputs in zip(names, models, all_inputs):
-        digest = hashlib.sha256(model)
-        digest.update(msgspec.json.encode(inputs))
-        path = folder.resolve() / f"{digest.hexdigest()[:16]}.onnx"
-        write_file(path, model)
-        networks.append(Network(name, str(path), inputs))
-    return networks
+def store_networks(names: Sequence[str], contents: Sequence[bytes], shapes: Shapes, folder: Path) -> List[Network]:
+    models = list(map(Model, names, contents))
+    check_names(shapes, [model.declared for model in models])
+    return [_store(model, shapes, folder) for model in models]
+
+
+def store_to_tune(job: TuneJob, files: Sequence[bytes], folder: Path) -> Network:
+    """An input's data also gives its shape."""
+    model, samples = Model(job.names[0], files[0]), dict(zip(job.samples, map(parse_array, job.samples, files[1:])))
+    check_names(job.shapes, [model.declared])
+    require_inputs(samples, model.declared)
+    for name, array in samples.items():
+        if not array.size:
+            raise InputError(f"the data for input {name!r} is empty; give an array with sizes of 1 or more")
+    network = _store(model, {**{name: array.shape for name, array in samples.items()}, **job.shapes}, folder)
+    path = f"{network.path}.samples.npz" if samples else None
+    if path:
+        save_arrays(Path(path), fit(samples, network.inputs))
+    return replace(network, dtype=job.dtype, samples=path)
+
+
+def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
+    inputs = model.inputs(settle(model.declared, shapes))
+    digest = hashlib.sha256(model.content)
+    digest.update(msgspec.json.encode(inputs))
+    path = folder.resolve() / f"{digest.hexdigest()[:16]}.onnx"
+    write_file(path, model.content)
+    return Network(model.name, str(path), inputs, sized=tuple(name for name in inputs if is_open(model.declared[name])))
 
 
 def extract(builder: Worker, network: Network, device: Device) -> Extraction:

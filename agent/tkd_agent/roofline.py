@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple, Tuple, Union
 
 from tkd_agent.engines import Fixture, Task
@@ -18,8 +17,7 @@ class Peak(NamedTuple):
     activation_bytes: float
 
     def _seconds(self, kernel: Union[Task, Fixture]) -> Tuple[float, float, float]:
-        nests = kernel.computation if isinstance(kernel, Task) else ()
-        operations = 2 * sum(math.prod(nest.spatial + nest.reduction) for nest in nests if nest.reduction)
+        operations = kernel.operations if isinstance(kernel, Task) else 0
         weights = sum(argument.size for argument in kernel.arguments if argument.constant)
         activations = sum(argument.size for argument in kernel.arguments) - weights
         return operations / self.operations, weights / self.weight_bytes, activations / self.activation_bytes

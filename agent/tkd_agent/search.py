@@ -15,13 +15,15 @@ from tkd_agent.library import SHIPPED_LIBRARY, Library
 from tkd_agent.link import Link, Loan, StudentFiles, Team, report_all
 from tkd_agent.measuring import Measurer, Trial
 from tkd_agent.outlook import Outlook, kernels_of
+from tkd_agent.parts import list_parts
 from tkd_agent.sharing import share_of
 from tkd_agent.task_state import TaskState
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_agent.workers.workshop import Workshop
+from tkd_core.account import Part
 from tkd_core.errors import Interrupted
 from tkd_core.jobs import Progress
-from tkd_core.records import Record, read_logs
+from tkd_core.records import Record, by_task, read_logs
 
 Plan = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials of each
 
@@ -49,6 +51,7 @@ class Search:
             plain = [task for task in extraction.tasks if any(task.key in way.tasks for (way,) in choices.values())]
             extraction = replace(extraction, tasks=plain, choices=choices)
         self._workshop, self._extraction, self._link, self._without = workshop, extraction, link, without
+        self._journal = workshop.journal
         self.states = {task.key: TaskState(task) for task in extraction.tasks}
         self._fixtures = {fixture.key: fixture for fixture in extraction.fixtures}
 
@@ -62,7 +65,7 @@ class Search:
         if not ours:  # a job that is run again is meant to go further
             self._settle({key for key in loan.settled if key in self.states and self.states[key].parents})
 
-        self.trials = len(ours)
+        self.trials = self.earlier_trials = len(ours)
         self._rng = np.random.default_rng([seed, len(known)])  # a resumed run must not draw the same programs
         self._share: Collection[str] = self.states  # the tasks that are this board's
         careful = "careful-timing" not in without
@@ -109,8 +112,10 @@ class Search:
                 resting = not self.play(self._plan(np.ceil(trials_left / team.size)), end - closing())
             if resting and team.rank == 0 and (spent or team.others_rest):
                 return not spent
-            if resting and self._link.stop.wait(_REST_SECONDS):
-                raise Interrupted
+            if resting:
+                self._journal.turn_to("waiting for other boards")
+                if self._link.stop.wait(_REST_SECONDS):
+                    raise Interrupted
 
     def _join(self, team: Team) -> Team:
         self._share = share_of(self._extraction, team.rank, team.size)
@@ -127,14 +132,24 @@ class Search:
         fixtures = [self._fixtures[key] for key in sorted(wanted) if self.measurer.seconds(key) is None]
         if not plan and not fixtures:
             return False
-        for record in report_all(self._link, self.measurer.measure(self._propose(plan), deadline, fixtures)):
+        records = report_all(self._link, self.measurer.measure(self._propose(plan), deadline, fixtures))
+        for record in records:
             self._learn(record)
         played = {state.task.key for state, _ in plan}
         for ways in contests:  # the machine's drift must not decide between ways
             if len(ways) > 1 and any(played & way.tasks.keys() for way in ways):
                 self.measurer.compare([key for way in ways for key, _ in kernels_of(way)])
         self._workshop.measure_peak(self._extraction.weight_bytes)
+        self._note_round(records)
         return True
+
+    def _note_round(self, records: List[Record]) -> None:
+        self._journal.mark(self.trials, self.latency_ms)
+        for group in by_task(records):
+            proposed = self.states[group[0].task].proposed
+            self._journal.compare(
+                [(proposed[r.identity].score, r.latency or 0) for r in group if r.identity in proposed]
+            )
 
     def _learn(self, record: Record) -> None:
         self.states[record.task].add(record)
@@ -177,6 +192,7 @@ class Search:
         )
 
     def _search(self, plan: Plan, search: bool = True) -> List[Proposal]:
+        self._journal.turn_to("searching")
         student, device = self.students.newest(), self._workshop.device
 
         seconds = _SEARCH_SECONDS * (5 if device.kind == "gpu" else 1)
@@ -186,6 +202,7 @@ class Search:
             try:
                 return builder.call(Engine.search, task, device, student, leads, timeout=seconds)
             except CallFailed as failure:
+                self._journal.fail("search failed", failure.cause)
                 self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))
                 return Proposal([], [])
 
@@ -216,8 +233,12 @@ class Search:
         programs: Dict[str, str] = {key: winner.program for key in tasks if (winner := self.measurer.winner(key))}
         unmeasured = [self.states[key] for key in sorted(tasks) if not self.states[key].trials]
         for state, proposal in zip(unmeasured, self._search([(s, 1) for s in unmeasured], False) if unmeasured else []):
+            state.note(proposal.best[:1])
             programs.update((state.task.key, candidate.program) for candidate in proposal.best[:1])
         return Decision({choice: way.name for choice, way in chosen.items()}, programs)
+
+    def parts(self, decision: Decision) -> List[Part]:
+        return list_parts(self._extraction, decision, self._outlook, self.states)
 
     def _fastest(self, ways: List[Way], deadline: float) -> Way:
         if len(ways) == 1 or time.monotonic() > deadline:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import threading
 from pathlib import Path
-from typing import Callable, Optional, Sequence
+from typing import Callable, Mapping, Optional, Sequence
 
 from tkd_agent.link import Link, Loan
 from tkd_agent.predictor import Predictor
@@ -15,6 +15,7 @@ from tkd_core.console import stop_on_signals
 from tkd_core.device import Device, Kind, is_cuda
 from tkd_core.files import PathLike, make_writable_folder, read_file
 from tkd_core.jobs import Progress, Shapes, TuneResult, less_spent, tuning_job
+from tkd_core.networks import tuning_files
 from tkd_core.records import Record
 from tkd_core.workspace import Workspace
 
@@ -64,6 +65,7 @@ def tune_alone(
     seed: int = 0,
     without: Sequence[str] = (),
     dtype: Optional[str] = None,
+    inputs: Optional[Mapping[str, PathLike]] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
@@ -78,14 +80,15 @@ def tune_alone(
         seed=seed,
         without=without,
         dtype=dtype,
+        inputs=inputs,
     )
     kind: Kind = "gpu" if is_cuda(target) else "cpu"
-    content, student = read_file(network), model or SHIPPED_STUDENTS[kind]
+    files, student = tuning_files(network, inputs), model or SHIPPED_STUDENTS[kind]
     Predictor(student).info.require_kind(kind)
     with stop_on_signals() as stop, workspace:
-        workspace.resume(job, [content])
+        workspace.resume(job, files)
         link, folder = StandaloneLink(read_file(student), workspace.add, progress, stop), workspace.state / "work"
         make_writable_folder(folder)
-        result = workspace.ship(*tune(less_spent(job, workspace.seconds), content, workspace.history, link, folder))
+        result = workspace.ship(*tune(less_spent(job, workspace.seconds), files, workspace.history, link, folder))
         shutil.rmtree(folder)
     return result

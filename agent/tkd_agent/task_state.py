@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import List
+from typing import Dict, List
 
 import numpy as np
 
-from tkd_agent.engines import Proposal, Task
-from tkd_core.records import Record
+from tkd_agent.engines import Candidate, Proposal, Task
+from tkd_core.records import Record, identity
 from tkd_core.sampling import pick_by_filter
 
 EXPLORATION = 0.1  # the share of trials that the filter picks, from the unguided samples
@@ -24,6 +24,7 @@ class TaskState:
         self.measured: List[str] = []  # by this job, or by earlier ones on its device
         self.stale = 0  # trials since the last progress
         self.settled = False  # an earlier job tuned it
+        self.proposed: Dict[bytes, Candidate] = {}  # by this run, by identity
         self._fastest: List[Record] = []
         self._mark = math.inf  # the latency at the last progress
         self._empty_rounds = 0
@@ -54,6 +55,14 @@ class TaskState:
         top = proposal.best[: count - (rng.binomial(count, EXPLORATION) if proposal.sampled else 0)]
         pool = top + [candidate for candidate in proposal.sampled if all(candidate.program != t.program for t in top)]
         picks = pick_by_filter(np.array([c.score for c in pool]), count - len(top), rng, range(len(top)))
-        chosen = [candidate.program for candidate in top + [pool[pick] for pick in picks]]
+        chosen = top + [pool[pick] for pick in picks]
+        self.note(chosen)
         self._empty_rounds = 0 if chosen else self._empty_rounds + 1
-        return list(dict.fromkeys(chosen))
+        return list(dict.fromkeys(candidate.program for candidate in chosen))
+
+    def note(self, candidates: List[Candidate]) -> None:
+        self.proposed.update((identity(candidate.program), candidate) for candidate in candidates)
+
+    def origin(self, program: str) -> str:
+        candidate = self.proposed.get(identity(program))
+        return candidate.origin if candidate else "an earlier run, or another board"

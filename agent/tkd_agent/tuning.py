@@ -5,44 +5,46 @@ from __future__ import annotations
 import math
 import time
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
-from typing import Callable, List, Optional, Sequence, Tuple
+from typing import Optional, Sequence, Tuple
 
-from msgspec.structs import replace
-
-from tkd_agent.comparison import Comparison, Verdict, compare, try_reference
-from tkd_agent.engines import Decision, Engine, Extraction
+from tkd_agent.comparison import try_reference
+from tkd_agent.engines import Extraction
+from tkd_agent.journal import Journal
 from tkd_agent.link import Link
 from tkd_agent.network import Network
-from tkd_agent.preparing import GRAPH_SECONDS, compile_untuned, extract, store_networks
+from tkd_agent.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
 from tkd_agent.search import Search
+from tkd_agent.shipping import Tell, check, choose_library, compile_tuned, rehearse
 from tkd_agent.tensorrt import find_trtexec, time_tensorrt
-from tkd_agent.workers.worker import CallFailed, Worker
+from tkd_agent.workers.worker import CallFailed
 from tkd_agent.workers.workshop import Workshop, must
 from tkd_core import lock
+from tkd_core.account import Account
 from tkd_core.errors import Interrupted, TkdError
 from tkd_core.jobs import Progress, TuneJob, TuneResult
 from tkd_core.records import Record
 
-Tell = Callable[[str], None]
-
 _FINAL_SECONDS = 0.1  # for each task's finalists
 _CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
 _BYTES_A_BUILD = 1.5e6  # of weights that are packed, linked, loaded and sent in the time that one kernel builds
+_LONG_SECONDS, _LONG_TRIALS = 120, 200  # a search that is worth a rehearsal of the check
 
 
-def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, folder: Path) -> Tuple[TuneResult, bytes]:
-    """Returns the library too."""
-    start = time.monotonic()
+def tune(
+    job: TuneJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
+) -> Tuple[TuneResult, bytes, Account]:
+    """`files` are the model and its samples. The bytes are the library."""
+    start, journal = time.monotonic(), Journal()
     end = start + (math.inf if job.seconds is None else job.seconds)
     link.progress(Progress("importing", seconds_left=job.seconds))
-    network = replace(store_networks(job.names, [model], job.shapes, folder)[0], dtype=job.dtype)
+    network = store_to_tune(job, files, folder)
 
     def tell(notice: str) -> None:
+        journal.notices.append(notice)
         link.progress(Progress("", notice=notice))
 
-    with Workshop(folder, job.target, job.threads, link.stop) as workshop:
+    with Workshop(folder, job.target, job.threads, link.stop, journal) as workshop:
         device = workshop.device
         link.begin(device)
         with workshop.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
@@ -54,6 +56,8 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
         untuned = start_untuned() if link.leads else None
         extraction = _extract(workshop, network, tell)
         search = Search(workshop, extraction, link, history, job.seed, job.without)
+        if untuned and end - start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS):
+            rehearse(workshop, network, untuned.result(), lambda: search.decide(-math.inf), job.seed)
 
         def compiling() -> float:
             builds = 0.7 * extraction.kernels + extraction.weight_bytes / _BYTES_A_BUILD
@@ -69,15 +73,17 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
             tell("every task has converged, or was tuned before on this device, so the search ends early")
         link.progress(Progress("compiling", search.trials, closing(), search.latency_ms))
         decision = search.decide(end - compiling())
+        journal.turn_to("compiling")
         untuned = untuned or start_untuned()
-        tuned, applied = _compile(workshop, network, decision, tell) if extraction.kernels else ([], 0)
+        tuned, applied = compile_tuned(workshop, network, decision, tell) if extraction.kernels else ([], 0)
         libraries = [untuned.result(), *tuned]
         workshop.dismiss_builders()
         link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms))
-        comparison = _check(workshop, network, libraries, job.seed, tell)
+        journal.turn_to("checking")
+        comparison = check(workshop, network, libraries, job.seed, tell)
 
-    shipped = _choose_library(network, comparison, tell)
-    tensorrt_ms = _time_tensorrt(network, job, link, tell) if device.kind == "gpu" else None
+    shipped = choose_library(network, comparison, tell)
+    tensorrt_ms = _time_tensorrt(network, link, tell) if device.kind == "gpu" else None
     ways = [
         next(way for way in ways if way.name == decision.ways[choice]) for choice, ways in extraction.choices.items()
     ]
@@ -100,7 +106,11 @@ def tune(job: TuneJob, model: bytes, history: Sequence[Record], link: Link, fold
         dtype=job.dtype,
         tensorrt_ms=tensorrt_ms,
     )
-    return result, libraries[shipped].read_bytes()
+    journal.mark(search.trials, search.latency_ms)
+    account = journal.account(
+        job.names, device, search.earlier_trials, search.parts(decision), workshop.peak.operations
+    )
+    return result, libraries[shipped].read_bytes(), account
 
 
 def _extract(workshop: Workshop, network: Network, tell: Tell) -> Extraction:
@@ -112,68 +122,16 @@ def _extract(workshop: Workshop, network: Network, tell: Tell) -> Extraction:
         return Extraction([], [], {}, 0, 0)
 
 
-def _compile(workshop: Workshop, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
-    """The library, unless it fails, and how many tasks have their program in it."""
-
-    def compile_to(builder: Worker, path: Path) -> int:
-        return builder.call(Engine.compile, network, workshop.device, decision, str(path), timeout=GRAPH_SECONDS)
-
-    tuned = network.kept(workshop.device, "tuned.so")
-    try:
-        return [tuned], workshop.share_out(compile_to, [tuned])[0]
-    except CallFailed as failure:
-        tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
-        return [], 0
-
-
-def _check(workshop: Workshop, network: Network, libraries: Sequence[Path], seed: int, tell: Tell) -> Comparison:
-    """A kernel that was never tried may fail to launch. Its library then counts as wrong, with a latency of 0."""
-
-    def run(some: Sequence[Path]) -> Comparison:
-        facts = workshop.device.cores, seed, workshop.device.kind == "gpu"
-        return runner.call(compare, network, list(map(str, some)), *facts, timeout=GRAPH_SECONDS)
-
-    with workshop.runner() as runner, must("run the compiled network"):
-        try:
-            return run(libraries)
-        except CallFailed as failure:
-            for sound, broken in ((1, "untuned"), (0, "tuned")) if len(libraries) > 1 else ():
-                with suppress(CallFailed):
-                    alone, verdicts = run([libraries[sound]]), [Verdict(0, None, False)] * 2
-                    verdicts[sound] = alone.libraries[0]
-                    tell(f"the {broken} library does not run ({failure})")
-                    return replace(alone, libraries=verdicts)
-            raise
-
-
-def _time_tensorrt(network: Network, job: TuneJob, link: Link, tell: Tell) -> Optional[float]:
+def _time_tensorrt(network: Network, link: Link, tell: Tell) -> Optional[float]:
     trtexec = find_trtexec()
     if trtexec is None:
         return None
     link.progress(Progress("timing TensorRT"))
     try:
         with lock.timing(link.stop):
-            return time_tensorrt(trtexec, network, job.shapes, link.stop)
+            return time_tensorrt(trtexec, network, {name: network.inputs[name][1] for name in network.sized}, link.stop)
     except Interrupted:
         raise
     except TkdError as error:
         tell(f"there is no comparison with TensorRT: {error}")
         return None
-
-
-def _choose_library(network: Network, comparison: Comparison, tell: Tell) -> int:
-    """The faster of those that are correct. The first is the untuned one."""
-    verdicts = comparison.libraries
-    correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
-    if not correct:
-        error = verdicts[-1].max_abs_error
-        how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
-        raise TkdError(
-            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
-            + "; leave out --dtype" * bool(network.dtype)
-        )
-    shipped = min(correct, key=lambda number: verdicts[number].ms)
-    if shipped != len(verdicts) - 1 and verdicts[-1].ms:
-        why = "is slower; give it more --minutes" if verdicts[-1].correct else "differs from ONNX Runtime"
-        tell(f"the untuned library is shipped, because the tuned one {why}")
-    return shipped

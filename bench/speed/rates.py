@@ -103,7 +103,8 @@ class Benchmark:
 
     def unguided(self, trials: int, seed: int, library: Path) -> Figures:
         job = TuneJob(names=(self._model.name,), trials=trials, seed=seed)
-        result, content = tune(job, self._model.read_bytes(), [], StandaloneLink(None, lambda _: None), self._work)
+        link = StandaloneLink(None, lambda _: None)
+        result, content, _ = tune(job, [self._model.read_bytes()], [], link, self._work)
         library.write_bytes(content)
         return {"trials": result.trials, "tasks_tuned": result.tasks_tuned}
 

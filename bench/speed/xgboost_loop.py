@@ -13,7 +13,7 @@ from tkd_agent import cli
 from tkd_agent.engines import Extraction, Task
 from tkd_agent.workers import serve, worker
 from tkd_core.device import Device
-from tkd_core.workspace import RECORDS
+from tkd_core.results import RECORDS
 
 _WORKER = "--worker"
 

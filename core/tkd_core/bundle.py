@@ -79,7 +79,7 @@ def read_info(metadata: Mapping[str, str], name: str) -> ModelInfo:
     try:
         check_version(name, msgspec.json.decode(metadata[METADATA_KEY], type=_Versioned).version, FORMAT_VERSION)
         info = msgspec.json.decode(metadata[METADATA_KEY], type=ModelInfo)
-    except (KeyError, msgspec.DecodeError):
+    except (KeyError, RecursionError, UnicodeError, msgspec.DecodeError):
         raise InputError(f"{name} is not a TKD cost model; make one with `tkd train` and `tkd export`") from None
     features = FEATURE_SETS.get(info.architecture.features)
     if features is None or features.version != info.feature_version:

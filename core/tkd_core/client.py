@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 import uuid
 from pathlib import Path
-from typing import Callable, Dict, List, Optional, Sequence, Union
+from typing import Callable, Dict, List, Mapping, Optional, Sequence, Union
 
 from tkd_core.errors import InputError, Interrupted, TkdError, error_for
-from tkd_core.files import PathLike, Paths, path_list, read_file, write_file
+from tkd_core.files import PathLike, Paths, path_list, read_file
 from tkd_core.jobs import (
     AdaptJob,
     AdaptResult,
@@ -21,6 +21,8 @@ from tkd_core.jobs import (
     model_name,
     tuning_job,
 )
+from tkd_core.limits import COST_MODEL_BYTES
+from tkd_core.networks import read_network, tuning_files
 from tkd_core.protocol import DEFAULT_ADDRESS, frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
@@ -77,6 +79,7 @@ class Client:
         minutes: Optional[float] = None,
         trials: Optional[int] = None,
         shapes: Optional[Shapes] = None,
+        inputs: Optional[Mapping[str, PathLike]] = None,
         model: Optional[PathLike] = None,
         device: Optional[str] = None,
         alone: bool = False,
@@ -87,10 +90,11 @@ class Client:
     ) -> str:
         """Queue a tuning job, and return its id."""
         spec = tuning_job(
-            network, minutes=minutes, trials=trials, shapes=shapes,
+            network, minutes=minutes, trials=trials, shapes=shapes, inputs=inputs,
             target=target, dtype=dtype, threads=threads, seed=seed,
         )  # fmt: skip
-        return self.submit(spec, [read_file(network)], cost_model=read_cost_model(model), device=device, alone=alone)
+        files = tuning_files(network, inputs)
+        return self.submit(spec, files, cost_model=read_cost_model(model), device=device, alone=alone)
 
     def adapt(
         self,
@@ -111,7 +115,7 @@ class Client:
             AdaptJob, names=list(map(model_name, paths)), shapes=shapes or {}, seconds=budget_seconds(minutes),
             ratio=ratio, target=target, threads=threads, seed=seed,
         )  # fmt: skip
-        return self.submit(spec, list(map(read_file, paths)), cost_model=read_cost_model(teacher), device=device)
+        return self.submit(spec, list(map(read_network, paths)), cost_model=read_cost_model(teacher), device=device)
 
     def submit(
         self,
@@ -195,13 +199,12 @@ class Client:
             content, result = self.download(status), status.outcome.tuned or status.outcome.adapted
             assert result
             if isinstance(result, TuneResult):
-                return workspace.ship(result, content, status.seconds)
-            write_file(Path(out), content)
-            return result
+                return workspace.ship(result, content, status.outcome.account, status.seconds)
+            return workspace.ship_student(result, content, status.outcome.account)
 
 
 def read_cost_model(path: Optional[PathLike]) -> bytes:
-    content = b"" if path is None else read_file(path)
+    content = b"" if path is None else read_file(path, COST_MODEL_BYTES)
     if path is not None and not content:
         raise InputError(f"{path} is empty; give a cost model from `tkd train` or `tkd adapt`")
     return content

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
-import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -14,9 +12,8 @@ import time
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Callable, Iterator, NoReturn, Optional, Sequence
 
-from tkd_core.device import is_cuda
+from tkd_core.config import read_config
 from tkd_core.errors import InputError, Interrupted, TkdError
-from tkd_core.files import read_file
 from tkd_core.options import add_config
 
 if TYPE_CHECKING:
@@ -30,9 +27,24 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
-_SETTING = re.compile(
-    r"""\s*(?P<name>\w[\w-]*)\s*=\s*(?P<quote>["']?)(?P<value>[^\s\0#"'][^\0]*?)(?P=quote)(\s+#.*)?\s*"""
-)
+Commands = Callable[[str, Callable[[argparse.Namespace], None], str, str], argparse.ArgumentParser]
+
+
+def add_commands(parser: argparse.ArgumentParser, metavar: str = "COMMAND") -> Commands:
+    """Returns what adds one: from its name, its function, its purpose, and the arguments of an example."""
+    commands = parser.add_subparsers(required=True, metavar=metavar)
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], None], purpose: str, example: str
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=purpose, description=purpose, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        command.epilog = f"example:\n  {command.prog} {example}"
+        command.set_defaults(run=run)
+        return command
+
+    return add
 
 
 def _parse_with_config(parser: Parser, argv: Optional[Sequence[str]]) -> argparse.Namespace:
@@ -43,13 +55,7 @@ def _parse_with_config(parser: Parser, argv: Optional[Sequence[str]]) -> argpars
     path = finder.parse_known_args(words)[0].config
     if path is None:
         return parser.parse_args(words)
-    content, options = read_file(path), []
-    for number, line in enumerate(content.decode(json.detect_encoding(content), "replace").splitlines(), 1):
-        if line.strip()[:1] not in ("", "#"):
-            setting = _SETTING.fullmatch(line)
-            if not setting:
-                raise InputError(f"line {number} of {path} is not a setting; write it like: name = board")
-            options.append(f"--{setting['name'].lower().replace('_', '-')}={setting['value']}")
+    options = read_config(path)
     try:
         return parser.parse_args([*words[:1], *options, *words[1:]])
     except InputError as error:
@@ -136,6 +142,8 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
 
 
 def print_tuned(result: TuneResult, folder: object) -> None:
+    from tkd_core.device import is_cuda  # with msgspec, which --help would wait for
+
     shipped, on_gpu = "tuned" if result.tasks_tuned else "shipped", is_cuda(result.target)
     reference = "ORT on the CPU" if on_gpu and "CUDA" not in result.onnxruntime_provider else "ONNX Runtime"
     print(f"{shipped:14}{result.latency_ms:9.3f} ms")
@@ -149,3 +157,4 @@ def print_tuned(result: TuneResult, folder: object) -> None:
     )
     how = "on tvm.cuda()" if on_gpu else f"with TVM_NUM_THREADS={result.threads}"
     print(f"{folder}/model.so is built for {result.target}; run it {how}")
+    print(f"{folder}/report.html shows where the time goes")

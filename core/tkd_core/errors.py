@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
+
 
 class TkdError(Exception):
     """A failure while working."""
@@ -34,6 +37,11 @@ def gist(error: BaseException) -> str:
     """One line of a library's error. TVM puts the cause after a long trace."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return (lines[-1] if lines else type(error).__name__)[:400]
+
+
+def install_command(extra: str) -> str:
+    """pip takes the extra from the installed TKD, whether that came from a folder, a wheel or a git URL."""
+    return f"{shlex.quote(sys.executable)} -m pip install 'tkd[{extra}]'"
 
 
 def check_version(what: str, found: int, known: int) -> None:

@@ -24,11 +24,22 @@ def path_list(paths: Paths) -> List[PathLike]:
     return [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
 
 
-def read_file(path: PathLike) -> bytes:
+def unreadable(path: PathLike, error: OSError) -> InputError:
+    return InputError(f"cannot read {path}: {error.strerror}; check the path")
+
+
+def read_file(path: PathLike, most: Optional[int] = None) -> bytes:
+    """A file of over `most` bytes is refused: unread, unless it is a pipe or a device."""
     try:
-        return Path(path).read_bytes()
+        with open(path, "rb") as file:
+            if most is None:
+                return file.read()
+            size = os.fstat(file.fileno()).st_size
+            if size <= most and len(content := file.read((size or most) + 1)) <= most:
+                return content
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        raise unreadable(path, error) from None
+    raise InputError(f"{path} is over the limit of {round(most / 2**20):,} MB for such a file; check the path")
 
 
 def make_writable_folder(folder: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Dict, Optional, Tuple, Type, TypeVar, Union
+from typing import Dict, Iterable, Optional, Tuple, Type, TypeVar, Union
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +19,7 @@ TRANSFERS = ("distill", "finetune", "scratch")
 # What `--without` can switch off, so that a benchmark can show each one's share.
 TECHNIQUES = ("library", "shipped-library", "descent", "budget", "pruning", "careful-timing", "graph", "updates")
 
-Shapes = Dict[str, Tuple[int, ...]]
+Shapes = Dict[str, Tuple[int, ...]]  # by an input's name, a dimension's, or "" for every input that needs one
 
 
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -41,11 +41,16 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
         if self.seed < 0:
             raise InputError(f"--seed is {self.seed}; give 0 or more")
 
+    @property
+    def file_count(self) -> int:
+        return len(self.names)
+
 
 class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
     trials: Optional[int] = None  # in all, those of earlier runs included
     without: Tuple[str, ...] = ()
     dtype: Optional[str] = None  # None: the model's own
+    samples: Tuple[str, ...] = ()  # the inputs whose .npy files follow the model
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +63,10 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
         for name in self.without:
             if name not in TECHNIQUES:
                 raise InputError(f"--without names {name!r}; choose from {', '.join(TECHNIQUES)}")
+
+    @property
+    def file_count(self) -> int:
+        return 1 + len(self.samples)
 
 
 class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
@@ -98,9 +107,16 @@ def budget_seconds(minutes: Optional[float]) -> Optional[float]:
 
 
 def tuning_job(
-    network: PathLike, *, minutes: Optional[float], trials: Optional[int], shapes: Optional[Shapes], **fields: object
+    network: PathLike,
+    *,
+    minutes: Optional[float],
+    trials: Optional[int],
+    shapes: Optional[Shapes],
+    inputs: Optional[Iterable[str]] = None,
+    **fields: object,
 ) -> TuneJob:
     seconds = budget_seconds(DEFAULT_MINUTES if minutes is None and trials is None else minutes)
+    fields["samples"] = list(inputs or ())
     return make_job(TuneJob, names=[model_name(network)], seconds=seconds, trials=trials, shapes=shapes or {}, **fields)
 
 

@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 from tkd_core.device import Device
 from tkd_core.errors import InputError
 from tkd_core.files import read_file
+from tkd_core.limits import SMALL_FILE_BYTES
 
 Limits = Dict[str, int]
 
@@ -42,7 +43,7 @@ def _own_table() -> Dict[str, Limits]:
         return {}
     blank = asdict(Device("", "cpu", ""))
     try:
-        content = read_file(Path(path).expanduser())
+        content = read_file(Path(path).expanduser(), SMALL_FILE_BYTES)
         table = msgspec.json.decode(content.decode(json.detect_encoding(content)), type=Dict[str, Limits])
         for limits in table.values():
             for name in limits:

@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from typing import Any, Dict, Tuple
 
+_SIZE = "[1-9][0-9]{0,9}"
+_SIZES = re.compile(rf"[\[(]? *({_SIZE}( *[,x\u00d7* ] *{_SIZE})* *,? *)?[\])]?", re.IGNORECASE)
+
 
 def _shape(text: str) -> Tuple[str, Tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not name or not re.fullmatch(r"[1-9][0-9]{0,9}([,x] ?[1-9][0-9]{0,9})*", sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not an input's name and sizes, such as x=1,3,224,224")
-    return name, tuple(map(int, re.split("[,x]", sizes)))
+    """The sizes follow the last = or colon, so a name may hold either."""
+    cut = max(text.rfind("="), text.rfind(":"))
+    name, sizes = text[: max(cut, 0)].strip().strip("\"'"), " ".join(text[cut + 1 :].split())
+    if not sizes or not _SIZES.fullmatch(sizes) or (sizes[0] in "[(") != (sizes[-1] in "])"):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not an input's name and sizes, such as x=1,3,224,224; put spaces and brackets in quotes"
+        )
+    return name, tuple(map(int, re.findall("[0-9]+", sizes)))
+
+
+def _input(text: str) -> Tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an input's name and a file, such as x=image.npy")
+    return name, os.path.expanduser(path)
+
+
+def add_input(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--input", type=_input, action="append", default=[], metavar="x=FILE.npy", help=purpose)
 
 
 def _seed(text: str) -> int:
@@ -44,7 +63,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def add_tune_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("network", metavar="MODEL.onnx")
-    parser.add_argument("--out", required=True, metavar="DIR", help="for model.so, records.json and result.json")
+    parser.add_argument("--out", required=True, metavar="DIR", help="for model.so, its records and its report")
     parser.add_argument(
         "--trials",
         type=int,
@@ -60,4 +79,5 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="switch off one technique, to see its worth; repeats",
     )
+    add_input(parser, "real data to check the library on; repeats (default: seeded data)")
     add_job_options(parser, "5, or no limit with --trials")

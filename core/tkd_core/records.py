@@ -5,14 +5,13 @@ TKD adds what Ansor leaves out, the device and what each task computes, in comme
 
 from __future__ import annotations
 
-import gzip
 import hashlib
-import io
 import json
 import os
+import re
 import statistics
 import time
-import zlib
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -26,18 +25,29 @@ from tkd_core.ansor import AnsorSchedule, parse_steps
 from tkd_core.ansor.inference import VOTERS, infer_computation
 from tkd_core.computation import Computation
 from tkd_core.device import Device, device_from_target
-from tkd_core.errors import InputError, TkdError, check_version
+from tkd_core.errors import TkdError, check_version
 from tkd_core.files import PathLike
 from tkd_core.garbage import without_collection
 from tkd_core.known_devices import known_limits
+from tkd_core.limits import LINE_CHARACTERS, NESTING, is_too_deep
 from tkd_core.schedule import Step
+from tkd_core.text import text_lines
 
 NOTE_VERSION = 1
 _NOTE = "# tkd "
 _FAILED_COST = 1e10
-_NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl"
+_NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl", ".npy", ".npz", "report.json"
 _VERSION, _THROTTLED = '"v0.6"}', '"v0.6+throttled"}'  # Ansor aborts on an unknown key, and takes any version
-_PART = 512  # lines
+_PART = 512  # records
+_REMEMBERED = 1 << 19  # lines of one file, among which a repeat is found
+_SEAMS = re.compile(r'(?=\{"i": ?\[)|(?=# tkd \{)|(?<=\})(?=\ufeff?#)')  # where a line's end is missing
+
+# Why a line is skipped. Each completes "lines that are".
+_DAMAGED, _REPEATED = "not Ansor records", "repeats"
+_FOREIGN = {
+    "AutoTVM's, not Ansor's": re.compile(r'\{"input": ?\[|\{"i": ?\["'),
+    "MetaSchedule's, not Ansor's": re.compile(r'\[\d+, ?\[\[|\["\d+", ?"'),
+}
 
 
 class Outcome(IntEnum):
@@ -103,7 +113,11 @@ class Record:
 @dataclass
 class Log:
     records: List[Record] = field(default_factory=list)
-    skipped_lines: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # lines, by cause
+
+    @property
+    def skipped_lines(self) -> int:
+        return sum(self.skipped.values())
 
 
 class _Note(msgspec.Struct, omit_defaults=True):
@@ -181,28 +195,57 @@ def record_from_line(device: Device, computation: Optional[Computation], line: s
 class _Parser:
     """Of one file, a part at a time."""
 
-    def __init__(self, source: str, name: Optional[str]) -> None:
-        self._source, self._name = source, name
+    def __init__(self, source: str, name: Optional[str], drop_repeats: bool) -> None:
+        self._source, self._name, self._drop_repeats = source, name, drop_repeats
         self._limits = known_limits(name) if name else {}
         self._devices: Dict[str, Device] = {}
         self._computations: Dict[str, Optional[Computation]] = {}
+        self._seen: Set[int] = set()
+        self._skipped: Counter[str] = Counter()
 
-    @without_collection()
-    def parse(self, lines: Iterable[str]) -> Log:
-        log = Log()
-        records = []
-        for line in lines:
-            line = line.strip("\0\ufeff \t\r\n")
-            try:
-                if line.startswith(_NOTE):
-                    self._note(line[len(_NOTE) :])
-                elif line and not line.startswith("#"):
-                    records.append(self._record(line))
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                log.skipped_lines += 1
-        log.records = list(filter(_is_sound, self._describe(records)))
-        log.skipped_lines += len(records) - len(log.records)
-        return log
+    def parts(self, lines: Iterable[str], size: Optional[int]) -> Iterator[Log]:
+        """At least one. A part's size is in records, so that no comment changes which of them describe a task."""
+        records, full = (record for line in lines for record in self._read(line)), True
+        while full:
+            with without_collection():
+                part = self._describe(list(islice(records, size)))
+                sound = list(filter(_is_sound, part))
+            log, self._skipped = Log(sound, self._skipped + Counter({_DAMAGED: len(part) - len(sound)})), Counter()
+            full = len(part) == size
+            yield log
+
+    def _read(self, line: str, whole: bool = True) -> List[Record]:
+        """A line that a crash tore runs into the next one, which is still good."""
+        line = line.strip("\0\x1a\ufeff \t\r\n")
+        if not line or (line.startswith("#") and not line.startswith(_NOTE)):
+            return []
+        if len(line) > LINE_CHARACTERS:
+            return self._skip(line, f"over {LINE_CHARACTERS:,} characters long")
+        if is_too_deep(line):
+            return self._skip(line, f"nested over {NESTING} deep")
+        try:
+            if line.startswith(_NOTE):
+                self._note(line[len(_NOTE) :])
+                return []
+            record = self._record(line)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            pieces = list(filter(None, _SEAMS.split(line))) if whole else []
+            if len(pieces) < 2:
+                return self._skip(line, _DAMAGED)
+            return [record for piece in pieces for record in self._read(piece, whole=False)]
+        return self._skip(line, _REPEATED) if self._drop_repeats and self._is_repeat(line) else [record]
+
+    def _skip(self, line: str, cause: str) -> List[Record]:
+        self._skipped[next((tuner for tuner, start in _FOREIGN.items() if start.match(line)), cause)] += 1
+        return []
+
+    def _is_repeat(self, line: str) -> bool:
+        """Two measurements of one program differ in their costs or their time."""
+        if hash(line) in self._seen:
+            return True
+        if len(self._seen) < _REMEMBERED:
+            self._seen.add(hash(line))
+        return False
 
     def _note(self, text: str) -> None:
         check_version(f"the log {self._source}", msgspec.json.decode(text, type=_Versioned).version, NOTE_VERSION)
@@ -243,32 +286,18 @@ def _is_sound(record: Record) -> bool:
 
 def parse_log(lines: Iterable[str], source: str) -> Log:
     """`source` is the device of the records that no note describes."""
-    return _Parser(source, None).parse(lines)
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        try:
-            yield from io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            yield "the torn end of a compressed file, which counts as a skipped line"
+    return next(_Parser(source, None, drop_repeats=False).parts(lines, None))
 
 
 def read_parts(file: Path, source: str, name: Optional[str] = None) -> Iterator[Log]:
     """One file, plain or gzipped, in bounded memory. `name` says which device measured it, whatever its notes say."""
-    parser, lines = _Parser(source, name), _lines(file)
-    try:
-        while part := list(islice(lines, _PART)):
-            yield parser.parse(part)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}; check the path") from None
+    return _Parser(source, name, drop_repeats=True).parts(text_lines(file), _PART)
 
 
 def read_logs(paths: Iterable[PathLike]) -> Log:
     """Each path is a file or a folder of them, and stands for one device."""
     parts = [part for path in map(Path, paths) for file in log_files(path) for part in read_parts(file, str(path))]
-    return Log([record for part in parts for record in part.records], sum(part.skipped_lines for part in parts))
+    return Log([record for part in parts for record in part.records], sum((part.skipped for part in parts), Counter()))
 
 
 def log_files(path: Path) -> List[Path]:
@@ -277,7 +306,7 @@ def log_files(path: Path) -> List[Path]:
         return [path]
     files = (file for file in path.rglob("*") if file.is_file() and file.name != "result.json")
     visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts))
-    return sorted(file for file in visible if file.suffix not in _NOT_LOGS)
+    return sorted(file for file in visible if not file.name.endswith(_NOT_LOGS))
 
 
 def by_task(records: Iterable[Record]) -> List[List[Record]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Union
 
-from tkd_core.errors import InputError
+from tkd_core.errors import InputError, install_command
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -14,7 +14,7 @@ def open_session(model: Union[str, bytes], threads: int, *, spin: bool = True, c
     try:
         import onnxruntime
     except ImportError:
-        raise InputError("ONNX Runtime is not installed; in TKD's folder, run: pip install '.[cpu]'") from None
+        raise InputError(f"ONNX Runtime is not installed; run: {install_command('cpu')}") from None
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4

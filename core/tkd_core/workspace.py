@@ -13,12 +13,14 @@ from typing import List, Optional, Sequence
 
 import msgspec
 
+from tkd_core.account import Account
 from tkd_core.errors import InputError, check_version
 from tkd_core.files import check_output_file, make_writable_folder, read_file, write_file
-from tkd_core.jobs import Job, TuneResult
+from tkd_core.jobs import AdaptResult, Job, TuneResult
 from tkd_core.records import LogWriter, Record, decode_records
+from tkd_core.report.page import render
+from tkd_core.results import LIBRARY, RECORDS, RESULT, Report, report_paths
 
-LIBRARY, RECORDS, RESULT = "model.so", "records.json", "result.json"
 _CLOCK_VERSION = 1
 
 
@@ -33,23 +35,25 @@ class Workspace:
 
     history: List[Record]
 
-    def __init__(self, log: Path, state: Path, outputs: Sequence[Path]) -> None:
-        self.log, self.state, self._outputs = log, state, outputs
+    def __init__(self, log: Path, state: Path, products: Sequence[Path], report: Sequence[Path]) -> None:
+        self.log, self.state, self._report = log, state, report
+        self.outputs = [*products, *report, log]
         self._writer = LogWriter()
         self._began = time.monotonic()
         self.digest: Optional[str] = None  # of the job and its models
 
     @classmethod
     def for_tuning(cls, folder: Path) -> Workspace:
-        return cls(folder / RECORDS, folder / ".tkd", [folder / LIBRARY, folder / RESULT])
+        return cls(folder / RECORDS, folder / ".tkd", [folder / LIBRARY, folder / RESULT], report_paths(folder, True))
 
     @classmethod
     def for_adapting(cls, bundle: Path) -> Workspace:
-        return cls(bundle.parent / f"{bundle.stem}.records.json", bundle.parent / f".{bundle.stem}.tkd", [bundle])
+        log, state = bundle.parent / f"{bundle.stem}.records.json", bundle.parent / f".{bundle.stem}.tkd"
+        return cls(log, state, [bundle], report_paths(bundle, False))
 
     def __enter__(self) -> Workspace:
         self._new_folder = not os.path.exists(self.log.parent)
-        for path in (self.log, *self._outputs):
+        for path in self.outputs:
             check_output_file(path)
         make_writable_folder(self.state)
         self._lock = os.open(self.state, os.O_RDONLY)
@@ -103,15 +107,28 @@ class Workspace:
         self.history = [*self.history, *new]
         self._save_clock()
 
-    def ship(self, result: TuneResult, library: bytes, seconds: Optional[float] = None) -> TuneResult:
-        """Write a tuning job's files. The result comes last, so that it never describes an older library."""
+    def ship(
+        self, result: TuneResult, library: bytes, account: Optional[Account], seconds: Optional[float] = None
+    ) -> TuneResult:
+        """Write a tuning job's files. Those that describe the library come last, so never describe an older one."""
         folder = self.log.parent
-        (folder / RESULT).unlink(missing_ok=True)
+        for path in (folder / RESULT, *self._report):
+            path.unlink(missing_ok=True)
         write_file(folder / LIBRARY, library)
         self._writer.append(self.log, [])
         result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        self._write_report(Report(tuned=result, account=account))
         return result
+
+    def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
+        write_file(self.outputs[0], bundle)
+        self._write_report(Report(adapted=result, account=account))
+        return result
+
+    def _write_report(self, report: Report) -> None:
+        for path, content in zip(self._report, (msgspec.json.encode(report) + b"\n", render(report))):
+            write_file(path, content)
 
     def _save_clock(self) -> None:
         if self.digest:

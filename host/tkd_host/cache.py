@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from functools import lru_cache
@@ -26,12 +27,12 @@ from tkd_core import lock
 from tkd_core.bundle import ModelInfo
 from tkd_core.device import Device
 from tkd_core.errors import InputError, TkdError
-from tkd_core.files import make_writable_folder
+from tkd_core.files import make_writable_folder, unreadable
 from tkd_core.known_devices import known_limits
 from tkd_core.records import Record, by_task
-from tkd_host.logs import LogFile
+from tkd_host.logs import LogFile, mixed_kinds
 
-VERSION = 1
+VERSION = 2
 ENTRY = np.dtype([("group", "<u4"), ("latency", "<f4"), ("first_row", "<u4"), ("rows", "u1")])
 _ROW = np.dtype("<f2")
 _SHORTEST = 1e-20  # seconds; single precision would round a damaged latency to 0
@@ -50,6 +51,7 @@ class _Summary(msgspec.Struct):
     programs: int
     rows: int
     columns: int
+    skipped: Dict[str, int]
 
 
 class Shard(NamedTuple):
@@ -106,7 +108,7 @@ def _name(log: LogFile, info: ModelInfo) -> str:
     try:
         status = log.file.stat()
     except OSError as error:
-        raise InputError(f"cannot read {log.file}: {error.strerror}; check the path") from None
+        raise unreadable(log.file, error) from None
     device = log.name or log.source, known_limits(log.name) if log.name else None
     features = info.architecture.features, info.feature_version, info.kind
     made_from = VERSION, os.path.realpath(log.file), status.st_size, status.st_mtime_ns, device, features
@@ -156,10 +158,11 @@ def _begin_worker() -> None:
 
 def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
     groups: Dict[Tuple[Device, str], Tuple[int, Group]] = {}
+    skipped: Counter[str] = Counter()
     entries, rows, draft = [np.zeros(0, ENTRY)], 0, path.with_suffix(f".{os.getpid()}.draft.features")
     try:
         with draft.open("wb") as file:
-            for run in _runs(log, info):
+            for run in _runs(log, info, skipped):
                 first = run[0]
                 group = Group(first.device, first.task, first.fingerprint)
                 number, _ = groups.setdefault((first.device, first.task), (len(groups), group))
@@ -173,7 +176,7 @@ def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
                 entries.append(entry)
                 rows += int(counts.sum())
             whole = np.concatenate(entries)
-            summary = _Summary([group for _, group in groups.values()], len(whole), rows, info.input_shape[-1])
+            summary = _Summary([group for _, group in groups.values()], len(whole), rows, info.input_shape[-1], skipped)
             text = msgspec.json.encode(summary)
             file.write(whole.tobytes() + text + len(text).to_bytes(8, "little"))
         draft.replace(path)
@@ -183,15 +186,16 @@ def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _runs(log: LogFile, info: ModelInfo) -> Iterator[List[Record]]:
-    """The valid records, in runs of one task on one device."""
+def _runs(log: LogFile, info: ModelInfo, skipped: Counter[str]) -> Iterator[List[Record]]:
+    """The valid records, in runs of one task on one device. The other lines are counted in `skipped`."""
     parts = log.parts()
     while True:
         with lock.working():  # between two parts, an agent on this machine may time
             part = next(parts, None)
             if part is None:
                 return
+            skipped.update(part.skipped)
             for run in by_task(part.records):
                 if run[0].device.kind != info.kind:
-                    raise InputError(f"the logs mix CPU and GPU records, as {log.file} shows; train a model on each")
+                    raise InputError(mixed_kinds(log))
                 yield run

@@ -7,11 +7,11 @@ import logging
 import os
 import sys
 from argparse import Namespace
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Optional, Sequence
 
 import tkd_host
 from tkd_core import options
-from tkd_core.console import Parser, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
 from tkd_core.protocol import DEFAULT_ADDRESS
 from tkd_host import fleet_cli
 
@@ -32,6 +32,7 @@ def _job_options(arguments: Namespace) -> dict[str, Any]:
 
 def _tune(arguments: Namespace) -> None:
     chosen = {name: getattr(arguments, name) for name in ("trials", "model", "without", "alone", "dtype")}
+    chosen["inputs"] = dict(arguments.input)
     with progress_line() as progress:
         result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen, **_job_options(arguments))
     print_tuned(result, arguments.out)
@@ -45,6 +46,11 @@ def _adapt(arguments: Namespace) -> None:
         )
     how = "replayed" if result.replayed else "measured"
     print(f"{how} {result.trials} of {result.pool} programs, of {result.tasks} tasks; the student is {arguments.out}")
+    print(f"{tkd_host.report(arguments.out)} shows what the filter chose")
+
+
+def _report(arguments: Namespace) -> None:
+    print(tkd_host.report(arguments.out))
 
 
 def _records(arguments: Namespace) -> None:
@@ -103,19 +109,18 @@ def _add_paths(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> Parser:
     parser = Parser(prog="tkd", description="Tune ONNX models with TVM in minutes, with a distilled cost model.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = add_commands(parser)
 
-    def command(name: str, run: Callable[[Namespace], None], purpose: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=purpose, description=purpose)
-        subparser.set_defaults(run=run)
-        return subparser
-
-    tune = command("tune", _tune, "turn an ONNX model into a checked, fast library")
+    tune = command(
+        "tune", _tune, "turn an ONNX model into a checked, fast library", "model.onnx --out out --minutes 10"
+    )
     options.add_tune_options(tune)
     _add_host(tune)
     tune.add_argument("--alone", action="store_true", help="no other board of that kind takes part")
 
-    adapt = command("adapt", _adapt, "make a student for a device, from a few measurements on it")
+    adapt = command(
+        "adapt", _adapt, "make a student for a device, from a few measurements on it", "model.onnx --out board.onnx"
+    )
     adapt.add_argument("networks", nargs="*", metavar="MODEL.onnx", help="(default: a built-in spread of tasks)")
     adapt.add_argument("--out", required=True, metavar="FILE.onnx")
     adapt.add_argument("--teacher", metavar="FILE", help="(default: the shipped teacher)")
@@ -126,11 +131,16 @@ def _parser() -> Parser:
     options.add_job_options(adapt, "no limit")
     _add_host(adapt)
 
-    records = command("records", _records, "count what Ansor logs hold")
+    report = command("report", _report, "write a finished job's report again, and print its path", "out")
+    report.add_argument("out", metavar="DIR", help="the --out of `tkd tune` or `tkd adapt`")
+
+    records = command("records", _records, "count what Ansor logs hold", "out/records.json")
     _add_paths(records)
     records.add_argument("--json", action="store_true")
 
-    train = command("train", _train, "train a teacher on Ansor logs, or distil a student")
+    train = command(
+        "train", _train, "train a teacher on Ansor logs, or distil a student", "k80=logs/k80 --out teacher.safetensors"
+    )
     _add_paths(train)
     train.add_argument("--out", required=True, metavar="FILE", help="safetensors, or a bundle if it ends in .onnx")
     train.add_argument("--arch", metavar="A", help="tiles (the default), tkd for the paper's model, or tlp")
@@ -138,21 +148,21 @@ def _parser() -> Parser:
     train.add_argument("--cache", metavar="DIR", help="keep the logs' features there, for later runs")
     options.add_seed(train)
 
-    export = command("export", _export, "write a model as an ONNX bundle")
+    export = command("export", _export, "write a model as an ONNX bundle", "teacher.safetensors --out teacher.onnx")
     export.add_argument("model", metavar="FILE")
     export.add_argument("--out", required=True, metavar="FILE.onnx")
 
-    score = command("score", _score, "print a score for each record; higher is faster")
+    score = command("score", _score, "print a score for each record; higher is faster", "board.onnx out/records.json")
     score.add_argument("model", metavar="FILE")
     _add_paths(score)
 
-    evaluate = command("eval", _eval, "say how well a model ranks measured programs")
+    evaluate = command("eval", _eval, "say how well a model ranks measured programs", "board.onnx out/records.json")
     evaluate.add_argument("model", metavar="FILE")
     _add_paths(evaluate)
     evaluate.add_argument("--json", action="store_true")
     options.add_seed(evaluate)
 
-    serve = command("serve", _serve, "run a host for agents and clients")
+    serve = command("serve", _serve, "run a host for agents and clients", "--state host")
     serve.add_argument(
         "--listen",
         default=DEFAULT_ADDRESS,
@@ -161,7 +171,7 @@ def _parser() -> Parser:
     )
     fleet_cli.add_state(serve)
     options.add_config(serve)
-    fleet_cli.add_commands(command)
+    fleet_cli.add_fleet_commands(command)
     return parser
 
 

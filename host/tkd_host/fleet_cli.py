@@ -7,15 +7,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 
-from tkd_core.console import describe_progress
+from tkd_core.console import Commands, add_commands, describe_progress
 from tkd_core.errors import InputError
 from tkd_core.files import check_output_file
 from tkd_core.protocol import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
     from tkd_core.client import Client, HostStatus
-
-Command = Callable[[str, Callable[[Namespace], None], str], ArgumentParser]
 
 _DEFAULT_STATE = Path("~/.local/state/tkd")
 
@@ -148,20 +146,19 @@ def _add_connection(parser: ArgumentParser) -> None:
     parser.add_argument("--state", type=Path, metavar="DIR", help="the host's, to use its own key instead")
 
 
-def add_commands(command: Command) -> None:
-    status = command("status", _status, "show a host's boards, jobs and students")
+def add_fleet_commands(command: Commands) -> None:
+    status = command("status", _status, "show a host's boards, jobs and students", "--host tcp://127.0.0.1:7470")
     status.add_argument("--json", action="store_true")
     _add_connection(status)
 
-    cancel = command("cancel", _cancel, "stop one of a host's jobs")
+    cancel = command("cancel", _cancel, "stop one of a host's jobs", "0c8e5f3a9d6b4c1e8f2a7b5d3e9c1a40")
     cancel.add_argument("job", type=_job_id, metavar="JOB")
     _add_connection(cancel)
 
-    actions = command("keys", _list, "say who may connect to a host").add_subparsers(required=True, metavar="ACTION")
+    add_action = add_commands(command("keys", _list, "say who may connect to a host", "list"), "ACTION")
 
-    def action(name: str, run: Callable[[Namespace], None], purpose: str) -> ArgumentParser:
-        parser = actions.add_parser(name, help=purpose, description=purpose)
-        parser.set_defaults(run=run)
+    def action(name: str, run: Callable[[Namespace], None], purpose: str, example: str) -> ArgumentParser:
+        parser = add_action(name, run, purpose, example)
         if name != "list":
             parser.add_argument("name", metavar="NAME")
         if name in ("create", "allow"):
@@ -169,9 +166,12 @@ def add_commands(command: Command) -> None:
         add_state(parser)
         return parser
 
-    create = action("create", _create, "make a key for a board or a client, and allow it")
+    create = action(
+        "create", _create, "make a key for a board or a client, and allow it", "tx2 --role board --out tx2.key"
+    )
     create.add_argument("--out", required=True, type=Path, metavar="FILE")
     create.add_argument("--host-key", metavar="PUBLIC", help="make it away from the host, whose public key this is")
-    action("allow", _allow, "allow a key that was made elsewhere").add_argument("public", metavar="PUBLIC")
-    action("revoke", _revoke, "refuse a key, on open connections too")
-    action("list", _list, "show the host's public key, and those that it allows")
+    allow = action("allow", _allow, "allow a key that was made elsewhere", "tx2 PUBLIC --role board")
+    allow.add_argument("public", metavar="PUBLIC")
+    action("revoke", _revoke, "refuse a key, on open connections too", "tx2")
+    action("list", _list, "show the host's public key, and those that it allows", "--state host")

@@ -6,12 +6,12 @@ import threading
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Callable, Iterator, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from tkd_core.client import read_cost_model
 from tkd_core.console import stop_on_signals
 from tkd_core.errors import InputError
-from tkd_core.files import PathLike, Paths, path_list, read_file, refuse_overwriting, write_file
+from tkd_core.files import PathLike, Paths, path_list, refuse_overwriting
 from tkd_core.jobs import (
     AdaptJob,
     AdaptResult,
@@ -26,6 +26,7 @@ from tkd_core.jobs import (
     tuning_job,
 )
 from tkd_core.metrics import pools
+from tkd_core.networks import read_network, tuning_files
 from tkd_core.protocol import frames
 from tkd_core.protocol.messages import Outcome
 from tkd_core.records import encode_records
@@ -52,9 +53,10 @@ def tune(
     without: Sequence[str] = (),
     alone: bool = False,
     dtype: Optional[str] = None,
+    inputs: Optional[Mapping[str, PathLike]] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
-    """Tune an ONNX model, and write model.so, records.json and result.json in the folder `out`."""
+    """Tune an ONNX model, and write model.so, its records, its result and its report in the folder `out`."""
     job = tuning_job(
         network,
         minutes=minutes,
@@ -65,12 +67,13 @@ def tune(
         seed=seed,
         without=without,
         dtype=dtype,
+        inputs=inputs,
     )
     with Workspace.for_tuning(Path(out)) as workspace:
         where = _Where(host, device, key, alone)
-        with _finished(job, [read_file(network)], model, workspace, where, progress) as (outcome, library):
+        with _finished(job, tuning_files(network, inputs), model, workspace, where, progress) as (outcome, library):
             assert outcome.tuned
-            return workspace.ship(outcome.tuned, library)
+            return workspace.ship(outcome.tuned, library, outcome.account)
 
 
 def adapt(
@@ -116,16 +119,15 @@ def adapt(
         replay=bool(logs),
     )
     workspace, inputs = Workspace.for_adapting(Path(out)), [*networks, teacher, *(log.file for log in find_logs(logs))]
-    for output in (out, workspace.log):
+    for output in workspace.outputs:
         refuse_overwriting(output, inputs)
     if set(folders_of(logs)) & set(workspace.log.resolve().parents):
         raise InputError(f"{workspace.log} would become one of the replayed logs; choose an --out outside their folder")
     with workspace:
-        files = [_pools_to_replay(logs, workspace)] if logs else list(map(read_file, networks))
+        files = [_pools_to_replay(logs, workspace)] if logs else list(map(read_network, networks))
         with _finished(job, files, teacher, workspace, _Where(host, device, key), progress) as (outcome, bundle):
             assert outcome.adapted
-            write_file(Path(out), bundle)
-            return outcome.adapted
+            return workspace.ship_student(outcome.adapted, bundle, outcome.account)
 
 
 def _pools_to_replay(logs: Paths, workspace: Workspace) -> bytes:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections import Counter
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Optional, Tuple
+from typing import Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
 import msgspec
 
@@ -14,6 +16,8 @@ from tkd_core.records import Log, Record, log_files, read_parts
 
 # TenSet's layout: the first holds a folder for each device, and the second programs with no results.
 _MEASURED, _UNMEASURED = "measure_records", "to_measure_programs"
+
+_log = logging.getLogger(__name__)
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -66,26 +70,68 @@ def describe_paths(paths: Paths) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    return ", and ".join(
+        f"{count:,} lines that are {cause}" if count > 1 else f"1 line ({cause})" for cause, count in skipped.items()
+    )
+
+
+def mixed_kinds(log: LogFile) -> str:
+    return f"the logs mix CPU and GPU records, as {log.file} shows; a model is for one kind, so give them apart"
+
+
+class _Reading:
+    """One pass over some logs, and what it has met."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.paths = path_list(paths)
+        self.records = 0
+        self.skipped: Counter[str] = Counter()
+        self.mixture: Optional[str] = None
+        self._kinds: set[str] = set()
+
+    def parts(self, source: Optional[str] = None) -> Iterator[List[Record]]:
+        for log in find_logs(self.paths):
+            for part in log._replace(source=source or log.source).parts():
+                self.records += len(part.records)
+                self.skipped += part.skipped
+                self._kinds |= {record.device.kind for record in part.records if record.latency}
+                if len(self._kinds) > 1:
+                    self.mixture = self.mixture or mixed_kinds(log)
+                yield part.records
+
+    @property
+    def emptiness(self) -> str:
+        found = describe_skipped(self.skipped) or "no record"
+        remedy = "give an Ansor tuning log, such as the records.json of `tkd tune`"
+        return f"{describe_paths(self.paths)}: found {found}; {remedy}"
+
+    def tell(self) -> None:
+        if not self.records:
+            _log.warning("note: %s", self.emptiness)
+        elif self.skipped:
+            _log.warning("note: skipped %s", describe_skipped(self.skipped))
+        if self.mixture:
+            _log.warning("note: %s", self.mixture)
+
+
 def stream_records(paths: Paths, *, one_source: bool = False) -> Iterator[Record]:
     """In order, and never all in memory. Logs with none are refused. `one_source` makes bare paths one device."""
-    paths, records, skipped_lines = path_list(paths), 0, 0
-    for log in find_logs(paths):
-        for part in log._replace(source=describe_paths(paths) if one_source else log.source).parts():
-            records, skipped_lines = records + len(part.records), skipped_lines + part.skipped_lines
-            yield from part.records
-    if not records:
-        found = f"{skipped_lines} lines that are not Ansor records" if skipped_lines else "no record"
-        raise InputError(
-            f"{describe_paths(paths)}: found {found}; give an Ansor tuning log, such as the records.json of `tkd tune`"
-        )
+    reading = _Reading(paths)
+    for records in reading.parts(describe_paths(reading.paths) if one_source else None):
+        if reading.mixture:
+            raise InputError(reading.mixture)
+        yield from records
+    if not reading.records:
+        raise InputError(reading.emptiness)
+    reading.tell()
 
 
 def summarize(paths: Paths) -> Summary:
     """Count what Ansor logs hold."""
-    records, valid, skipped_lines, tasks = 0, 0, 0, set()
-    for log in find_logs(paths):
-        for part in log.parts():
-            records, skipped_lines = records + len(part.records), skipped_lines + part.skipped_lines
-            valid += sum(record.latency is not None for record in part.records)
-            tasks |= {record.task for record in part.records}
-    return Summary(records, valid, records - valid, skipped_lines, len(tasks))
+    reading, valid, tasks = _Reading(paths), 0, set()
+    for records in reading.parts():
+        valid += sum(record.latency is not None for record in records)
+        tasks |= {record.task for record in records}
+    reading.tell()
+    return Summary(reading.records, valid, reading.records - valid, reading.skipped.total(), len(tasks))

@@ -6,6 +6,7 @@ import hashlib
 import math
 import shutil
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Callable, Iterator, List, Optional, Sequence
@@ -32,7 +33,7 @@ from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import digest, read_model, to_bundle, to_safetensors
 from tkd_host.learning.team import Team
 from tkd_host.learning.training import Lesson
-from tkd_host.logs import describe_paths, find_logs, stream_records
+from tkd_host.logs import describe_paths, describe_skipped, find_logs, stream_records
 
 _REPORT_SECONDS = 0.5
 
@@ -65,6 +66,8 @@ def train(
 
     with _work_folder(out, team) as folder:
         shards = featurize_logs(logs, start.info, Path(cache or folder), _Countdown("reading", progress))
+        if skipped := sum((Counter(shard.summary.skipped) for shard in shards), Counter()):
+            progress(Progress("reading", notice=f"skipped {describe_skipped(skipped)}"))
         examples = cached_examples(shards, start.info)
         if not examples:
             cause = "no task has two programs of different latency"

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tkd_core.errors import InputError
 from tkd_core.features import FEATURE_SETS
+from tkd_core.limits import LINE_CHARACTERS, NESTING
 from tkd_core.records import Outcome, decode_records, encode_records, make_record, parse_log, read_logs
 
 
@@ -42,15 +43,82 @@ def test_a_failed_trial_is_a_record(records):
     assert json.loads(record.line)["r"][:2] == [[1e10], 6]
 
 
-@pytest.mark.parametrize(
-    "pack",
-    [bytes, gzip.compress, lambda log: log.replace(b"\n", b"\r\n"), lambda log: log.decode().encode("utf-16")],
-)
-def test_encodings(tmp_path, few_records, pack):
-    (tmp_path / "log").write_bytes(pack(encode_records(few_records)))
-    (tmp_path / "model.so").write_bytes(b"\x7fELF\n")
+def with_line(line, at=5):
+    return lambda log: b"\n".join([*log.split(b"\n")[:at], line, *log.split(b"\n")[at:]])
+
+
+def glued(junk):
+    """Before the last record, with no line's end."""
+    return lambda log: (b"\n" + junk).join(log.rstrip().rsplit(b"\n", 1))
+
+
+VARIANTS = {
+    "plain": (bytes, 0),
+    "gzip": (gzip.compress, 0),
+    "gzip and NULs": (lambda log: gzip.compress(log) + bytes(5000), 0),
+    "gzip with no trailer": (lambda log: gzip.compress(log)[:-8], 1),
+    "CRLF": (lambda log: log.replace(b"\n", b"\r\n"), 0),
+    "CR": (lambda log: log.replace(b"\n", b"\r"), 0),
+    "byte-order mark": (lambda log: log.decode().encode("utf-8-sig"), 0),
+    "UTF-16": (lambda log: log.decode().encode("utf-16"), 0),
+    "UTF-16 with no mark": (lambda log: log.decode().encode("utf-16-be"), 0),
+    "gzipped UTF-16": (lambda log: gzip.compress(log.decode().encode("utf-16")), 0),
+    "comments and blank lines": (lambda log: log.replace(b"\n", b"\n\n  # caf\xe9\n"), 0),
+    "trailing NULs": (lambda log: log + bytes(1 << 20), 0),
+    "leading NULs": (lambda log: bytes(4096) + log, 0),
+    "NULs before a record": (glued(bytes(LINE_CHARACTERS - 9)), 0),
+    "a torn line": (with_line(b'{"i": [["[\\"abc'), 1),
+    "a torn line that runs into the next": (glued(b'{"i": [["[\\"abc'), 1),
+    "a torn line and NULs": (glued(b'{"i": [[' + bytes(99)), 1),
+    "two records on a line": (lambda log: b"".join(log.rstrip().rsplit(b"\n", 1)), 0),
+    "a repeated record": (lambda log: log + log.splitlines(True)[-1] * 2, 2),
+    "a long line": (with_line(b"x" * (3 * LINE_CHARACTERS)), 1),
+    "a deep line": (with_line(b"[1," * 5000), 1),
+}
+
+
+@pytest.mark.parametrize(("spoil", "skipped"), VARIANTS.values(), ids=VARIANTS)
+def test_a_variant_of_a_log_gives_the_same_records(tmp_path, few_records, spoil, skipped):
+    (tmp_path / "my log [1]").write_bytes(spoil(encode_records(few_records)))
+    for beside in ("model.so", "report.json", "board.report.json"):
+        (tmp_path / beside).write_bytes(b"\x7fELF\n")
     log = read_logs([tmp_path])
-    assert (log.records, log.skipped_lines) == (few_records, 0)
+    assert (log.records, log.skipped_lines) == (few_records, skipped)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (
+            '{"input": ["llvm", "dense.x86", [], {}], "config": {}, "result": [[0.1], 0, 1, 1], "version": 0.2}',
+            "AutoTVM",
+        ),
+        ('{"i": ["llvm", "topi_nn_dense", [], {}, [], {}], "r": [[0.1], 0, 1, 1], "v": 0.1}', "AutoTVM"),
+        ('[0,[[[["GetBlock",[],["C","main"],["b0"]]],[]],[0.1],{},[]]]', "MetaSchedule"),
+        ('["123456","H4sIAAAA"]', "MetaSchedule"),
+        ("[" * (NESTING + 1), "nested over"),
+        ('["' + "[" * 999 + '"]', "not Ansor records"),
+    ],
+    ids=range(6),
+)
+def test_a_skipped_line_has_its_cause(line, cause):
+    (found,) = parse_log([line], "board").skipped
+    assert cause in found
+
+
+def test_a_file_with_no_end_of_line_is_refused():
+    with pytest.raises(InputError, match="a line of over 64 MB"):
+        read_logs(["/dev/zero"])
+
+
+@given(st.data())
+def test_damage_costs_only_the_lines_that_it_touches(tmp_path_factory, few_records, data):
+    log = encode_records(few_records[:6])
+    start = data.draw(st.integers(log.index(b'{"i"'), len(log)))
+    end = start + data.draw(st.integers(0, 40))
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    path.write_bytes(log[:start] + data.draw(st.binary(max_size=40)) + log[end:])
+    assert sum(record in read_logs([path]).records for record in few_records[:6]) >= 4
 
 
 def test_a_torn_line_costs_only_itself(tmp_path, few_records):

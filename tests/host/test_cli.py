@@ -6,10 +6,13 @@ import onnx
 import pytest
 from onnx import helper
 
+import tkd_host
 from samples import CPU_RECORDS, onnx_model, run, tiny_network
+from tkd_agent.cli import _parser as agent_parser
 from tkd_agent.predictor import Predictor
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.records import encode_records
+from tkd_host.cli import _parser as host_parser
 from tkd_host.cli import main
 
 
@@ -83,7 +86,7 @@ def inputs(tmp_path, tiny):
         ("export other.onnx --out other.onnx", "overwrite"),
         ("adapt --out student.onnx --sampler best", "choose from tkd, random"),
         ("adapt tiny.onnx --out student.onnx --replay text.onnx", "leave out the models"),
-        ("adapt --out student.onnx --replay text.onnx", "text.onnx: found 1 lines that are not Ansor records"),
+        ("adapt --out student.onnx --replay text.onnx", "text.onnx: found 1 line (not Ansor records)"),
         (f"adapt --out student.onnx --replay a={CPU_RECORDS} b={CPU_RECORDS}", "logs of 2 devices"),
         ("train text.onnx --out teacher", "not Ansor records"),
         (f"score tiny.onnx {CPU_RECORDS}", "not a TKD cost model"),
@@ -97,3 +100,33 @@ def test_bad_input_gets_one_line_and_leaves_nothing(inputs, arguments, words):
     assert words in last
     assert all(line.startswith(("importing", "reading", "sampling")) for line in progress)
     assert set(inputs.iterdir()) == before
+
+
+def commands(parser):
+    for action in parser._actions:
+        for command in action.choices.values() if isinstance(action.choices, dict) else ():
+            yield command
+            yield from commands(command)
+
+
+@pytest.mark.parametrize("make_parser", [host_parser, agent_parser])
+def test_every_commands_help_has_an_example_that_it_accepts(make_parser):
+    found = list(commands(make_parser()))
+    assert len(found) >= 4
+    for command in found:
+        example = command.format_help().splitlines()[-1]
+        assert example.startswith(f"  {command.prog} ")
+        make_parser().parse_args(shlex.split(example)[1:])
+
+
+def test_logs_that_are_not_what_they_seem_are_named(tmp_path, few_records, made_up_gpus):
+    (tmp_path / "autotvm.log").write_text('{"input": ["llvm", "dense.x86", [], {}], "config": {}, "result": []}\n' * 2)
+    done = run("tkd_host", "records", tmp_path / "autotvm.log", "--json")
+    assert json.loads(done.stdout)["skipped_lines"] == 2
+    assert "found 2 lines that are AutoTVM's, not Ansor's; give an Ansor" in done.stderr
+
+    (tmp_path / "mixed").write_bytes(encode_records(few_records[:9]) + (made_up_gpus / "wide" / "00.json").read_bytes())
+    assert "mix CPU and GPU records" in run("tkd_host", "records", tmp_path / "mixed").stderr
+    for command in (tkd_host.score, tkd_host.evaluate):
+        with pytest.raises(tkd_host.InputError, match="mix CPU and GPU records"):
+            command(SHIPPED_STUDENTS["cpu"], tmp_path / "mixed")

@@ -13,7 +13,7 @@ from msgspec import Struct
 from tkd_agent.network import Network
 from tkd_core.computation import Computation
 from tkd_core.device import Device
-from tkd_core.errors import InputError
+from tkd_core.errors import InputError, install_command
 
 LoadedNetwork = Callable[[Dict[str, np.ndarray]], List[np.ndarray]]
 
@@ -42,6 +42,11 @@ class Task(Struct, frozen=True, cache_hash=True):
     def points(self) -> int:
         """Iterations of all its loop nests: a size that needs no measurement."""
         return sum(math.prod(step.spatial + step.reduction) for step in self.computation if step.cost)
+
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions of its reductions."""
+        return 2 * sum(math.prod(nest.spatial + nest.reduction) for nest in self.computation if nest.reduction)
 
 
 class Fixture(Struct, frozen=True):
@@ -99,6 +104,7 @@ class Leads(Struct, frozen=True):
 class Candidate(Struct, frozen=True):
     program: str
     score: float
+    origin: str  # for the report
 
 
 class Proposal(Struct, frozen=True):
@@ -158,7 +164,7 @@ class Engine(Protocol):
 
 @lru_cache  # it registers operators, which a process can do once
 def load_engine() -> Engine:
-    remedy = "in TKD's folder, run: pip install '.[ansor]'"
+    remedy = f"run: {install_command('ansor')}"
     if importlib.util.find_spec("tvm") is None:
         raise InputError(f"TVM is not installed for the agent; {remedy}")
     if importlib.util.find_spec("tvm.auto_scheduler") is None:

@@ -193,5 +193,5 @@ class HostLink:
 
     def finish(self, outcome: m.Outcome, content: bytes = b"") -> None:
         if outcome.tuned:
-            outcome = m.Outcome(replace(outcome.tuned, seconds=self._seconds))
+            outcome = replace(outcome, tuned=replace(outcome.tuned, seconds=self._seconds))
         self._spool.put(Entry(m.Finish(board=self._board, job=self.job, outcome=outcome, tasks=self._tasks), content))

@@ -25,10 +25,10 @@ def tune_or_adapt(inputs: Inputs, link: HostLink, folder: Path) -> Tuple[Outcome
     from tkd_agent.tuning import tune
 
     if isinstance(inputs.spec, TuneJob):
-        tuned, library = tune(inputs.spec, inputs.models[0], inputs.history, link, folder)
-        return Outcome(tuned=tuned), library
-    adapted, bundle = adapt(inputs.spec, inputs.models, inputs.history, link, folder)
-    return Outcome(adapted=adapted), bundle
+        tuned, library, account = tune(inputs.spec, inputs.models, inputs.history, link, folder)
+        return Outcome(tuned=tuned, account=account), library
+    adapted, bundle, account = adapt(inputs.spec, inputs.models, inputs.history, link, folder)
+    return Outcome(adapted=adapted, account=account), bundle
 
 
 def work(perform: Perform, link: HostLink, folder: Path) -> None:

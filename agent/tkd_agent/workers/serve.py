@@ -17,7 +17,7 @@ from tkd_agent import comparison
 from tkd_agent.engines import Engine, load_engine
 from tkd_core.errors import TkdError, gist
 
-_FUNCTIONS = {name: getattr(comparison, name) for name in ("compare", "try_reference", "run_and_time")}
+_FUNCTIONS = {name: getattr(comparison, name) for name in ("compare", "is_correct", "try_reference", "run_and_time")}
 
 
 class Request(msgspec.Struct):

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from tkd_agent.board import read_board
 from tkd_agent.engines import Engine, Probes
+from tkd_agent.journal import Journal
 from tkd_agent.machine import choose_threads, thread_environment
 from tkd_agent.predictor import wants_cuda
 from tkd_agent.roofline import Peak
@@ -37,7 +38,15 @@ class Workshop:
     probe_seconds: float  # to build a trivial kernel
     _probes: Probes
 
-    def __init__(self, folder: Path, target: str, threads: Optional[int], stop: threading.Event) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        target: str,
+        threads: Optional[int],
+        stop: threading.Event,
+        journal: Optional[Journal] = None,
+    ) -> None:
+        self.journal = journal or Journal()
         self.folder = folder.resolve()
         self.stop = stop
         self._target = target
@@ -148,8 +157,10 @@ class Workshop:
 
     @contextmanager
     def runner(self) -> Iterator[Worker]:
+        activity = self.journal.turn_to("waiting for the untuned build or for training")
         self.catch_up()
         with lock.timing(self.stop):
+            self.journal.turn_to(activity)
             yield self._runner
 
 

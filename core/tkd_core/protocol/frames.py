@@ -10,6 +10,7 @@ from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 import msgspec
 
 from tkd_core.errors import InputError, TkdError
+from tkd_core.limits import NESTING, is_too_deep
 from tkd_core.protocol import VERSION
 from tkd_core.protocol import messages as m
 
@@ -49,6 +50,8 @@ def decode_request(frames: Sequence[bytes]) -> Letter:
     """Raises Refused, and nothing else, for frames that are not a request."""
     if any(len(frame) > FRAME_BYTES for frame in frames):
         raise Refused("too_large", f"a frame has over {FRAME_BYTES} bytes; send large files in chunks")
+    if any(is_too_deep(frame.decode("latin-1")) for frame in frames[1:2]):
+        raise Refused("malformed", f"a message is malformed (nested over {NESTING} deep); see docs/protocol.md")
     return _decode(frames, _requests)
 
 

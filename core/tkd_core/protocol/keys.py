@@ -13,6 +13,7 @@ from zmq.utils import z85
 
 from tkd_core.errors import InputError, check_version
 from tkd_core.files import PathLike, read_file, write_file
+from tkd_core.limits import SMALL_FILE_BYTES
 from tkd_core.protocol.messages import Digest, Name
 
 KEYS_VERSION = 1
@@ -47,7 +48,7 @@ def read_key(path: PathLike) -> Key:
 
 
 def read_secrets(path: Path, kind: Type[Content]) -> Content:
-    content = read_file(path)
+    content = read_file(path, SMALL_FILE_BYTES)
     try:
         check_version(str(path), msgspec.json.decode(content, type=_Versioned).version, KEYS_VERSION)
         return msgspec.json.decode(content, type=kind)

@@ -7,6 +7,7 @@ from typing import List, Literal, Optional, Union
 from msgspec import Meta, Struct
 from typing_extensions import Annotated
 
+from tkd_core.account import Account
 from tkd_core.board import Board, Conditions
 from tkd_core.device import Device
 from tkd_core.jobs import AdaptResult, AnyJob, Progress, TuneResult
@@ -35,11 +36,12 @@ class Failure(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """One of the three is set."""
+    """One of the first three is set."""
 
     tuned: Optional[TuneResult] = None
     adapted: Optional[AdaptResult] = None
     failure: Optional[Failure] = None
+    account: Optional[Account] = None
 
 
 # From anyone.
@@ -73,7 +75,7 @@ class Records(Message, frozen=True):
 class Submit(Message, frozen=True):
     job: Token
     spec: AnyJob
-    models: List[File]  # or the log to replay
+    models: List[File]  # and then a tuning job's samples; or the log to replay
     cost_model: File = []
     history: File = []  # a log of earlier measurements
     device: Optional[Name] = None  # a board, which stands for its kind; None: the only kind

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tkd_core.bundle import ModelInfo, read_info, write_info
 from tkd_core.errors import InputError
 from tkd_core.files import PathLike, read_file
+from tkd_core.limits import COST_MODEL_BYTES
 from tkd_export import export_bundle, read_bundle
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.networks import NETWORKS, build_model
@@ -34,7 +35,7 @@ def digest(model: CostModel) -> str:
 
 
 def read_model(path: PathLike) -> CostModel:
-    return load_model(read_file(path), str(path))
+    return load_model(read_file(path, COST_MODEL_BYTES), str(path))
 
 
 def load_model(content: bytes, name: str) -> CostModel:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional, Tuple, Union
 
+from msgspec.structs import replace
+
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import TkdError
 from tkd_core.files import read_file
@@ -106,8 +108,10 @@ class _ClientDesk(_Desk):
             if (job.spec, job.models) != (request.spec, request.models):
                 raise Refused("invalid", f"another job has the id {job.id}; choose a new one")
             return self._status(job)
-        if len(request.models) != len(request.spec.names):
-            raise Refused("invalid", "`models` and the spec's `names` differ in length; give a name for each model")
+        if len(request.models) != request.spec.file_count:
+            raise Refused(
+                "invalid", "`models` does not fit the spec; give a file for each of its `names` and `samples`"
+            )
         if len(self._fleet.jobs) >= OPEN_JOBS:
             raise Refused("unavailable", f"the host has {OPEN_JOBS} open jobs; submit this one when some have ended")
         self._chunks.require(request.cost_model, request.history, *request.models)
@@ -150,6 +154,7 @@ class _ClientDesk(_Desk):
     def _status(self, job: Job, brief: bool = False) -> m.JobStatus:
         """To know a file's chunks is to be able to read it, so only its owner is told them."""
         outcome = job.outcome if self._may_see(job) else m.Outcome()
+        outcome = replace(outcome, account=None) if brief else outcome
         notices, file = ([], []) if brief else (self._ledger.notices(job), job.file)
         return m.JobStatus(
             job.id, job.owner, job.spec, job.state, list(job.team), job.seconds, job.records,

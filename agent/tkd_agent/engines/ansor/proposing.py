@@ -35,6 +35,7 @@ _GPU_DRAWS = 48  # of a population each, until enough of the samples are valid
 _SAME_SCORE = 0.02  # evolved programs that score this close mostly differ in nothing that matters
 _LONGEST_BODY = 128  # statements
 _EVOLVED_EVERY = 4  # of the proposed programs, beside the descent
+_EXPLORED = "exploration"
 
 
 class Judge(Protocol):
@@ -194,8 +195,8 @@ def _descend(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal
     def tilings(programs: List[str]) -> List[Tiling]:
         return list(filter(None, (_tiling(program, task.computation) for program in programs)))
 
-    def candidates(chosen: List[Tiling]) -> List[Candidate]:
-        return [Candidate(program_of(task, device, write_steps(space, t)), descent.scores[t]) for t in chosen]
+    def candidate(tiling: Tiling, origin: str) -> Candidate:
+        return Candidate(program_of(task, device, write_steps(space, tiling)), descent.scores[tiling], origin)
 
     descent = Descent(
         space, lambda some: judge([write_steps(space, t) for t in some]), tilings(leads.measured), leads.frugal, rng
@@ -210,15 +211,16 @@ def _descend(task: Task, device: Device, judge: Judge, leads: Leads) -> Proposal
         sources[1:1] = descent.around(parents[0]) if parents else []
     best = descent.in_turn(sources)
     drawn = descent.in_turn([[t] for t in descent.ranked(space.draw(rng) for _ in range(_DRAWN))]) if parents else []
-    return Proposal(candidates(best), candidates(drawn))
+    origins = dict.fromkeys(starts, "the library" if fitted else "a plain tiling")
+    return Proposal([candidate(t, origins.get(t, "descent")) for t in best], [candidate(t, _EXPLORED) for t in drawn])
 
 
 def _evolve(task: Task, device: Device, judge: Judge, leads: Leads, seeds: List[str], size: Sequence[int]) -> Proposal:
     found, measured = search_task(task, device), set(map(identity, leads.measured))
 
-    def scored(programs: List[str]) -> List[Candidate]:
+    def scored(programs: List[str], origin: str = "") -> List[Candidate]:
         scores = judge(list(map(program_steps, programs)))
-        candidates = itertools.compress(map(Candidate, programs, map(float, scores)), scores > -np.inf)
+        candidates = [Candidate(each, float(score), origin) for each, score in zip(programs, scores) if score > -np.inf]
         return sorted(candidates, key=lambda candidate: -candidate.score)
 
     def is_worth_building(program: str) -> bool:
@@ -226,8 +228,8 @@ def _evolve(task: Task, device: Device, judge: Judge, leads: Leads, seeds: List[
         slow_to_build = leads.frugal and device.kind == "cpu" and any(nest.unrolled > _LONGEST_BODY for nest in nests)
         return identity(program) not in measured and not slow_to_build
 
-    def unmeasured(states: Any) -> List[Candidate]:
-        return scored(list(filter(is_worth_building, (write_program(found, state) for state in states))))
+    def unmeasured(states: Any, origin: str) -> List[Candidate]:
+        return scored(list(filter(is_worth_building, (write_program(found, state) for state in states))), origin)
 
     # A task with no good program yet needs a wide start; later the seeds carry the search.
     samples = size[0] // 2 if seeds else 2 * size[0]
@@ -237,8 +239,8 @@ def _evolve(task: Task, device: Device, judge: Judge, leads: Leads, seeds: List[
     sampled = list(policy.sample_initial_population())
     survivors = policy.evolutionary_search(sampled + list(map(read_state, seeds)), size[0])
     taken, best = [parent.score for parent in scored(leads.parents)], []
-    for candidate in unmeasured(survivors):
+    for candidate in unmeasured(survivors, "evolution"):
         if not leads.frugal or all(abs(candidate.score - score) > _SAME_SCORE for score in taken):
             best.append(candidate)
             taken.append(candidate.score)
-    return Proposal(best, unmeasured(sampled))
+    return Proposal(best, unmeasured(sampled, _EXPLORED))

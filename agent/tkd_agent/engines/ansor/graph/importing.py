@@ -10,13 +10,15 @@ import onnx
 import tvm
 from tvm import relay
 from tvm.relay import transform
+from tvm.relay.op.nn._nn import convert_conv2d
 
+from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.describe import with_host
-from tkd_agent.engines.ansor.graph import dense, softmax, winograd
+from tkd_agent.engines.ansor.graph import converters, dense, softmax, winograd
 from tkd_agent.engines.ansor.graph.folding import fold_constants
+from tkd_agent.engines.ansor.graph.refusals import dependence_on_data, failed_import
 from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
 from tkd_agent.network import Network
-from tkd_core.errors import InputError, gist
 
 _GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
 _OF_IMAGES = "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d", *_GLOBAL_POOLS
@@ -29,10 +31,18 @@ def set_up() -> None:
     # Relay asks for the build's options at every operator: a third of the time to import a transformer.
     tvm.support.libinfo = relay.backend.te_compiler.libinfo = functools.lru_cache(tvm.support.libinfo)
     tvm.runtime.Object.__getattr__ = _refusing_numpy(tvm.runtime.Object.__getattr__)
+    codegen.register()
+    converters.register()
+    relay.op.op.register_convert_op_layout("nn.conv2d", _convert_convolution, level=11)
     dense.register()
     softmax.register()
     winograd.register()
     tvm.register_func("relay.backend.build", _build_folding_kernel, override=True)
+
+
+def _convert_convolution(attributes: Any, inputs: Any, types: Any, layouts: Any) -> Any:
+    """TVM takes one channel in and one out for a depthwise convolution here, and later does not."""
+    return convert_conv2d(attributes, inputs, types, [layouts[0], "HWIO"] if attributes.groups == 1 else layouts)
 
 
 def _refusing_numpy(get: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
@@ -63,17 +73,10 @@ def _import(network: Network, transposed_products: bool) -> Any:
     try:
         module, _ = relay.frontend.from_onnx(onnx.load(network.path), shapes, convert_config=options)
         module = transform.InferType()(transform.DynamicToStatic()(module))
-    except tvm.error.OpNotImplemented as error:
-        operators = gist(error).rpartition(": ")[2]
-        raise InputError(
-            f"{network.name} uses operators that TVM cannot import: {operators}; export the model without them"
-        ) from None
     except Exception as error:  # the importer raises whatever its converters happen to
-        raise InputError(
-            f"TVM cannot import {network.name} ({gist(error)}); check the input shapes, or export it at opset 13"
-        ) from None
-    if relay.ty.is_dynamic(module["main"].ret_type):
-        raise InputError(f"the size of {network.name}'s output depends on its data; export the part with fixed sizes")
+        raise failed_import(network, error) from None
+    if refusal := dependence_on_data(network, module):
+        raise refusal
     return _in_half_precision(module) if network.dtype else module
 
 

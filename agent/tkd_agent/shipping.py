@@ -1,0 +1,80 @@
+"""Which library the user gets: the faster of those that compile, run, and agree with ONNX Runtime."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, List, Sequence, Tuple
+
+from msgspec.structs import replace
+
+from tkd_agent.comparison import Comparison, Verdict, compare, is_correct
+from tkd_agent.engines import Decision, Engine
+from tkd_agent.network import Network
+from tkd_agent.preparing import GRAPH_SECONDS
+from tkd_agent.workers.worker import CallFailed, Worker
+from tkd_agent.workers.workshop import Workshop, must
+from tkd_core.errors import TkdError
+
+Tell = Callable[[str], None]
+
+
+def rehearse(workshop: Workshop, network: Network, untuned: Path, decide: Callable[[], Decision], seed: int) -> None:
+    """Raises now what the check would after the search: a model that TVM misreads is wrong in every library."""
+    with workshop.runner() as runner, suppress(CallFailed):
+        if runner.call(is_correct, network, str(untuned), seed, timeout=GRAPH_SECONDS):
+            return
+    tuned, _ = compile_tuned(workshop, network, decide(), lambda _: None)
+    choose_library(network, check(workshop, network, [untuned, *tuned], seed, lambda _: None), lambda _: None)
+
+
+def compile_tuned(workshop: Workshop, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
+    """The library, unless it fails, and how many tasks have their program in it."""
+
+    def compile_to(builder: Worker, path: Path) -> int:
+        return builder.call(Engine.compile, network, workshop.device, decision, str(path), timeout=GRAPH_SECONDS)
+
+    tuned = network.kept(workshop.device, "tuned.so")
+    try:
+        return [tuned], workshop.share_out(compile_to, [tuned])[0]
+    except CallFailed as failure:
+        tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
+        return [], 0
+
+
+def check(workshop: Workshop, network: Network, libraries: Sequence[Path], seed: int, tell: Tell) -> Comparison:
+    """A kernel that was never tried may fail to launch. Its library then counts as wrong, with a latency of 0."""
+
+    def run(some: Sequence[Path]) -> Comparison:
+        facts = workshop.device.cores, seed, workshop.device.kind == "gpu"
+        return runner.call(compare, network, list(map(str, some)), *facts, timeout=GRAPH_SECONDS)
+
+    with workshop.runner() as runner, must("run the compiled network"):
+        try:
+            return run(libraries)
+        except CallFailed as failure:
+            for sound, broken in ((1, "untuned"), (0, "tuned")) if len(libraries) > 1 else ():
+                with suppress(CallFailed):
+                    alone, verdicts = run([libraries[sound]]), [Verdict(0, None, False)] * 2
+                    verdicts[sound] = alone.libraries[0]
+                    tell(f"the {broken} library does not run ({failure})")
+                    return replace(alone, libraries=verdicts)
+            raise
+
+
+def choose_library(network: Network, comparison: Comparison, tell: Tell) -> int:
+    """The faster of those that are correct. The first is the untuned one."""
+    verdicts = comparison.libraries
+    correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
+    if not correct:
+        error = verdicts[-1].max_abs_error
+        how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
+        raise TkdError(
+            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
+            + "; leave out --dtype" * bool(network.dtype)
+        )
+    shipped = min(correct, key=lambda number: verdicts[number].ms)
+    if shipped != len(verdicts) - 1 and verdicts[-1].ms:
+        why = "is slower; give it more --minutes" if verdicts[-1].correct else "differs from ONNX Runtime"
+        tell(f"the untuned library is shipped, because the tuned one {why}")
+    return shipped

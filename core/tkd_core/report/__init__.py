@@ -1,0 +1,1 @@
+"""A job's report: one page, with no script and nothing to fetch."""

@@ -1,0 +1,97 @@
+"""The page: its sections in order, and those that both kinds of job have."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Iterator
+from xml.etree.ElementTree import Element, tostring
+
+from tkd_core.account import Account
+from tkd_core.report.adapting import adapting_sections
+from tkd_core.report.charts import Axis, Chart
+from tkd_core.report.markup import bar, figure, ratio, section, table, tag
+from tkd_core.report.tuning import tuning_sections
+from tkd_core.results import Report
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def render(report: Report) -> bytes:
+    account = report.account or Account()
+    title = ", ".join(account.names) or ("A tuned library" if report.tuned else "A student")
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("link", rel="icon", href="data:,"),
+        tag("title", f"{title} - TKD"),
+        tag("style", Path(__file__).with_name("style.css").read_text()),
+    )
+    body = tag("body", tag("h1", title))
+    body.extend(tuning_sections(report.tuned, account) if report.tuned else ())
+    body.extend(adapting_sections(report.adapted, account) if report.adapted else ())
+    body.extend(_course(account) if report.account else [tag("p", "The agent gave no account of how the job went.")])
+    page = tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
+    return f"<!doctype html>\n{page}\n".encode(errors="replace")
+
+
+def _course(account: Account) -> Iterator[Element]:
+    if account.predictions:
+        yield _predictions(account)
+    yield _activities(account)
+    failures = [(f"{count:,}", cause) for cause, count in account.failures.items()]
+    yield section("failures", "Failures", table(("Times", "Cause"), failures, [0]) if failures else "None in this run.")
+    yield _heat(account)
+    if account.notices:
+        yield section("notes", "Notes", tag("ul", *(tag("li", notice) for notice in account.notices)))
+
+
+def _predictions(account: Account) -> Element:
+    points = [(predicted / math.log(2), measured / math.log(2)) for predicted, measured in account.predictions]
+    spread = sorted(max(map(abs, point)) for point in points)[len(points) * 98 // 100]
+    reach = next((reach for reach in (0.5, 1, 2, 4) if spread <= reach), 6)
+    ticks = [reach * n / 2 for n in range(-2, 3)]
+    chart = Chart(*(Axis(f"{which} speed", ticks, lambda x: f"{2**x:.3g}x") for which in ("predicted", "measured")))
+    chart.curve([(-reach, -reach), (reach, reach)], "level")
+    chart.dots(points, "cloud")
+    sizes = (math.hypot(*values) for values in zip(*points))
+    correlation = ratio(sum(x * y for x, y in points), math.prod(sizes))
+    return section(
+        "predictions",
+        "Predicted against measured",
+        f"Each of these {len(points):,} programs is set against the others of its task and round, and was scored "
+        f"before it was measured. The correlation is {correlation:.2f}. It is low among programs that were all "
+        "picked for their high scores.",
+        chart.svg,
+    )
+
+
+def _activities(account: Account) -> Element:
+    total = sum(account.activities.values())
+    spent = sorted((item for item in account.activities.items() if item[1] > total / 2000), key=lambda item: -item[1])
+    rows = [
+        (name, figure(seconds), bar(seconds, spent[0][1], f"{ratio(seconds, total):.0%}")) for name, seconds in spent
+    ]
+    earlier = f" It went on from {account.earlier_trials:,} earlier measurements." * bool(account.earlier_trials)
+    summary = f"The agent worked for {figure(total)} s in this run.{earlier}"
+    return section("time", "Where the time went", summary, table(("", "Seconds", "Share"), rows, [1]))
+
+
+def _heat(account: Account) -> Element:
+    readings = [(moment.seconds, moment.celsius) for moment in account.moments if moment.celsius is not None]
+    throttled = [moment for moment in account.moments if moment.throttled]
+    slowed = f"It was throttled at {len(throttled)} of {len(account.moments)} readings." if throttled else ""
+    if not readings:
+        return section("heat", "Heat", f"TKD reads no processor's temperature on this machine. {slowed}")
+    seconds, degrees = zip(*readings)
+    chart = Chart(Axis.over("seconds", seconds), Axis.over("degrees C", degrees))
+    chart.curve(readings)
+    chart.dots(readings)
+    if throttled:
+        chart.dots([(moment.seconds, moment.celsius) for moment in throttled if moment.celsius is not None], "alarm")
+        chart.legend({"throttled": "alarm"})
+    return section(
+        "heat", "Heat", f"The board reached {max(degrees):.0f} C. {slowed or 'It was never throttled.'}", chart.svg
+    )

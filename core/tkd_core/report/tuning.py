@@ -1,0 +1,106 @@
+"""The sections of a tuning job's report."""
+
+from __future__ import annotations
+
+from typing import Dict, Iterator, List
+from xml.etree.ElementTree import Element
+
+from tkd_core.account import Account, Part
+from tkd_core.jobs import TuneResult
+from tkd_core.report.charts import Axis, Chart
+from tkd_core.report.markup import Content, bar, figure, ratio, section, table, tag
+
+_SHOWN = 15  # tasks
+
+
+def tuning_sections(result: TuneResult, account: Account) -> Iterator[Element]:
+    how = f"{ratio(result.untuned_ms, result.latency_ms):.2f}x as fast as TVM's untuned build"
+    yield tag(
+        "p",
+        f"{figure(result.latency_ms)} ms after {figure(result.seconds)} s and {result.trials:,} trials: "
+        + (f"{how}." if result.tasks_tuned else "TVM's untuned build, which tuning did not beat."),
+        class_="headline",
+    )
+    yield _latencies(result)
+    if any(moment.latency_ms for moment in account.moments):
+        yield _progress(result, account)
+    if account.parts:
+        yield _tasks(result, account)
+    yield _setup(result, account)
+
+
+def _rivals(result: TuneResult) -> Dict[str, float]:
+    rivals = {"TVM, untuned": result.untuned_ms, "ONNX Runtime": result.onnxruntime_ms, "TensorRT": result.tensorrt_ms}
+    return {name: ms for name, ms in rivals.items() if ms}
+
+
+def _latencies(result: TuneResult) -> Element:
+    rivals = _rivals(result)
+    slowest = max([result.latency_ms, *rivals.values()])
+    rows = [("This library", bar(result.latency_ms, slowest, f"{figure(result.latency_ms)} ms"), "")]
+    for name, ms in rivals.items():
+        rows.append((name, bar(ms, slowest, f"{figure(ms)} ms", False), f"{ratio(ms, result.latency_ms):.2f}x"))
+    return section(
+        "latency",
+        "Latency",
+        table(("", "Median of whole calls", "Of this library's"), rows, [2]),
+        f"ONNX Runtime ran on its {result.onnxruntime_provider}. "
+        f"The library's outputs differ from ONNX Runtime's by at most {result.max_abs_error:.2g}.",
+    )
+
+
+def _progress(result: TuneResult, account: Account) -> Element:
+    moments = [moment for moment in account.moments if moment.latency_ms]
+    points = [(moment.seconds, moment.latency_ms or 0) for moment in moments]
+    levels = {"This library": result.latency_ms, **_rivals(result)}
+    seconds, estimates = zip(*points)
+    chart = Chart(Axis.over("seconds of tuning", seconds), Axis.over("latency in ms", [*estimates, *levels.values()]))
+    chart.levels(levels)
+    chart.curve(points)
+    chart.dots(points, tips=[f"{figure(ms)} ms after {each.trials:,} trials" for each, ms in zip(moments, estimates)])
+    return section(
+        "progress",
+        "Latency against tuning time",
+        "The curve is the sum of the tasks' best times, with estimates for those not yet measured. It leaves out "
+        "operators that are not tuned. The dashed lines are whole networks, timed at the end.",
+        chart.svg,
+    )
+
+
+def _rate(part: Part) -> float:
+    return ratio(1e3 * part.operations, part.ms) if part.measured else 0
+
+
+def _tasks(result: TuneResult, account: Account) -> Element:
+    total = sum(part.ms for part in account.parts)
+    # On a busy machine, a task may catch a quieter moment than the probe did.
+    peak = max(account.peak_operations, *(_rate(part) for part in account.parts))
+
+    def row(part: Part) -> List[Content]:
+        rate = _rate(part)
+        return [
+            tag("span", part.name.replace("nn_", "").replace("_", " "), tag("small", part.shapes)),
+            part.way,
+            f"{part.calls:,}",
+            f"{'' if part.measured else '~'}{figure(part.ms)}",
+            bar(part.ms, total, f"{ratio(part.ms, total):.1%}", part.measured),
+            bar(rate, peak, f"{figure(rate / 1e9)} ({ratio(rate, peak):.0%})") if rate else "",
+            f"{part.trials:,}",
+            part.origin,
+        ]
+
+    heading = "Task", "Way", "Calls", "ms", "Share", "GFLOP/s, and of the peak", "Trials", "Schedule from"
+    notes = f"The device's peak is {figure(peak / 1e9)} GFLOP/s: the most that a float32 probe or any task reached."
+    notes += " A time with ~ is an estimate." * any(not part.measured for part in account.parts)
+    notes += " These are the tuned library's, which was not shipped." * (not result.tasks_tuned)
+    first, rest = account.parts[:_SHOWN], account.parts[_SHOWN:]
+    shown, folded = (table(heading, map(row, parts), [2, 3, 6]) for parts in (first, rest))
+    more = tag("summary", f"{len(rest)} more, with {ratio(sum(part.ms for part in rest), total):.0%} of the time")
+    return section("tasks", "Tasks", notes, shown, *[tag("details", more, folded)] * bool(rest))
+
+
+def _setup(result: TuneResult, account: Account) -> Element:
+    rows = [("Device", account.device), ("Target", result.target), ("Threads", str(result.threads))]
+    rows += [("Engine", result.engine), ("Converted to", result.dtype or ""), ("Cost models", str(result.students))]
+    rows += [(f"Input {name}", f"{dtype} {list(shape)}") for name, (dtype, shape) in result.inputs.items()]
+    return section("setup", "Built for", table((), [row for row in rows if row[1]]))

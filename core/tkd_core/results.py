@@ -1,0 +1,58 @@
+"""The files in which a finished job describes itself."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Optional, Tuple, Type, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tkd_core.account import Account
+from tkd_core.errors import InputError, check_version
+from tkd_core.files import read_file
+from tkd_core.jobs import RESULT_VERSION, AdaptResult, TuneResult
+from tkd_core.limits import SMALL_FILE_BYTES
+
+LIBRARY, RECORDS, RESULT = "model.so", "records.json", "result.json"
+REPORT_VERSION = 1
+
+Content = TypeVar("Content")
+
+
+class Report(Struct, frozen=True):
+    """All that the page shows."""
+
+    version: int = REPORT_VERSION
+    tuned: Optional[TuneResult] = None
+    adapted: Optional[AdaptResult] = None
+    account: Optional[Account] = None
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def report_paths(out: Path, tuning: bool) -> Tuple[Path, Path]:
+    """Of the facts and of the page, for a command's --out."""
+    folder, stem = (out, "report") if tuning else (out.parent, f"{out.stem}.report")
+    return folder / f"{stem}.json", folder / f"{stem}.html"
+
+
+def read_result(folder: Path) -> TuneResult:
+    return _read(folder / RESULT, TuneResult, RESULT_VERSION, "a tuning result")
+
+
+def read_report(path: Path) -> Report:
+    return _read(path, Report, REPORT_VERSION, "a report's facts")
+
+
+def _read(path: Path, kind: Type[Content], version: int, what: str) -> Content:
+    content = read_file(path, SMALL_FILE_BYTES)
+    try:
+        text = content.decode(json.detect_encoding(content))
+        check_version(str(path), msgspec.json.decode(text, type=_Versioned).version, version)
+        return msgspec.json.decode(text, type=kind)
+    except (RecursionError, UnicodeError, msgspec.DecodeError):
+        raise InputError(f"{path} is not {what}; give the --out of a job that has finished") from None

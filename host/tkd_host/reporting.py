@@ -1,0 +1,19 @@
+"""`tkd report`: a finished job's page, from what the job left."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tkd_core.files import PathLike, write_file
+from tkd_core.report.page import render
+from tkd_core.results import Report, read_report, read_result, report_paths
+
+
+def report(out: PathLike) -> Path:
+    """`out` is a tuning job's folder or an adapting job's student. Returns the page's path."""
+    tuning = os.path.isdir(out)
+    facts, page = report_paths(Path(out), tuning)
+    found = Report(tuned=read_result(Path(out))) if tuning and not os.path.exists(facts) else read_report(facts)
+    write_file(page, render(found))
+    return page

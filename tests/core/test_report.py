@@ -1,0 +1,61 @@
+from html.parser import HTMLParser
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tkd_core.account import Account, Moment, Part, Round
+from tkd_core.errors import InputError
+from tkd_core.jobs import AdaptResult, TuneResult
+from tkd_core.report.charts import Axis
+from tkd_core.report.page import render
+from tkd_core.results import Report, read_report
+
+numbers, counts = st.floats(allow_nan=False, allow_infinity=False), st.integers(-(1 << 63), 1 << 63)
+texts = st.text(max_size=5).map("<script>{}\"'".format)
+
+
+def few(items):
+    return st.lists(items, max_size=3)
+
+
+accounts = st.builds(
+    Account,
+    names=few(texts),
+    device=texts,
+    activities=st.dictionaries(texts, numbers, max_size=3),
+    moments=few(st.builds(Moment, numbers, counts, st.none() | numbers, st.none() | numbers, st.booleans())),
+    parts=few(st.builds(Part, texts, texts, texts, counts, numbers, st.booleans(), numbers, counts, texts)),
+    peak_operations=numbers,
+    predictions=few(st.tuples(numbers, numbers)),
+    failures=st.dictionaries(texts, counts, max_size=3),
+    rounds=few(st.builds(Round, few(counts), few(counts), st.none() | numbers)),
+    notices=few(texts),
+)
+inputs = st.dictionaries(texts, st.tuples(texts, st.tuples(counts)), max_size=2)
+results = st.builds(
+    TuneResult, *[numbers] * 3, texts, numbers, counts, numbers, counts, counts, texts, texts, counts, counts, inputs
+)
+
+
+@given(accounts, results)
+def test_whatever_a_board_says_makes_a_page_and_stays_text(account, result):
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda name, _: tags.append(name)
+    parser.feed(render(Report(tuned=result, adapted=AdaptResult(1, 2, 3, 4), account=account)).decode())
+    assert "section" in tags
+    assert "script" not in tags
+
+
+@pytest.mark.parametrize(
+    ("values", "ticks"), [([3, 17], [0, 5, 10, 15, 20]), ([-8, 41], [-10, 0, 10, 20, 30, 40, 50]), ([0], [0, 0.2])]
+)
+def test_an_axis_covers_its_values_in_round_steps(values, ticks):
+    assert Axis.over("", values).ticks == ticks
+
+
+def test_a_newer_report_is_refused_by_name(tmp_path):
+    (tmp_path / "report.json").write_bytes(msgspec.json.encode(Report(version=99)))
+    with pytest.raises(InputError, match="version 99"):
+        read_report(tmp_path / "report.json")

@@ -1,0 +1,130 @@
+"""A model that is unusual in many ways, from the command to a library in use and its report in a browser."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import msgspec
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from selenium.webdriver.common.by import By
+
+from hosting import RESULT
+from sample_board import write_tx2
+from samples import onnx_model, run
+
+NAME, INPUT = "<img src=x onerror=document.title=1> [a].onnx", "</td><script>alert(1)</script>/in:0"
+IN_PYTHON = f"""
+import numpy
+from tkd_agent.running import load_library
+outputs = load_library("out")({{"ids": numpy.load("ids.npy"), {INPUT!r}: numpy.ones((2, 5, 48))}})
+numpy.savez("outputs.npz", *outputs)
+"""
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("stranger"), np.random.default_rng(0)
+    weights = {"table": (99, 32), "matrix": (32, 48)}
+    declared = {"ids": ("batch", "tokens"), INPUT: ("batch", "tokens", 48), **weights}
+    graph = helper.make_graph(
+        [
+            helper.make_node("Gather", ["table", "ids"], ["a"]),
+            helper.make_node("MatMul", ["a", "matrix"], ["b"]),
+            helper.make_node("Add", ["b", INPUT], ["sum"]),
+            helper.make_node("ArgMax", ["sum"], ["best"], axis=2),
+        ],
+        "stranger",
+        [helper.make_tensor_value_info(n, TensorProto.INT64 if n == "ids" else 1, s) for n, s in declared.items()],
+        [helper.make_tensor_value_info(*output, None) for output in (("sum", 1), ("best", TensorProto.INT64))],
+        [numpy_helper.from_array(rng.normal(size=shape).astype("f4"), name) for name, shape in weights.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+    onnx.save(model, folder / NAME, save_as_external_data=True)
+    np.save(folder / "ids.npy", rng.integers(99, size=(2, 5)))
+    board = {**os.environ, "TKD_SYSROOT": str(write_tx2(folder / "tx2"))}  # for its heat sensors
+    done = run(
+        "tkd_host", "tune", NAME, "--out", "out", "--trials", 12, "--input", "ids=ids.npy", cwd=folder, env=board
+    )
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def test_a_few_lines_of_python_run_the_library(tuned):
+    subprocess.run([sys.executable, "-c", IN_PYTHON], cwd=tuned, check=True)
+    inputs = {"ids": np.load(tuned / "ids.npy"), INPUT: np.ones((2, 5, 48), "f4")}
+    expected = onnxruntime.InferenceSession(tuned / NAME).run(None, inputs)
+    for found, wanted in zip(np.load(tuned / "outputs.npz").values(), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_the_report_in_a_browser(tuned, browser):
+    page, result = tuned / "out" / "report.html", json.loads((tuned / "out" / "result.json").read_text())
+    written = page.read_bytes()
+    page.unlink()
+    assert run("tkd_host", "report", "out", cwd=tuned).stdout == "out/report.html\n"
+    assert page.read_bytes() == written
+
+    browser.get(page.as_uri())
+    assert (browser.title, browser.find_element(By.TAG_NAME, "h1").text) == (f"{NAME} - TKD", NAME)
+    assert not browser.find_elements(By.CSS_SELECTOR, "script, img")
+    assert not browser.execute_script("return performance.getEntriesByType('resource')")
+    assert not browser.get_log("browser")
+    texts = {each.get_attribute("id"): each.text for each in browser.find_elements(By.TAG_NAME, "section")}
+    assert INPUT in texts["setup"]
+    assert f"{result['onnxruntime_ms']:#.3g} ms" in texts["latency"]
+    assert "batch matmul" in texts["tasks"] or "dense" in texts["tasks"]
+    assert "building" in texts["time"]
+    assert "The board reached" in texts["heat"]
+    for chart in ("progress", "predictions", "heat"):
+        frame = browser.find_element(By.CSS_SELECTOR, f"#{chart} svg").rect
+        dots = [dot.rect for dot in browser.find_elements(By.CSS_SELECTOR, f"#{chart} circle")]
+        assert dots
+        assert all(dot["width"] > 2 and frame["y"] < dot["y"] < frame["y"] + frame["height"] for dot in dots)
+    browser.set_window_size(400, 800)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_folder_from_before_reports_gets_one_from_its_result(tmp_path):
+    (tmp_path / "result.json").write_bytes(msgspec.json.encode(RESULT))
+    assert run("tkd_host", "report", tmp_path).returncode == 0
+    assert "TVM, untuned" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it relies on an instruction that AMD dropped")
+def test_a_library_for_another_processor_is_named_and_kills_nobody(tmp_path):
+    import tvm
+    from tvm import relay
+
+    model = onnx_model([helper.make_node("MatMul", ["x", "w"], ["y"])], {"x": (16, 16)}, {"w": (16, 16)})
+    target = "llvm -mcpu=bdver1"  # with FMA4
+    with tvm.transform.PassContext(opt_level=3):
+        module, _ = relay.frontend.from_onnx(onnx.load_from_string(model))
+        relay.build(module, target).export_library(tmp_path / "model.so")
+    changes = {"target": target, "threads": 999, "inputs": {"x": ["float32", [16, 16]]}}
+    (tmp_path / "result.json").write_text(json.dumps({**msgspec.to_builtins(RESULT), **changes}))
+
+    done = run("tkd_agent", "run", tmp_path)
+    assert done.returncode == 2
+    assert f"was built for another machine, '{target}'" in done.stderr
+    assert "SIGILL" in done.stderr
+    code = "from tkd_agent.running import load_library; load_library('.')"
+    loading = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert (loading.returncode, "was built for another machine" in loading.stderr) == (1, True)
+
+
+def test_a_model_that_tvm_misreads_fails_before_a_long_search(tmp_path):
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["a"]),
+        helper.make_node("Constant", [], ["sizes"], value_ints=[1, 1, 4, 4]),
+        helper.make_node("Resize", ["a", "", "", "sizes"], ["y"], mode="linear", antialias=1),
+    ]
+    (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 1, 16, 16)}, {"w": (16, 16)}, opset=18))
+    done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--minutes", 5, cwd=tmp_path)
+    assert (done.returncode, "differs from ONNX Runtime" in done.stderr) == (1, True), done.stderr
+    assert not (tmp_path / "out" / "records.json").exists()
