@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test test-board check bench bench-fleet bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-board test-wheel check bench bench-fleet bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 install: $(INSTALLED)
@@ -32,6 +32,9 @@ build/board/installed: setup.cfg
 test-board: build/board/installed
 	build/board/bin/pytest tests/core tests/agent
 
+test-wheel:
+	tests/wheel.sh $(PYTHON)
+
 check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -42,6 +45,10 @@ bench: build/resnet18.onnx $(INSTALLED)
 
 bench-speed: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py
+
+bench-models: $(INSTALLED)
+	$(BIN)/pip install --quiet -c constraints.txt transformers
+	$(BIN)/python bench/models/table.py
 
 bench-quick: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py --quick

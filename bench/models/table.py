@@ -1,0 +1,55 @@
+"""Gives each model of the zoo to `tkd tune`, and prints what came of it. A stopped run resumes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from zoo import MODELS
+
+TRIALS = 16
+
+
+def outcome(name: str, folder: Path) -> str:
+    """As a row of the table."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    options = MODELS[name](folder / "model.onnx") or []
+    command = [sys.executable, "-m", "tkd_host", "tune", "model.onnx", "--out", "out", f"--trials={TRIALS}", *options]
+    start = time.monotonic()
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    seconds = time.monotonic() - start
+    (folder / "errors.txt").write_text(done.stderr)
+    if done.returncode:
+        verdict = "refused" if done.returncode == 2 else "**failed**"
+        cells = [f"{verdict}: `{done.stderr.splitlines()[-1].partition(': ')[2].partition('; ')[0]}`", "", "", ""]
+    else:
+        result = json.loads((folder / "out" / "result.json").read_text())
+        verdict = f"checked, {'tuned' if result['tasks_tuned'] else 'untuned'}"
+        cells = [verdict, *(f"{result[f'{which}_ms']:.3g}" for which in ("latency", "untuned", "onnxruntime"))]
+    title = name + f", `{' '.join(options)}`" * bool(options)
+    return f"| {title} | {cells[0]} | {seconds:.0f} | {' | '.join(cells[1:])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/models"), help="delete it to try them again")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the models whose names match")
+    given = parser.parse_args()
+    print("| Model | With Ansor | Seconds | ms | Untuned | ONNX Runtime |\n" + "|---" * 6 + "|")
+    for name in filter(re.compile(given.only).search, MODELS):
+        folder = given.out / "-".join(re.findall(r"\w+", name.lower()))
+        if not (folder / "row.md").exists():
+            row = outcome(name, folder)
+            (folder / "row.md").write_text(row)
+        print((folder / "row.md").read_text(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
