@@ -1,32 +1,43 @@
 PYTHON ?= python3
 BOARD_PYTHON ?= python3.8
-BIN := .venv/bin
-INSTALLED := .venv/installed
+ENGINE ?= ansor
+# The two engines' TVMs have one import name, so each has an environment.
+VENV := $(if $(filter ansor,$(ENGINE)),.venv,.venv-$(ENGINE))
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test test-board test-wheel check bench bench-fleet bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-engine test-board test-wheel check bench bench-fleet bench-metaschedule bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
+
+ifeq ($(filter ansor metaschedule,$(ENGINE)),)
+$(error ENGINE is '$(ENGINE)'; give ansor or metaschedule)
+endif
 
 install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[cpu,host,ansor,dev,bench]'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[cpu,host,$(ENGINE),dev,bench]'
 	touch $@
 
 build/%.onnx: bench/networks.py | $(INSTALLED)
 	$(BIN)/python bench/networks.py $* $@
 
 demo: build/resnet18.onnx $(INSTALLED)
-	$(BIN)/tkd tune $< --out build/demo --minutes 4.5
+	$(BIN)/tkd tune $< --out build/demo$(VENV:.venv%=%) --minutes 4.5
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
+# Those that depend on the engine.
+test-engine: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m engine
+
 # What a board with JetPack 4 has: Python 3.8 and ONNX Runtime 1.11, and here neither TVM nor torch.
 build/board/installed: setup.cfg
 	$(BOARD_PYTHON) -m venv build/board
-	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest
+	build/board/bin/pip install --quiet --no-compile -e . onnxruntime==1.11.0 hypothesis psutil pytest
 	touch $@
 
 test-board: build/board/installed
@@ -45,6 +56,11 @@ bench: build/resnet18.onnx $(INSTALLED)
 
 bench-speed: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py
+
+bench-metaschedule: build/resnet18.onnx
+	$(MAKE) install ENGINE=metaschedule
+	.venv-metaschedule/bin/python bench/speed/compare_metaschedule.py
+	.venv-metaschedule/bin/python bench/fleet/orin_limits.py $<
 
 bench-models: $(INSTALLED)
 	$(BIN)/pip install --quiet -c constraints.txt transformers

@@ -2,25 +2,27 @@ import itertools
 import os
 import random
 import shutil
-from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
 
 from hosting import Site
 from sample_board import write_tx2
-from samples import CPU_RECORDS, convolution, log_line, made_up_cost, retiled, sample_gpu_programs, tiny_network
+from samples import CPU_RECORDS, ENGINE, convolution, log_line, made_up_cost, retiled, sample_gpu_programs, tiny_network
 from tkd_core.client import Client
 from tkd_core.records import by_task, read_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 
-NEED_TVM = [
-    "core/test_gpu_programs.py",
-    *(f"agent/test_{name}.py" for name in ("assembly", "converters", "gpu", "measuring", "student")),
+NEED = {
+    "ansor": ["core/test_gpu_programs.py", "agent/test_gpu.py", "agent/test_student.py"],
+    "metaschedule": ["agent/test_metaschedule.py"],
+    "either": [f"agent/test_{name}.py" for name in ("assembly", "converters", "measuring")],
+}
+collect_ignore = [
+    file for need, files in NEED.items() if not ENGINE or need not in (ENGINE, "either") for file in files
 ]
-collect_ignore = [] if find_spec("tvm") else NEED_TVM  # as in `make test-board`
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +39,8 @@ def few_records(records):
 def made_up_gpus(tmp_path_factory):
     """Folders of GPU logs with made-up latencies: `wide` likes large blocks, and `slim` small ones."""
     folder, rng = tmp_path_factory.mktemp("gpus"), random.Random(0)
+    if ENGINE != "ansor":
+        pytest.skip("their programs are sampled by Ansor")
     _, (sampled,), _ = sample_gpu_programs(convolution, "NCHW", 16, 8, 32, 3, 1, count=1)
     for number, (size, inputs, outputs) in enumerate(itertools.product((12, 16), (8, 24), (16, 32, 48))):
         extents = 2, outputs, size, size, inputs, 3, 3

@@ -13,9 +13,11 @@ import psutil
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from tkd_agent.engines.installed import installed_engine, tvm_version
 from tkd_core.computation import Operation, Read
 
 ROOT = Path(__file__).parent.parent
+ENGINE = installed_engine() if tvm_version() else None  # none in `make test-board`
 CPU_RECORDS = ROOT / "data" / "cpu-records.json.gz"
 
 

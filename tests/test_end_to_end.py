@@ -11,9 +11,8 @@ import onnxruntime
 import psutil
 import pytest
 from onnx import helper
-from tvm import auto_scheduler
 
-from samples import is_gone, onnx_model, run, start, wait_until
+from samples import ENGINE, is_gone, onnx_model, run, start, wait_until
 from tkd_agent.predictor import Predictor
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.jobs import TECHNIQUES
@@ -21,14 +20,22 @@ from tkd_core.records import read_logs
 from tkd_host.learning.storage import read_model, to_bundle
 from tkd_host.store import Store
 
-PLAIN_TVM = """
+PLAIN_TVM = {
+    "ansor": """
 import sys, numpy, tvm
 from tvm.contrib.graph_executor import GraphModule
 sys.modules["tkd_core"] = sys.modules["tkd_agent"] = None
 network = GraphModule(tvm.runtime.load_module("out/model.so")["default"](tvm.cpu()))
 network.run(x=numpy.load("x.npy"))
 numpy.save("y.npy", network.get_output(0).numpy())
-"""
+""",
+    "metaschedule": """
+import sys, numpy, tvm
+sys.modules["tkd_core"] = sys.modules["tkd_agent"] = None
+network = tvm.relax.VirtualMachine(tvm.runtime.load_module("out/model.so"), tvm.cpu())["main"]
+numpy.save("y.npy", network(tvm.runtime.tensor(numpy.load("x.npy"))).numpy())
+""",
+}
 
 
 def result_in(folder):
@@ -43,6 +50,7 @@ def backwards_student(folder):
     return folder / "backwards.onnx"
 
 
+@pytest.mark.engine
 def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_path):
     host = start("tkd_host", "serve", "--listen", "tcp://127.0.0.1:*", "--state", tmp_path / "host")
     address = host.stdout.readline().split()[-1]
@@ -64,7 +72,13 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     assert result_in(tmp_path / "again")["trials"] == 0, again.stderr
     assert "tuned before" in again.stderr
     assert result["students"] >= 2
-    assert result["trials"] == len(measured) == len(list(auto_scheduler.load_records(str(out / "records.json")))) == 100
+    assert result["trials"] == len(measured) == 100
+    if ENGINE == "ansor":
+        from tvm import auto_scheduler
+
+        assert len(list(auto_scheduler.load_records(str(out / "records.json")))) == 100
+    else:
+        assert len(read_logs([out / "database"]).records) == result["tasks_tuned"] == 2
     assert result["tasks"] == 2
     assert result["tasks_tuned"] == (2 if result["latency_ms"] < result["untuned_ms"] else 0)
     assert result["latency_ms"] <= result["untuned_ms"]
@@ -74,7 +88,7 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     x = np.random.default_rng(5).normal(size=(1, 8, 12, 12)).astype("f4")
     np.save(tmp_path / "x.npy", x)
     (expected,) = onnxruntime.InferenceSession(tiny).run(None, {"x": x})
-    subprocess.run([sys.executable, "-c", PLAIN_TVM], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", PLAIN_TVM[ENGINE]], cwd=tmp_path, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-3)
     assert run("tkd_agent", "run", "out", "--input", "x=x.npy", "--save", "y.npz", cwd=tmp_path).returncode == 0
     np.testing.assert_allclose(np.load(tmp_path / "y.npz")["arr_0"], expected, atol=1e-3)
@@ -149,6 +163,7 @@ def test_the_search_works_with_every_technique_switched_off(tiny, tmp_path):
     assert result_in(tmp_path / "out")["students"] == 1
 
 
+@pytest.mark.engine
 def test_half_precision_keeps_the_models_inputs_and_passes_its_wider_check(tiny, tmp_path):
     done = run("tkd_agent", "tune", tiny, "--out", tmp_path / "out", "--trials", 2, "--dtype", "float16")
     assert done.returncode == 0, done.stderr

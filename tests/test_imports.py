@@ -39,7 +39,7 @@ def test_imports_run_one_way(part):
         ("import tkd_host.cli, tkd_agent.cli", {"numpy", "torch", "tvm", "zmq"}),
         ("import tkd_agent.standalone, tkd_agent.doctor", {"torch", "tvm"}),
         ("import tkd_agent.service.service, tkd_host.serving.server", {"onnx", "onnxruntime", "torch", "tvm"}),
-        ("import tkd_agent.workers.serve, tkd_agent.engines as e; e.load_engine()", {"torch"}),
+        pytest.param("import tkd_agent.engines as e; e.load_engine()", {"torch"}, marks=pytest.mark.engine),
         ("import tkd_host; tkd_host.summarize('data/cpu-records.json.gz')", {"torch", "tvm"}),
     ],
 )

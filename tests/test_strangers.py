@@ -16,7 +16,7 @@ from selenium.webdriver.common.by import By
 
 from hosting import RESULT
 from sample_board import write_tx2
-from samples import onnx_model, run
+from samples import ENGINE, onnx_model, run
 
 NAME, INPUT = "<img src=x onerror=document.title=1> [a].onnx", "</td><script>alert(1)</script>/in:0"
 IN_PYTHON = f"""
@@ -55,6 +55,7 @@ def tuned(tmp_path_factory):
     return folder
 
 
+@pytest.mark.engine
 def test_a_few_lines_of_python_run_the_library(tuned):
     subprocess.run([sys.executable, "-c", IN_PYTHON], cwd=tuned, check=True)
     inputs = {"ids": np.load(tuned / "ids.npy"), INPUT: np.ones((2, 5, 48), "f4")}
@@ -78,7 +79,7 @@ def test_the_report_in_a_browser(tuned, browser):
     texts = {each.get_attribute("id"): each.text for each in browser.find_elements(By.TAG_NAME, "section")}
     assert INPUT in texts["setup"]
     assert f"{result['onnxruntime_ms']:#.3g} ms" in texts["latency"]
-    assert "batch matmul" in texts["tasks"] or "dense" in texts["tasks"]
+    assert "matmul" in texts["tasks"] or "dense" in texts["tasks"]
     assert "building" in texts["time"]
     assert "The board reached" in texts["heat"]
     for chart in ("progress", "predictions", "heat"):
@@ -97,6 +98,7 @@ def test_a_folder_from_before_reports_gets_one_from_its_result(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it relies on an instruction that AMD dropped")
+@pytest.mark.skipif(ENGINE != "ansor", reason="it builds with Relay")
 def test_a_library_for_another_processor_is_named_and_kills_nobody(tmp_path):
     import tvm
     from tvm import relay
@@ -116,6 +118,13 @@ def test_a_library_for_another_processor_is_named_and_kills_nobody(tmp_path):
     code = "from tkd_agent.running import load_library; load_library('.')"
     loading = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (loading.returncode, "was built for another machine" in loading.stderr) == (1, True)
+
+
+def test_a_library_of_the_other_engine_is_named(tmp_path):
+    other = "metaschedule" if ENGINE == "ansor" else "ansor"
+    (tmp_path / "result.json").write_text(json.dumps({**msgspec.to_builtins(RESULT), "engine": other}))
+    done = run("tkd_agent", "run", tmp_path)
+    assert (done.returncode, f"is the '{other}' engine's" in done.stderr) == (2, True)
 
 
 def test_a_model_that_tvm_misreads_fails_before_a_long_search(tmp_path):

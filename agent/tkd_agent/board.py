@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import platform
 import re
@@ -10,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Dict, NamedTuple, Optional
 
+from tkd_agent.engines.installed import tvm_version
 from tkd_core.board import Board, Conditions
 from tkd_core.device import Device
 from tkd_core.known_devices import known_limits
@@ -67,7 +67,7 @@ def read_board() -> Board:
         cores=len(os.sched_getaffinity(0)),
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         power_mode=_power_mode(),
-        tvm=_tvm_version(),
+        tvm=tvm_version(),
         cuda=_cuda_version() if chip else "",
         gpu=_gpu(chip) if chip else None,
     )
@@ -99,14 +99,6 @@ def _cuda_version() -> str:
     folder = system_path("usr/local/cuda")
     return _find(r"CUDA Version (\d+\.\d+)", folder / "version.txt") or _find(
         r'"version"\s*:\s*"(\d+\.\d+)', folder / "version.json"
-    )
-
-
-@lru_cache(maxsize=1)
-def _tvm_version() -> str:
-    found = importlib.util.find_spec("tvm")
-    return (
-        _find(r'^__version__ = "(.+)"', Path(found.origin).parent / "_ffi/libinfo.py") if found and found.origin else ""
     )
 
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 from tkd_agent import board, cooling
+from tkd_agent.engines.installed import ANSOR, TESTED, installed_engine
 from tkd_core.device import is_cuda
-from tkd_core.errors import InputError, Interrupted, TkdError, gist, install_command
+from tkd_core.errors import InputError, Interrupted, TkdError, gist
 from tkd_core.files import lack_of_room, make_writable_folder
 from tkd_core.jobs import Progress
 from tkd_core.protocol import messages as m
@@ -73,20 +74,17 @@ class Doctor:
             import onnx
         except ImportError as error:
             raise InputError(f"onnx does not load ({gist(error)}); run: pip install 'onnx<1.18'") from None
-        if not hasattr(onnx, "mapping"):
+        if self._board.tvm.startswith(TESTED[ANSOR]) and not hasattr(onnx, "mapping"):
             raise InputError(
                 f"TVM 0.19 cannot import models with onnx {onnx.__version__}; run: pip install 'onnx<1.18'"
             )
         return f"{platform.python_version()}, with onnx {onnx.__version__}"
 
     def _tvm(self) -> str:
-        if not self._board.tvm:
-            raise InputError(
-                f"TVM 0.19 is not on this Python's path; see docs/jetson.md, or run: {install_command('ansor')}"
-            )
-        if not self._board.tvm.startswith("0.19"):
-            raise _Warning(f"this is {self._board.tvm}, and TKD is tested with 0.19 only; see docs/jetson.md")
-        return self._board.tvm
+        engine, version = installed_engine(), self._board.tvm
+        if not version.startswith(TESTED[engine]):
+            raise _Warning(f"this is {version}, and TKD is tested with {TESTED[engine]}; see docs/engines.md")
+        return f"{version}, for the {engine} engine"
 
     def _predictor(self) -> str:
         from tkd_agent.predictor import Predictor, wants_cuda

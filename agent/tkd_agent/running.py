@@ -15,6 +15,7 @@ import numpy as np
 from tkd_agent.arrays import Arrays, fit, parse_array, sample_inputs
 from tkd_agent.comparison import run_and_time
 from tkd_agent.engines import Engine, load_engine
+from tkd_agent.engines.installed import installed_engine
 from tkd_agent.machine import choose_threads, thread_environment
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
@@ -32,6 +33,7 @@ def run_library(
 ) -> Tuple[float, List[np.ndarray]]:
     """The latency in milliseconds, and the outputs. An input with no file gets seeded data."""
     result = read_result(folder)
+    _require_engine(folder, result)
     given = {name: parse_array(name, read_file(path, NETWORK_BYTES)) for name, path in files.items()}
     inputs = {**_seeded(folder, result, seed), **fit(given, result.inputs)}
     if save:
@@ -56,6 +58,7 @@ def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[
     """A function from the model's inputs, by name, to its outputs. It runs in this process."""
     folder = Path(folder)
     result = read_result(folder)
+    _require_engine(folder, result)
     for name, value in thread_environment(_threads(result)).items():
         os.environ.setdefault(name, value)
     engine = load_engine()
@@ -73,6 +76,14 @@ def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[
         return network(fitted)
 
     return run
+
+
+def _require_engine(folder: Path, result: TuneResult) -> None:
+    if result.engine != (engine := installed_engine()):
+        raise InputError(
+            f"{folder / LIBRARY} is the {result.engine!r} engine's, and this Python has the TVM of {engine!r}; "
+            "run it where it was tuned, or tune the model again here"
+        )
 
 
 def _library(folder: Path) -> str:

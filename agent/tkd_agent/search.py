@@ -231,11 +231,12 @@ class Search:
 
         tasks = {key for way in chosen.values() for key in way.tasks}
         programs: Dict[str, str] = {key: winner.program for key in tasks if (winner := self.measurer.winner(key))}
+        seconds = {key: timed for key in programs if (timed := self.measurer.seconds(key))}
         unmeasured = [self.states[key] for key in sorted(tasks) if not self.states[key].trials]
         for state, proposal in zip(unmeasured, self._search([(s, 1) for s in unmeasured], False) if unmeasured else []):
             state.note(proposal.best[:1])
             programs.update((state.task.key, candidate.program) for candidate in proposal.best[:1])
-        return Decision({choice: way.name for choice, way in chosen.items()}, programs)
+        return Decision({choice: way.name for choice, way in chosen.items()}, programs, seconds)
 
     def parts(self, decision: Decision) -> List[Part]:
         return list_parts(self._extraction, decision, self._outlook, self.states)

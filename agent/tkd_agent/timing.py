@@ -15,6 +15,7 @@ _STALL_SECONDS = 0.02  # what fresh pages, or a core that is taken away, may add
 _FEWEST_TURNS, _TURNS = 3, 7
 _PACED = 7
 _MOST_SECONDS = 0.6
+_FAR_BEHIND = 5  # times the quickest
 
 
 def race(samplers: Sequence[Sampler]) -> List[List[float]]:
@@ -52,17 +53,25 @@ def take_turns(samplers: Sequence[Sampler]) -> List[List[float]]:
 
 
 def time_in_turn(calls: Mapping[str, Callable[[], object]], seconds: float = 4.0, turns: int = 5) -> Dict[str, float]:
-    """Median seconds of each call. They take turns, so that a machine that drifts treats them alike."""
-    costs: Dict[str, List[float]] = {name: [] for name in calls}
-    for _ in range(turns):
-        for name, call in calls.items():
-            time.sleep(0.06)  # the last runtime's threads stop spinning
-            call()
-            end = time.perf_counter() + seconds / turns / len(calls)
-            for _ in range(100):
-                start = time.perf_counter()
-                call()
-                costs[name].append(time.perf_counter() - start)
-                if time.perf_counter() > end:
-                    break
-    return {name: statistics.median(found) for name, found in costs.items()}
+    """Median seconds of each call. They take turns, so that a machine that drifts treats them alike.
+
+    One that is slow and far behind, as a network with no schedules is, drops out after its first call.
+    """
+
+    def timed(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    cold = {name: timed(call) for name, call in calls.items()}
+    limit = max(_FAR_BEHIND * min(cold.values()), seconds / turns)
+    costs: Dict[str, List[float]] = {name: [] for name in calls if cold[name] <= limit}
+    for name in list(costs) * turns:
+        time.sleep(0.06)  # the last runtime's threads stop spinning
+        calls[name]()
+        end = time.perf_counter() + seconds / turns / len(calls)
+        for _ in range(100):
+            costs[name].append(timed(calls[name]))
+            if time.perf_counter() > end:
+                break
+    return {name: statistics.median(costs.get(name, [cold[name]])) for name in calls}

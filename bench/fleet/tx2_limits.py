@@ -20,8 +20,10 @@ from tqdm import tqdm
 import stand_in
 from sample_board import write_tx2
 from tkd_agent.engines import Task, load_engine
-from tkd_agent.engines.ansor import kernels, proposing
+from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
+from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+from tkd_agent.engines.shared import proposing
 from tkd_agent.preparing import store_networks
 from tkd_core.device import Device
 from tkd_core.records import program_steps
@@ -29,13 +31,14 @@ from tkd_core.records import program_steps
 
 def sift(device: Device, count: int, task: Task) -> Counter[str]:
     programs: Dict[str, None] = {}
+    evolution = AnsorEvolution(task, device)
     for seed in range(4):
         if len(programs) < count:
-            programs.update(dict.fromkeys(proposing.unguided(task, device, count, seed)))
-    sampled, dag = list(programs)[:count], proposing.search_task(task, device).compute_dag
+            programs.update(dict.fromkeys(evolution.unguided(count, seed)))
+    sampled, dag = list(programs)[:count], search_task(task, device).compute_dag
     fates: Counter[str] = Counter(sampled=len(sampled))
-    for program, likely in zip(sampled, proposing.likely_to_launch(task, device, list(map(program_steps, sampled)))):
-        valid = proposing.is_valid(task, device, program)
+    for program, likely in zip(sampled, proposing.likely_to_launch(evolution, list(map(program_steps, sampled)))):
+        valid = evolution.is_valid(program)
         if likely and valid:
             valid = stand_in.verifies(kernels.lower_program(dag, read_state(program), False, device.target, "main")[0])
             fate = "reach the builder"

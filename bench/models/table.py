@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from tkd_agent.engines.installed import installed_engine
 from zoo import MODELS
 
 TRIALS = 16
@@ -41,10 +42,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/models"), help="delete it to try them again")
     parser.add_argument("--only", default="", metavar="REGEX", help="the models whose names match")
-    given = parser.parse_args()
-    print("| Model | With Ansor | Seconds | ms | Untuned | ONNX Runtime |\n" + "|---" * 6 + "|")
+    given, engine = parser.parse_args(), installed_engine()
+    print(f"| Model | With {engine} | Seconds | ms | Untuned | ONNX Runtime |\n" + "|---" * 6 + "|")
     for name in filter(re.compile(given.only).search, MODELS):
-        folder = given.out / "-".join(re.findall(r"\w+", name.lower()))
+        folder = given.out / engine / "-".join(re.findall(r"\w+", name.lower()))
         if not (folder / "row.md").exists():
             row = outcome(name, folder)
             (folder / "row.md").write_text(row)

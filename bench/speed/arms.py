@@ -69,6 +69,15 @@ class Contest(NamedTuple):
             (out / "arm.json").write_bytes(msgspec.json.encode(arm))
         return msgspec.json.decode((out / "arm.json").read_bytes(), type=Arm)
 
+    def stock_metaschedule(self, minutes: float) -> Arm:
+        """Its final compile is not counted as its time."""
+        folder, library = self.folder / "stock", self.folder / "stock.so"
+        if not library.exists():
+            _run(_HERE / "stock_metaschedule.py", self.model, folder, library, "--minutes", minutes)
+        run = read_run(folder)
+        assert run
+        return Arm("Stock MetaSchedule", f"{run.round_trials} trials a round", *run.rounds[-1], run.tasks, str(library))
+
     def _stock_script(self, run: Path, *arguments: object) -> None:
         _run(_HERE / "stock.py", self.model, run, "--shapes", json.dumps(self.shapes), *arguments)
 

@@ -1,4 +1,4 @@
-"""A run of stock Ansor, as it is stored: a folder with Ansor's log, and `run.json`."""
+"""A stock tuner's run, as it is stored: a folder with its log, and `run.json`."""
 
 from __future__ import annotations
 

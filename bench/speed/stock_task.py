@@ -15,7 +15,7 @@ from tvm import auto_scheduler
 from guarded import guard_features
 from tkd_agent.engines import Task
 from tkd_agent.engines.ansor import StudentModel
-from tkd_agent.engines.ansor.proposing import search_task
+from tkd_agent.engines.ansor.evolution import search_task
 from tkd_core import lock
 from tkd_core.device import Device
 

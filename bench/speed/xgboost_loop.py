@@ -22,8 +22,9 @@ def _serve(out: Path) -> None:
     from tvm import auto_scheduler
 
     from guarded import guard_features
-    from tkd_agent.engines.ansor import proposing
     from tkd_agent.engines.ansor.cost_model import read_state
+    from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+    from tkd_agent.engines.shared import proposing
 
     guard_features()
     model = auto_scheduler.XGBModel(num_warmup_sample=1, adaptive_training=True)
@@ -32,14 +33,14 @@ def _serve(out: Path) -> None:
         if (out / RECORDS).exists():
             (kept,) = Path.cwd().glob("*.extraction.json")
             for each in msgspec.json.decode(kept.read_bytes(), type=Extraction).tasks:
-                proposing.search_task(each, device)  # so that Ansor can find its graph by its key
+                search_task(each, device)  # so that Ansor can find its graph by its key
             model.update(*auto_scheduler.RecordReader(str(out / RECORDS)).read_lines(skip_lines=len(model.inputs)))
 
         def judge(programs: Sequence[Any]) -> np.ndarray:
             if model.bst is None or not programs:
                 return np.random.random(len(programs))
-            states = [read_state(proposing.program_of(task, device, steps)) for steps in programs]
-            return 2 * np.log(np.maximum(model.predict(proposing.search_task(task, device), states), 1e-3))
+            states = [read_state(AnsorEvolution(task, device).program(steps)) for steps in programs]
+            return 2 * np.log(np.maximum(model.predict(search_task(task, device), states), 1e-3))
 
         return judge
 

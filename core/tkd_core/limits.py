@@ -8,7 +8,9 @@ from itertools import accumulate
 NETWORK_BYTES = (2 << 30) - 1  # all that a protobuf holds
 COST_MODEL_BYTES = 512 << 20
 SMALL_FILE_BYTES = 16 << 20  # a result, a report, a key or a table of devices
+DATABASE_BYTES = 256 << 20  # each of the two files that a library may carry
 LINE_CHARACTERS = 1 << 18  # a longer line is skipped
+WORKLOAD_CHARACTERS = 16 << 20  # a line of MetaSchedule's, which holds a whole function
 UNBROKEN_CHARACTERS = 64 << 20  # with no line's end, and the file is refused
 NESTING = 256
 

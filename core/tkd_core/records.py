@@ -1,4 +1,4 @@
-"""Ansor's tuning logs, read and written with no TVM installed.
+"""Ansor's tuning logs, read and written with no TVM installed. MetaSchedule's records are read as Ansor's.
 
 TKD adds what Ansor leaves out, the device and what each task computes, in comment lines that Ansor skips.
 """
@@ -21,6 +21,7 @@ from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Set,
 
 import msgspec
 
+from tkd_core import metaschedule
 from tkd_core.ansor import AnsorSchedule, parse_steps
 from tkd_core.ansor.inference import VOTERS, infer_computation
 from tkd_core.computation import Computation
@@ -30,6 +31,7 @@ from tkd_core.files import PathLike
 from tkd_core.garbage import without_collection
 from tkd_core.known_devices import known_limits
 from tkd_core.limits import LINE_CHARACTERS, NESTING, is_too_deep
+from tkd_core.metaschedule.traces import Untranslatable
 from tkd_core.schedule import Step
 from tkd_core.text import text_lines
 
@@ -40,14 +42,13 @@ _NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl",
 _VERSION, _THROTTLED = '"v0.6"}', '"v0.6+throttled"}'  # Ansor aborts on an unknown key, and takes any version
 _PART = 512  # records
 _REMEMBERED = 1 << 19  # lines of one file, among which a repeat is found
-_SEAMS = re.compile(r'(?=\{"i": ?\[)|(?=# tkd \{)|(?<=\})(?=\ufeff?#)')  # where a line's end is missing
+_SEAMS = re.compile(
+    r'(?=\{"i": ?\[)|(?=\[\d+,\[\[\[\[")|(?=# tkd \{)|(?<=\})(?=\ufeff?#)'
+)  # where a line's end is missing
 
 # Why a line is skipped. Each completes "lines that are".
-_DAMAGED, _REPEATED = "not Ansor records", "repeats"
-_FOREIGN = {
-    "AutoTVM's, not Ansor's": re.compile(r'\{"input": ?\[|\{"i": ?\["'),
-    "MetaSchedule's, not Ansor's": re.compile(r'\[\d+, ?\[\[|\["\d+", ?"'),
-}
+_DAMAGED, _REPEATED = "not tuning records", "repeats"
+_AUTOTVM = re.compile(r'\{"input": ?\[|\{"i": ?\["')
 
 
 class Outcome(IntEnum):
@@ -195,8 +196,9 @@ def record_from_line(device: Device, computation: Optional[Computation], line: s
 class _Parser:
     """Of one file, a part at a time."""
 
-    def __init__(self, source: str, name: Optional[str], drop_repeats: bool) -> None:
-        self._source, self._name, self._drop_repeats = source, name, drop_repeats
+    def __init__(self, source: str, name: Optional[str] = None, file: Optional[Path] = None) -> None:
+        self._source, self._name, self._drop_repeats = source, name, file is not None
+        self._database = metaschedule.Database(file)
         self._limits = known_limits(name) if name else {}
         self._devices: Dict[str, Device] = {}
         self._computations: Dict[str, Optional[Computation]] = {}
@@ -217,7 +219,7 @@ class _Parser:
     def _read(self, line: str, whole: bool = True) -> List[Record]:
         """A line that a crash tore runs into the next one, which is still good."""
         line = line.strip("\0\x1a\ufeff \t\r\n")
-        if not line or (line.startswith("#") and not line.startswith(_NOTE)):
+        if not line or (line.startswith("#") and not line.startswith(_NOTE)) or metaschedule.WORKLOAD.match(line):
             return []
         if len(line) > LINE_CHARACTERS:
             return self._skip(line, f"over {LINE_CHARACTERS:,} characters long")
@@ -227,16 +229,20 @@ class _Parser:
             if line.startswith(_NOTE):
                 self._note(line[len(_NOTE) :])
                 return []
-            record = self._record(line)
+            record = self._record(self._rewrite(line) if metaschedule.RECORD.match(line) else line)
+        except Untranslatable:
+            return self._skip(line, "MetaSchedule's, with instructions that TKD does not read")
         except (msgspec.DecodeError, ValueError, RecursionError):
             pieces = list(filter(None, _SEAMS.split(line))) if whole else []
             if len(pieces) < 2:
                 return self._skip(line, _DAMAGED)
             return [record for piece in pieces for record in self._read(piece, whole=False)]
-        return self._skip(line, _REPEATED) if self._drop_repeats and self._is_repeat(line) else [record]
+        # MetaSchedule writes no time of day, so two failures of one program are alike.
+        may_repeat = self._drop_repeats and (record.latency or not metaschedule.RECORD.match(line))
+        return self._skip(line, _REPEATED) if may_repeat and self._is_repeat(line) else [record]
 
     def _skip(self, line: str, cause: str) -> List[Record]:
-        self._skipped[next((tuner for tuner, start in _FOREIGN.items() if start.match(line)), cause)] += 1
+        self._skipped["AutoTVM's" if _AUTOTVM.match(line) else cause] += 1
         return []
 
     def _is_repeat(self, line: str) -> bool:
@@ -257,6 +263,12 @@ class _Parser:
 
     def _add_device(self, device: Device) -> None:
         self._devices[device.target] = msgspec.structs.replace(device, name=self._name or device.name, **self._limits)
+
+    def _rewrite(self, line: str) -> str:
+        line, task, computation = self._database.rewrite(line)
+        if computation:
+            self._computations[task] = computation
+        return line
 
     def _record(self, line: str) -> Record:
         parsed = _decode_line(line)
@@ -286,12 +298,12 @@ def _is_sound(record: Record) -> bool:
 
 def parse_log(lines: Iterable[str], source: str) -> Log:
     """`source` is the device of the records that no note describes."""
-    return next(_Parser(source, None, drop_repeats=False).parts(lines, None))
+    return next(_Parser(source).parts(lines, None))
 
 
 def read_parts(file: Path, source: str, name: Optional[str] = None) -> Iterator[Log]:
     """One file, plain or gzipped, in bounded memory. `name` says which device measured it, whatever its notes say."""
-    return _Parser(source, name, drop_repeats=True).parts(text_lines(file), _PART)
+    return _Parser(source, name, file).parts(text_lines(file), _PART)
 
 
 def read_logs(paths: Iterable[PathLike]) -> Log:
@@ -306,7 +318,11 @@ def log_files(path: Path) -> List[Path]:
         return [path]
     files = (file for file in path.rglob("*") if file.is_file() and file.name != "result.json")
     visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts))
-    return sorted(file for file in visible if not file.name.endswith(_NOT_LOGS))
+    # A job's database only repeats its winners.
+    new = (
+        file for file in visible if file.parent.name != "database" or not file.parent.with_name("records.json").exists()
+    )
+    return sorted(file for file in (visible if path.name == "database" else new) if not file.name.endswith(_NOT_LOGS))
 
 
 def by_task(records: Iterable[Record]) -> List[List[Record]]:

@@ -16,6 +16,7 @@ from tkd_core.jobs import RESULT_VERSION, AdaptResult, TuneResult
 from tkd_core.limits import SMALL_FILE_BYTES
 
 LIBRARY, RECORDS, RESULT = "model.so", "records.json", "result.json"
+DATABASE, DATABASE_FILES = "database", ("database_workload.json", "database_tuning_record.json")  # MetaSchedule's
 REPORT_VERSION = 1
 
 Content = TypeVar("Content")

@@ -16,14 +16,14 @@ from tkd_core.limits import LINE_CHARACTERS, UNBROKEN_CHARACTERS
 _NULS = re.compile("\0+")  # what a power cut leaves of the blocks that were never written
 
 
-def text_lines(path: PathLike) -> Iterator[str]:
-    """Without their ends. A line over LINE_CHARACTERS is cut short, but stays over that length."""
+def text_lines(path: PathLike, longest: int = LINE_CHARACTERS) -> Iterator[str]:
+    """Without their ends. A line over `longest` is cut short, but stays over that length."""
     line, unbroken = "", 0
     for piece in _pieces(path):
         unbroken = 0 if piece.endswith("\n") else unbroken + len(piece)
         if unbroken > UNBROKEN_CHARACTERS:
             raise InputError(f"{path} has a line of over {UNBROKEN_CHARACTERS >> 20} MB; give a file of lines of text")
-        *whole, line = (line[: LINE_CHARACTERS + 1] + (_NULS.sub("\n", piece) if "\0" in piece else piece)).split("\n")
+        *whole, line = (line[: longest + 1] + (_NULS.sub("\n", piece) if "\0" in piece else piece)).split("\n")
         yield from whole
     if line:
         yield line

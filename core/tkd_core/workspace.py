@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import io
 import os
 import shutil
 import time
+import zipfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import List, Optional, Sequence
@@ -17,9 +20,10 @@ from tkd_core.account import Account
 from tkd_core.errors import InputError, check_version
 from tkd_core.files import check_output_file, make_writable_folder, read_file, write_file
 from tkd_core.jobs import AdaptResult, Job, TuneResult
+from tkd_core.limits import DATABASE_BYTES
 from tkd_core.records import LogWriter, Record, decode_records
 from tkd_core.report.page import render
-from tkd_core.results import LIBRARY, RECORDS, RESULT, Report, report_paths
+from tkd_core.results import DATABASE, DATABASE_FILES, LIBRARY, RECORDS, RESULT, Report, report_paths
 
 _CLOCK_VERSION = 1
 
@@ -115,6 +119,7 @@ class Workspace:
         for path in (folder / RESULT, *self._report):
             path.unlink(missing_ok=True)
         write_file(folder / LIBRARY, library)
+        _unpack_database(library, folder / DATABASE)
         self._writer.append(self.log, [])
         result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
@@ -135,6 +140,19 @@ class Workspace:
             write_file(
                 self.state / "clock.json", msgspec.json.encode(_Clock(_CLOCK_VERSION, self.digest, self.seconds))
             )
+
+
+def _unpack_database(library: bytes, folder: Path) -> None:
+    """The MetaSchedule engine's libraries end with one."""
+    for name in DATABASE_FILES if folder.is_dir() else ():
+        (folder / name).unlink(missing_ok=True)
+    with suppress(zipfile.BadZipFile, EOFError, KeyError, RuntimeError, ValueError, zlib.error):
+        archive = zipfile.ZipFile(io.BytesIO(library))
+        contents = {name: archive.open(name).read(DATABASE_BYTES + 1) for name in DATABASE_FILES}
+        if max(map(len, contents.values())) <= DATABASE_BYTES:
+            make_writable_folder(folder)
+            for name, content in contents.items():
+                write_file(folder / name, content)
 
 
 def _open_log(path: Path) -> List[Record]:

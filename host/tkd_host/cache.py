@@ -29,6 +29,7 @@ from tkd_core.device import Device
 from tkd_core.errors import InputError, TkdError
 from tkd_core.files import make_writable_folder, unreadable
 from tkd_core.known_devices import known_limits
+from tkd_core.metaschedule import workload_file
 from tkd_core.records import Record, by_task
 from tkd_host.logs import LogFile, mixed_kinds
 
@@ -111,7 +112,8 @@ def _name(log: LogFile, info: ModelInfo) -> str:
         raise unreadable(log.file, error) from None
     device = log.name or log.source, known_limits(log.name) if log.name else None
     features = info.architecture.features, info.feature_version, info.kind
-    made_from = VERSION, os.path.realpath(log.file), status.st_size, status.st_mtime_ns, device, features
+    described = (workloads := workload_file(log.file)) and workloads.stat().st_mtime_ns
+    made_from = VERSION, os.path.realpath(log.file), status.st_size, status.st_mtime_ns, described, device, features
     return hashlib.sha256(ascii(made_from).encode()).hexdigest()[:24]
 
 

@@ -134,12 +134,12 @@ def _parser() -> Parser:
     report = command("report", _report, "write a finished job's report again, and print its path", "out")
     report.add_argument("out", metavar="DIR", help="the --out of `tkd tune` or `tkd adapt`")
 
-    records = command("records", _records, "count what Ansor logs hold", "out/records.json")
+    records = command("records", _records, "count what tuning logs hold", "out/records.json")
     _add_paths(records)
     records.add_argument("--json", action="store_true")
 
     train = command(
-        "train", _train, "train a teacher on Ansor logs, or distil a student", "k80=logs/k80 --out teacher.safetensors"
+        "train", _train, "train a teacher on tuning logs, or distil a student", "k80=logs/k80 --out teacher.safetensors"
     )
     _add_paths(train)
     train.add_argument("--out", required=True, metavar="FILE", help="safetensors, or a bundle if it ends in .onnx")

@@ -103,7 +103,7 @@ class _Reading:
     @property
     def emptiness(self) -> str:
         found = describe_skipped(self.skipped) or "no record"
-        remedy = "give an Ansor tuning log, such as the records.json of `tkd tune`"
+        remedy = "give a log of Ansor's or MetaSchedule's, such as the records.json of `tkd tune`"
         return f"{describe_paths(self.paths)}: found {found}; {remedy}"
 
     def tell(self) -> None:
@@ -128,7 +128,7 @@ def stream_records(paths: Paths, *, one_source: bool = False) -> Iterator[Record
 
 
 def summarize(paths: Paths) -> Summary:
-    """Count what Ansor logs hold."""
+    """Count what logs hold."""
     reading, valid, tasks = _Reading(paths), 0, set()
     for records in reading.parts():
         valid += sum(record.latency is not None for record in records)

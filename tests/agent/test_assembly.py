@@ -1,18 +1,18 @@
 """Whole networks, from ONNX to a library that matches ONNX Runtime, by a real worker."""
 
-import json
 import threading
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
-from samples import onnx_model
+from samples import ENGINE, onnx_model
 from tkd_agent.comparison import compare, run_and_time
 from tkd_agent.engines import Decision, Engine
 from tkd_agent.preparing import extract, store_networks
 from tkd_agent.workers.workshop import Workshop
 
+pytestmark = pytest.mark.engine
 node = helper.make_node
 
 
@@ -30,7 +30,7 @@ class Compiled:
             self.extraction = extract(self.worker, self.network, self.device)
 
     def library(self, way="direct", pick=1):
-        """With sampled programs: Ansor's are at even places, and tilings at odd ones."""
+        """With sampled programs: the engine's are at even places, and tilings at odd ones."""
         ways = {
             choice: next((each for each in ways if each.name == way), ways[0])
             for choice, ways in self.extraction.choices.items()
@@ -65,7 +65,7 @@ def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(worksho
     ]
     weights = {"first": (9, 8, 3, 3), "bias": (9,), "second": (9, 9, 3, 3)}
     compiled = Compiled(workshop, onnx_model(nodes, {"x": (2, 8, 14, 15)}, weights))
-    names = ["direct", "winograd-2", "winograd-4", "channels-first", "padded"]
+    names = ["direct", "winograd-2", "winograd-4", *["channels-first"] * (ENGINE == "ansor"), "padded"]
     assert [[way.name for way in ways] for ways in compiled.extraction.choices.values()] == [names] * 2
     assert compiled.is_correct(*map(compiled.library, names), compiled.library(pick=0))
 
@@ -102,8 +102,14 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
     ]
     model = with_outputs(onnx_model(nodes, {"x": (2, length, 16)}, {"matrix": (16, 16)}), "weights")
     compiled = Compiled(workshop, model)
-    packed = {task.name: json.loads(task.key)[0].startswith("unpacked") for task in compiled.extraction.tasks}
-    assert packed == {"nn_dense": False, "nn_batch_matmul": True, "mean": False}
+    tasks = compiled.extraction.tasks
+    kinds = {
+        (task.arguments[1].constant, any(read.packed for op in task.computation for read in op.reads))
+        for task in tasks
+        if task.tiled
+    }
+    assert kinds == {(True, True), (False, False)}
+    assert [task.name.partition("_")[0] for task in tasks if not task.tiled] == ["mean"]
     assert compiled.is_correct(compiled.library(), compiled.library("untuned"), compiled.library("padded"))
     padded = [way for ways in compiled.extraction.choices.values() for way in ways if way.name == "padded"]
     assert len(padded) == (2 if length % 2 else 0)

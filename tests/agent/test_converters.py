@@ -10,6 +10,7 @@ from tkd_agent.engines import load_engine
 from tkd_agent.preparing import store_networks
 from tkd_core.errors import InputError
 
+pytestmark = pytest.mark.engine
 node = helper.make_node
 AXES = node("Constant", [], ["axes"], value_ints=[1, -1])
 SIZES = node("Constant", [], ["sizes"], value_ints=[2, 6, 16])
@@ -78,7 +79,7 @@ TO_INTEGERS = node("Cast", ["x"], ["n"], to=onnx.TensorProto.INT64)
     ("nodes", "words"),
     [
         ([node("NonZero", ["x"], ["a"]), node("ReduceMax", ["a"], ["y"])], "depend on its data, through NonZero"),
-        ([TO_INTEGERS, node("Reshape", ["x", "n"], ["y"])], "depend on its data, through Reshape"),
+        ([TO_INTEGERS, node("Reshape", ["x", "n"], ["y"])], "its data, through Reshape|the Reshape operator"),
         ([TO_INTEGERS, node("ReduceSum", ["x", "n"], ["y"], name="total")], "the ReduceSum operator 'total' of net"),
         ([node("Relu", ["x"], ["a"]), node("Concat", ["a", "x"], ["b"], axis=3), node("Relu", ["b"], ["y"])], "Concat"),
     ],

@@ -13,9 +13,11 @@ from sample_board import GPU_BRAKE
 from samples import tiny_network
 from tkd_agent.board import read_board
 from tkd_agent.engines import Decision, Engine, Leads, load_engine
-from tkd_agent.engines.ansor import kernels, proposing
+from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
-from tkd_agent.engines.ansor.gpu.stopwatch import DeviceStopwatch, context_is_alive
+from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+from tkd_agent.engines.shared import proposing
+from tkd_agent.engines.shared.gpu_stopwatch import DeviceStopwatch, context_is_alive
 from tkd_agent.measuring import Measurer
 from tkd_agent.preparing import distinct_tasks, store_networks
 from tkd_agent.workers import worker
@@ -40,7 +42,7 @@ def convolution(network, device):
 
 
 def verdict(task, device, program):
-    dag = proposing.search_task(task, device).compute_dag
+    dag = search_task(task, device).compute_dag
     return stand_in.verifies(kernels.lower_program(dag, read_state(program), False, device.target, "main")[0])
 
 
@@ -59,36 +61,36 @@ def test_only_programs_that_verify_are_proposed_and_no_other_can_be_built(convol
 
     crowded = with_tiles(proposal.best[0].program, [[1, n, 1, 1] for n in (8, 12, 12, 2)])
     assert not verdict(convolution, device, crowded)
-    assert not proposing.likely_to_launch(convolution, device, [program_steps(crowded)])[0]
-    assert not proposing.is_valid(convolution, device, crowded)
+    assert not proposing.likely_to_launch(AnsorEvolution(convolution, device), [program_steps(crowded)])[0]
+    assert not AnsorEvolution(convolution, device).is_valid(crowded)
     with pytest.raises(tvm.TVMError, match="more threads or shared memory"):
         engine.build(convolution, device, crowded, str(tmp_path / "kernel.so"))
 
     cramped = replace(device, shared_bytes=4)
-    assert not proposing.is_valid(convolution, cramped, proposal.best[0].program)
+    assert not AnsorEvolution(convolution, cramped).is_valid(proposal.best[0].program)
 
 
 def test_a_block_that_would_run_out_of_a_tx2s_registers_is_avoided(convolution, device):
-    (program,) = proposing.sample(convolution, device, 1, 0)
+    (program,) = load_engine().sample(convolution, device, 1, 0)
     steps = program_steps(with_tiles(program, [[1, 4, 1, 2], [1, 12, 1, 1], [1, 12, 1, 1], [1, 1, 1, 16]]))
     roomy = replace(device, shared_bytes=1 << 20)
-    assert not proposing.likely_to_launch(convolution, roomy, [steps])[0]
-    assert proposing.likely_to_launch(convolution, replace(roomy, block_registers=64 << 10), [steps])[0]
+    assert not proposing.likely_to_launch(AnsorEvolution(convolution, roomy), [steps])[0]
+    assert proposing.likely_to_launch(AnsorEvolution(convolution, replace(roomy, block_registers=64 << 10)), [steps])[0]
 
 
 def test_a_copy_in_vectors_of_over_16_bytes_is_avoided(convolution, device):
-    steps = program_steps(*proposing.sample(convolution, device, 1, 0))
+    steps = program_steps(*load_engine().sample(convolution, device, 1, 0))
     fetch = next(step for step in steps if step[0] == "SP" and step[4] == [1])
     for lanes, likely in ((4, True), (8, False)):
         fetch[4] = [lanes]
-        assert proposing.likely_to_launch(convolution, device, [steps])[0] == likely
+        assert proposing.likely_to_launch(AnsorEvolution(convolution, device), [steps])[0] == likely
 
 
 def test_a_task_whose_program_is_invalid_gets_tvms_own_schedule(network, convolution, device, tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "compiled"))
     tvm.register_func("target.build.cuda", stand_in.compile_kernels, override=True)
     try:
-        (program,) = proposing.sample(convolution, device, 1, 0)
+        (program,) = load_engine().sample(convolution, device, 1, 0)
         for chosen, applied in ((program, 1), (with_tiles(program, [[1, n, 1, 1] for n in (8, 12, 12, 2)]), 0)):
             decision = Decision({}, {convolution.key: chosen})
             assert load_engine().compile(network, device, decision, str(tmp_path / "model.so")) == applied
@@ -101,7 +103,7 @@ def test_half_precision_has_tasks_of_its_own(network, convolution, device):
     half = load_engine().extract(replace(network, dtype="float16"), device).tasks[0]
     assert half.key != convolution.key
     assert {argument.dtype for argument in half.arguments} == {"float16"}
-    assert verdict(half, device, *proposing.sample(half, device, 1, 0))
+    assert verdict(half, device, *load_engine().sample(half, device, 1, 0))
 
 
 def test_the_devices_stopwatch_and_context_check_work_on_a_cpu(tmp_path):
@@ -133,7 +135,7 @@ def test_what_is_timed_under_a_brake_is_marked_and_still_an_ansor_record(tx2, ne
     (tx2 / GPU_BRAKE).write_text("1")
     with Workshop(tmp_path, "cpu", 1, threading.Event()) as workshop:
         task = distinct_tasks(workshop, [network])[0]
-        (program,) = proposing.sample(task, workshop.device, 1, 0)
+        (program,) = load_engine().sample(task, workshop.device, 1, 0)
         records = list(Measurer(workshop).measure([(task, program)]))
     assert ([record.throttled for record in records], by_task(records)) == ([True], [])
     (tmp_path / "log").write_bytes(encode_records(records))

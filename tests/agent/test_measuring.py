@@ -1,6 +1,7 @@
 """Real workers, with real TVM."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -8,7 +9,7 @@ import threading
 import psutil
 import pytest
 
-from samples import is_gone, tiny_network
+from samples import ENGINE, is_gone, tiny_network
 from tkd_agent.engines import Engine, Kernel
 from tkd_agent.measuring import FINALISTS, Measurer
 from tkd_agent.preparing import distinct_tasks, store_networks
@@ -16,6 +17,8 @@ from tkd_agent.workers import worker as worker_module
 from tkd_agent.workers.worker import CallFailed, CallTimedOut
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.records import Outcome, make_record
+
+pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def test_a_bad_worker_is_replaced(runner, tmp_path, body, error, words, timeout)
     with pytest.raises(error, match=words):
         runner.call(Engine.time_kernels, [misbehaving_kernel(tmp_path, "bad.so", body)], 0, True, timeout=timeout)
     assert is_gone(old)
-    assert runner.call(Engine.name, timeout=60) == "ansor"
+    assert runner.call(Engine.name, timeout=60) == ENGINE
 
 
 def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner):
@@ -62,7 +65,7 @@ def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner)
     assert runner.pid == pid
     os.kill(pid, signal.SIGKILL)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-    assert runner.call(Engine.name, timeout=60) == "ansor"
+    assert runner.call(Engine.name, timeout=60) == ENGINE
 
 
 def test_the_device_is_this_cpu_with_all_its_cores(workshop):
@@ -81,7 +84,7 @@ def trials(workshop):
 
 def test_every_task_measures_and_a_broken_program_is_a_failed_record(workshop, trials):
     task, program = trials[-1][0]
-    broken = task, program.replace('["SP", ', '["SP", 9', 1)
+    broken = task, re.sub(r'\["SP", ?', '["SP",9', program, count=1).replace('"Split"', '"Torn"')
     *good, bad = Measurer(workshop).measure([*(trial for some in trials for trial in some[:2]), broken])
     assert len(good) == 2 * len(trials) >= 8
     assert all(record.latency for record in good)

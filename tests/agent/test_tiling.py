@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from samples import product
-from tkd_agent.engines.ansor.template import read_tiling, write_steps
 from tkd_agent.library import SHIPPED_LIBRARY
 from tkd_agent.tiling.descent import Descent
 from tkd_agent.tiling.space import Space, Staging, Tiling, kernel_class
+from tkd_agent.tiling.steps import read_tiling, write_steps
 from tkd_core.ansor import parse_steps
 from tkd_core.device import Device
 from tkd_core.records import read_logs

@@ -94,12 +94,11 @@ def test_a_variant_of_a_log_gives_the_same_records(tmp_path, few_records, spoil,
             "AutoTVM",
         ),
         ('{"i": ["llvm", "topi_nn_dense", [], {}, [], {}], "r": [[0.1], 0, 1, 1], "v": 0.1}', "AutoTVM"),
-        ('[0,[[[["GetBlock",[],["C","main"],["b0"]]],[]],[0.1],{},[]]]', "MetaSchedule"),
-        ('["123456","H4sIAAAA"]', "MetaSchedule"),
+        ('[0,[[[["Tensorize",["b0"],["wmma"],[]]],[]],[0.1],{},[]]]', "MetaSchedule"),
         ("[" * (NESTING + 1), "nested over"),
-        ('["' + "[" * 999 + '"]', "not Ansor records"),
+        ('["' + "[" * 999 + '"]', "not tuning records"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_a_skipped_line_has_its_cause(line, cause):
     (found,) = parse_log([line], "board").skipped

@@ -86,9 +86,9 @@ def inputs(tmp_path, tiny):
         ("export other.onnx --out other.onnx", "overwrite"),
         ("adapt --out student.onnx --sampler best", "choose from tkd, random"),
         ("adapt tiny.onnx --out student.onnx --replay text.onnx", "leave out the models"),
-        ("adapt --out student.onnx --replay text.onnx", "text.onnx: found 1 line (not Ansor records)"),
+        ("adapt --out student.onnx --replay text.onnx", "text.onnx: found 1 line (not tuning records)"),
         (f"adapt --out student.onnx --replay a={CPU_RECORDS} b={CPU_RECORDS}", "logs of 2 devices"),
-        ("train text.onnx --out teacher", "not Ansor records"),
+        ("train text.onnx --out teacher", "not tuning records"),
         (f"score tiny.onnx {CPU_RECORDS}", "not a TKD cost model"),
     ],
 )
@@ -123,7 +123,7 @@ def test_logs_that_are_not_what_they_seem_are_named(tmp_path, few_records, made_
     (tmp_path / "autotvm.log").write_text('{"input": ["llvm", "dense.x86", [], {}], "config": {}, "result": []}\n' * 2)
     done = run("tkd_host", "records", tmp_path / "autotvm.log", "--json")
     assert json.loads(done.stdout)["skipped_lines"] == 2
-    assert "found 2 lines that are AutoTVM's, not Ansor's; give an Ansor" in done.stderr
+    assert "found 2 lines that are AutoTVM's; give a log of Ansor's" in done.stderr
 
     (tmp_path / "mixed").write_bytes(encode_records(few_records[:9]) + (made_up_gpus / "wide" / "00.json").read_bytes())
     assert "mix CPU and GPU records" in run("tkd_host", "records", tmp_path / "mixed").stderr

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from functools import lru_cache
 from typing import Callable, Dict, List, Optional, Protocol, Tuple
@@ -10,10 +9,13 @@ from typing import Callable, Dict, List, Optional, Protocol, Tuple
 import numpy as np
 from msgspec import Struct
 
+from tkd_agent.engines.installed import ANSOR, import_tvm, installed_engine
 from tkd_agent.network import Network
 from tkd_core.computation import Computation
 from tkd_core.device import Device
-from tkd_core.errors import InputError, install_command
+
+ENTRY = "tkd_kernel"  # the function in a Kernel's library
+UNTILED_FILL = 0.1  # a guess, for a Task with no tilings
 
 LoadedNetwork = Callable[[Dict[str, np.ndarray]], List[np.ndarray]]
 
@@ -78,6 +80,7 @@ class Extraction(Struct, frozen=True):
 class Decision(Struct, frozen=True):
     ways: Dict[str, str]  # by choice
     programs: Dict[str, str]  # by task
+    seconds: Dict[str, float] = {}  # of those that were measured
 
 
 class Donor(Struct, frozen=True):
@@ -164,11 +167,12 @@ class Engine(Protocol):
 
 @lru_cache  # it registers operators, which a process can do once
 def load_engine() -> Engine:
-    remedy = f"run: {install_command('ansor')}"
-    if importlib.util.find_spec("tvm") is None:
-        raise InputError(f"TVM is not installed for the agent; {remedy}")
-    if importlib.util.find_spec("tvm.auto_scheduler") is None:
-        raise InputError(f"the installed TVM has no Ansor, the only engine that TKD drives; without that TVM, {remedy}")
-    from tkd_agent.engines.ansor.engine import AnsorEngine
+    name = installed_engine()
+    import_tvm()
+    if name == ANSOR:
+        from tkd_agent.engines.ansor.engine import AnsorEngine
 
-    return AnsorEngine()
+        return AnsorEngine()
+    from tkd_agent.engines.metaschedule.engine import MetaScheduleEngine
+
+    return MetaScheduleEngine()

@@ -1,4 +1,4 @@
-"""The agent's own machine: Ansor samples the programs, and they are built and timed."""
+"""The agent's own machine: the engine samples the programs, and they are built and timed."""
 
 from __future__ import annotations
 
@@ -37,5 +37,5 @@ class Machine:
         try:
             programs = builder.call(Engine.sample, task, self.device, POOL, self._seed, timeout=seconds)
         except CallFailed:
-            return []  # one task that Ansor cannot sample takes nothing from the others
+            return []  # one task that cannot be sampled takes nothing from the others
         return [unmeasured_record(self.device, task.computation, program) for program in programs]

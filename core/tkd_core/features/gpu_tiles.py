@@ -6,8 +6,9 @@ threads are neighbours, and in which loops are innermost.
 
 from __future__ import annotations
 
+import re
 from itertools import chain
-from typing import Sequence
+from typing import List, Sequence, Tuple
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from tkd_core.schedule import R0, R1, R2, S1, S2, S3, S4, Schedule
 ROWS = 4
 _BANKS, _SECTOR = 32, 8  # in elements: of shared memory, and of one transfer from global memory
 _THREAD_REGISTERS, _SPARE_REGISTERS, _RESIDENT_BLOCKS = 255, 24, 32
+_REPORTED_SPARE = 48  # what fits ptxas's reports. The features keep the guess that their models were trained on
 _THREAD_LEVELS = np.array([S4, R2, S3, R1, R0])  # a thread's loops, from the inside out
 _COMPILER_UNROLLS = 128, 1024  # two guesses at how far the GPU's compiler goes on where TVM stops
+_PIPELINE = re.compile(r"software_pipeline_stage\$.*?(\d{1,3})\]")
 _UNTILED_WORK = 32  # a thread that only moves memory costs about as much as this many multiply-adds
 
 
@@ -69,26 +72,43 @@ def unrolling_columns(batch: Batch) -> Columns:
     return columns
 
 
-def _registers(batch: Batch) -> np.ndarray:
+def _registers(batch: Batch, spare: int = _SPARE_REGISTERS) -> np.ndarray:
     """Of a thread. Only ptxas knows the true number."""
-    return np.minimum(batch.accumulators + batch.loads[S4].sum(axis=1) + _SPARE_REGISTERS, _THREAD_REGISTERS)
+    return np.minimum(batch.accumulators + batch.loads[S4].sum(axis=1) + spare, _THREAD_REGISTERS)
 
 
 def _lanes(batch: Batch) -> np.ndarray:
     return np.ceil(batch.threads / batch.device.warp) * batch.device.warp
 
 
+def _buffer_copies(schedule: Schedule) -> int:
+    """From sm_80 on, MetaSchedule may fetch ahead, and then keeps a copy of each shared buffer for every stage."""
+    stages = (_PIPELINE.match(str(step[3])) for step in schedule.steps if step[0] == "PR")
+    return 1 + max((int(found[1]) for found in stages if found), default=0)
+
+
+def demands(schedule: Schedule, device: Device) -> List[Tuple[int, int, int]]:
+    """What the limit test expects of each float32 kernel: threads, a thread's registers, and bytes of shared memory."""
+    batch = Batch(schedule.kernels, device)
+    columns = (
+        batch.threads,
+        _registers(batch, _REPORTED_SPARE),
+        batch.fetched.sum(axis=1) * ELEMENT_BYTES * _buffer_copies(schedule),
+    )
+    return [(int(threads), int(registers), int(shared)) for threads, registers, shared in zip(*columns)]
+
+
 def likely_to_launch(schedules: Sequence[Schedule], device: Device, element_bytes: int = ELEMENT_BYTES) -> np.ndarray:
     """By their steps alone, which give threads and vectors exactly, and shared memory and registers roughly."""
     programs = [schedule.kernels for schedule in schedules]
     batch = Batch(list(chain.from_iterable(programs)), device)
-    shared, registers = batch.fetched.sum(axis=1) * element_bytes, _registers(batch) * _lanes(batch)
-    hungry = (
-        (shared > device.shared_bytes) | (registers > device.block_registers) | (_registers(batch) >= _THREAD_REGISTERS)
-    )
+    owners = np.repeat(np.arange(len(programs)), list(map(len, programs)))
+    copies = np.array(list(map(_buffer_copies, schedules)))[owners]
+    shared, registers = batch.fetched.sum(axis=1) * element_bytes * copies, _registers(batch, _REPORTED_SPARE)
+    crowded = (registers * _lanes(batch) > device.block_registers) | (registers >= _THREAD_REGISTERS)
+    hungry = crowded | (shared > device.shared_bytes)
     too_wide = batch.vectors.max(axis=1) * element_bytes > device.vector_bytes
     too_large = (batch.threads > device.max_threads) | ((hungry | too_wide) & batch.tiled)
-    owners = np.repeat(np.arange(len(programs)), list(map(len, programs)))
     return np.bincount(owners, too_large, len(programs)) == 0
 
 

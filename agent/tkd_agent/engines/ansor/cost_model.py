@@ -11,6 +11,7 @@ from tvm.auto_scheduler import _ffi_api
 from tvm.auto_scheduler.cost_model.cost_model import PythonBasedModel
 
 from tkd_agent.engines.ansor.describe import describe_computation, describe_device
+from tkd_agent.engines.shared.proposing import breeding_odds
 from tkd_agent.predictor import Predictor
 from tkd_core.ansor import parse_steps
 from tkd_core.bundle import SHIPPED_STUDENTS
@@ -19,9 +20,6 @@ from tkd_core.device import Device
 from tkd_core.garbage import without_collection
 from tkd_core.records import program_steps
 
-_SHARPNESS = 4  # how strongly evolution favours high scores; at 1 it hardly climbs
-_LARGEST_EXPONENT = 75  # Ansor sums the values in single precision
-
 
 def write_program(task: Any, state: Any) -> str:
     return str(_ffi_api.SerializeMeasureInput(auto_scheduler.MeasureInput(task, state)))
@@ -29,14 +27,6 @@ def write_program(task: Any, state: Any) -> str:
 
 def read_state(program: str) -> Any:
     return _ffi_api.DeserializeMeasureInput(program).state
-
-
-def breeding_odds(scores: np.ndarray) -> np.ndarray:
-    """Positive and increasing in the score, because Ansor picks parents in proportion to it.
-
-    The map is the same in every call, because Ansor compares scores across calls.
-    """
-    return np.exp(_LARGEST_EXPONENT * np.tanh(_SHARPNESS * scores.astype(float) / _LARGEST_EXPONENT))
 
 
 class StudentModel(PythonBasedModel):

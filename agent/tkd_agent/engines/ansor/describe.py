@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import platform
 from typing import Any, Dict, List, Sequence
 
-import msgspec
 import tvm
 from tvm import te, tir
-from tvm.target import codegen
 
-from tkd_agent.board import read_board
-from tkd_agent.machine import cache_sizes
+from tkd_agent.engines.shared.devices import host_target, with_vectors_and_caches
 from tkd_core.computation import Computation, Index, Operation, Read
 from tkd_core.device import Device, device_from_target, is_cuda
-from tkd_core.errors import InputError, gist
 
 _CALL_COST = 10  # exp, erf and the like, in additions
-_FIXED_THREADS = 256  # in a block of TVM's own schedules. Its 1,024 leave each thread of a TX2 only 32 registers
-
-
-def host_target() -> str:
-    arm = f" -mtriple={codegen.llvm_get_system_triple()} -mattr=+neon" * (platform.machine() == "aarch64")
-    return f"llvm -mcpu={codegen.llvm_get_system_cpu()}{arm}"
 
 
 def with_host(target: str) -> Any:
@@ -30,55 +19,10 @@ def with_host(target: str) -> Any:
     return tvm.target.Target(target, host=host_target() if is_cuda(target) else None)
 
 
-def _complete_cuda(wanted: str) -> str:
-    if tvm.get_global_func("target.build.cuda", allow_missing=True) is None:
-        raise InputError("the agent's TVM was built without CUDA; use --target cpu, or see docs/jetson.md")
-    if "-arch=" not in wanted:
-        known = read_board().gpu
-        if not known and not tvm.cuda().exist:
-            raise InputError("the agent sees no CUDA device; run `tkd-agent doctor --target cuda` there")
-        wanted += f" {known.target.split()[1]}" if known else f" -arch=sm_{tvm.cuda().compute_version.replace('.', '')}"
-    return wanted if "-max_num_threads=" in wanted else f"{wanted} -max_num_threads={_FIXED_THREADS}"
-
-
-def describe_gpu(target: Any, threads: int) -> Device:
-    """The board's table knows the registers, and the driver the rest."""
-    device, live = read_board().gpu or device_from_target(str(target.arch), str(target)), tvm.cuda()
-    if live.exist:
-        device = msgspec.structs.replace(
-            device, multiprocessors=live.multi_processor_count, warp=live.warp_size,
-            shared_bytes=live.max_shared_memory_per_block, max_threads=live.max_threads_per_block,
-        )  # fmt: skip
-    return msgspec.structs.replace(device, target=str(target), cores=threads)
-
-
-def choose_target(wanted: str, threads: int) -> Any:
-    if wanted == "cpu":
-        wanted = host_target()
-    if is_cuda(wanted):
-        wanted = _complete_cuda(wanted)
-    try:
-        target = tvm.target.Target(wanted)
-    except (ValueError, tvm.TVMError) as error:
-        raise InputError(f"TVM does not know the target {wanted!r} ({gist(error)}); use --target cpu") from None
-    if is_cuda(wanted):
-        return target
-    if target.kind.name != "llvm":
-        raise InputError(f"TKD has no schedules for {wanted!r}; use --target cpu, cuda, or an llvm or cuda target")
-    if target.mcpu and target.mcpu not in map(str, codegen.llvm_get_cpu_archlist(target)):
-        raise InputError(f"LLVM does not know the processor {target.mcpu!r}; use --target cpu, or correct -mcpu")
-    return tvm.target.Target({**target.export(), "num-cores": threads})
-
-
 def describe_device(target: Any, hardware: List[int]) -> Device:
-    """For a CPU, the caches are taken to be this machine's."""
+    """From what Ansor knows of it."""
     device = device_from_target(str(target.attrs.get("mcpu", target.kind.name)), str(target), hardware)
-    if device.kind == "gpu":
-        return device
-    features = set(map(str, codegen.llvm_get_cpu_features(target)))
-    vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
-    registers = 32 if vector_bytes == 64 else device.registers
-    return msgspec.structs.replace(device, vector_bytes=vector_bytes, registers=registers, **cache_sizes())
+    return device if device.kind == "gpu" else with_vectors_and_caches(device, target)
 
 
 def describe_computation(dag: Any) -> Computation:

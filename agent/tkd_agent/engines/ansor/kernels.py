@@ -3,20 +3,41 @@
 from __future__ import annotations
 
 import os
-from typing import Any, List, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import tvm
-from tvm import auto_scheduler, relay, te
+from tvm import auto_scheduler, relay, te, tir
 from tvm.contrib import cc
 
-from tkd_agent.engines import Argument, Kernel, Probes
-from tkd_agent.engines.ansor import vector_math
+from tkd_agent.engines import ENTRY, Argument, Kernel
 from tkd_agent.engines.ansor.describe import with_host
-from tkd_agent.engines.ansor.gpu.limits import require_valid
+from tkd_agent.engines.ansor.gpu_limits import require_valid
+from tkd_agent.engines.shared import probes, vector_math
 from tkd_core.device import Device, is_cuda
 
-ENTRY = "tkd_kernel"
-_STREAMED, _COPIED = 1 << 19, 1 << 18  # elements
+
+def _replacing(functions: Dict[str, Callable[[Any], Any]], vectors: bool) -> Any:
+    def replace(call: Any) -> Optional[Any]:
+        function = functions.get(getattr(call.op, "name", ""))
+        suits = call.dtype.startswith("float32x") if vectors else call.dtype == "float32"
+        return function(call.args[0]) if function and suits else None
+
+    def run(function: Any, module: Any, context: Any) -> Any:
+        return function.with_body(tir.stmt_functor.ir_transform(function.body, None, replace, ["tir.Call"]))
+
+    return tir.transform.prim_func_pass(run, opt_level=0)
+
+
+# By the phase of lowering that they follow. TVM would not vectorise a loop that still called erf.
+_PASSES = [
+    (1, _replacing({"tir.erf": vector_math.erf}, vectors=False)),
+    (
+        3,
+        _replacing(
+            {"tir.exp": vector_math.exp, "tir.sigmoid": vector_math.sigmoid, "tir.tanh": vector_math.tanh}, vectors=True
+        ),
+    ),
+]
 
 
 def passes(target: str, checked: bool = True) -> Any:
@@ -26,7 +47,7 @@ def passes(target: str, checked: bool = True) -> Any:
         config={
             "tir.disable_cse_tir": True,
             "tir.disable_assert": not checked,
-            "tir.add_lower_pass": [] if is_cuda(target) else vector_math.PASSES,
+            "tir.add_lower_pass": [] if is_cuda(target) else _PASSES,
         },
     )
 
@@ -70,42 +91,23 @@ def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, pat
     return Kernel(path, tuple(arguments))
 
 
-def build_probes(device: Device, path: str) -> Probes:
-    cores, lanes = device.cores, device.vector_bytes // 4
-
-    def probe(name: str, inputs: List[Any], result: Any, schedule: Any) -> Kernel:
-        tensors = [*inputs, result]
-        arguments = [Argument("float32", tuple(map(int, t.shape)), t.op.name == "weights") for t in tensors]
-        return build_kernel(tvm.lower(schedule, tensors, ENTRY), arguments, device, f"{path}.{name}.so")
-
-    def summing(name: str, source: Any, shape: Sequence[int], turns: int, term: Any) -> Kernel:
-        k = te.reduce_axis((0, turns))
-        result = te.compute((cores, *shape), lambda core, row, lane: te.sum(term(core, k, row, lane), k))
-        schedule = te.create_schedule(result.op)
-        sums = schedule[schedule.cache_write(result, "local")]
-        schedule[result].parallel(result.op.axis[0])
-        sums.compute_at(schedule[result], result.op.axis[0])
+def lower_probe(tensors: List[Any], device: Device) -> Any:
+    result, on_gpu = tensors[-1], device.kind == "gpu"
+    schedule = te.create_schedule(result.op)
+    sums = schedule[schedule.cache_write(result, "local")] if result.op.reduce_axis else None
+    stage, worker = schedule[result], schedule[result].op.axis[0]
+    if on_gpu:
+        block, worker = stage.split(worker, probes.GPU_THREADS)
+        stage.bind(block, te.thread_axis("blockIdx.x"))
+        stage.bind(worker, te.thread_axis("threadIdx.x"))
+    else:
+        stage.parallel(worker)
+    if sums is not None:
+        sums.compute_at(stage, worker)
         _, row, lane = sums.op.axis
         sums.reorder(*sums.op.reduce_axis, row, lane)
         sums.unroll(row)
-        sums.vectorize(lane)
-        return probe(name, [source], result, schedule)
-
-    # An outer product that fills three quarters of the registers, from operands that stay in the first cache.
-    rows, turns = device.registers * 3 // 8, 1 << 16
-    operands = te.placeholder((64, 2 * lanes + rows))
-    arithmetic = summing(
-        "arithmetic", operands, (rows, 2 * lanes), turns,
-        lambda _, k, row, lane: operands[k % 64, 2 * lanes + row] * operands[k % 64, lane],
-    )  # fmt: skip
-    weights = te.placeholder((cores, _STREAMED // cores // (4 * lanes), 4, lanes), name="weights")
-    streaming = summing("streaming", weights, (4, lanes), int(weights.shape[1]), weights)
-
-    source = te.placeholder((cores, _COPIED // cores // lanes, lanes))
-    result = te.compute(source.shape, lambda *at: source(*at) + 1)
-    schedule = te.create_schedule(result.op)
-    schedule[result].parallel(result.op.axis[0])
-    schedule[result].vectorize(result.op.axis[2])
-    return Probes(
-        arithmetic, 2 * cores * rows * 2 * lanes * turns, streaming, probe("copying", [source], result, schedule)
-    )
+        (sums.unroll if on_gpu else sums.vectorize)(lane)
+    elif not on_gpu:
+        stage.vectorize(result.op.axis[-1])
+    return tvm.lower(schedule, tensors, ENTRY)

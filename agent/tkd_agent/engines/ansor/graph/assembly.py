@@ -13,11 +13,10 @@ import tvm
 from tkd_agent.engines import Argument, Decision
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
-from tkd_agent.engines.ansor.gpu.limits import require_valid
+from tkd_agent.engines.ansor.gpu_limits import require_valid
 from tkd_agent.engines.ansor.graph.executor import RESHAPE, Node, executor_graph
-from tkd_agent.engines.ansor.graph.plan import DIRECT, Call, Kept, Plan
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
-from tkd_agent.engines.ansor.graph.ways import reform
+from tkd_agent.engines.shared.plan import Call, Kept, Plan
 from tkd_core.device import Device
 
 
@@ -67,18 +66,13 @@ class _Assembler:
         name, order, packing = self._lowered[key]
         inputs = call.inputs.copy() if order is None else [call.inputs[position] for position in order]
         if packing:
-            packed = pack(self._weight(inputs[packing.argument]), packing.old, packing.new)
+            packed = pack(plan.weight(inputs[packing.argument], self._stored), packing.old, packing.new)
             inputs[packing.argument] = len(plan.tensors)
             self.weights[len(plan.tensors)] = packed
             plan.tensors.append(Argument(packed.dtype.name, packed.shape, constant=True))
-        self.weights.update((t, self._weight(t)) for t in inputs if plan.tensors[t].constant and t not in self.weights)
+        new = (tensor for tensor in inputs if plan.tensors[tensor].constant and tensor not in self.weights)
+        self.weights.update((tensor, plan.weight(tensor, self._stored)) for tensor in new)
         return Node(name, inputs, call.outputs)
-
-    def _weight(self, tensor: int) -> np.ndarray:
-        if tensor not in self._plan.reformed:
-            return np.asarray(self._stored[str(tensor)])
-        source, way = self._plan.reformed[tensor]
-        return reform(self._weight(source), way, self._plan.tensors[tensor].shape)
 
     def _add(self, lowered: Any) -> None:
         require_valid(lowered, self._device)
@@ -114,7 +108,7 @@ def assemble(kept: Kept, decision: Decision, device: Device) -> Tuple[Any, int]:
     plan = msgspec.json.decode(kept.plan.read_bytes(), type=Plan)
     with np.load(kept.weights) as stored:
         assembler = _Assembler(plan, stored, decision, device)
-        calls = [call for layer in plan.layers for call in layer.ways[decision.ways.get(layer.choice or "", DIRECT)]]
+        calls = plan.calls(decision)
         nodes = list(map(assembler.node, calls))
         weights = {**{t: stored[str(t)] for t in plan.outputs if plan.tensors[t].constant}, **assembler.weights}
     names = {f"tkd.weight.{tensor}": tensor for tensor in weights}

@@ -16,8 +16,9 @@ from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.describe import with_host
 from tkd_agent.engines.ansor.graph import converters, dense, softmax, winograd
 from tkd_agent.engines.ansor.graph.folding import fold_constants
-from tkd_agent.engines.ansor.graph.refusals import dependence_on_data, failed_import
+from tkd_agent.engines.ansor.graph.refusals import culprit, dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
+from tkd_agent.engines.shared.refusals import failed_import
 from tkd_agent.network import Network
 
 _GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
@@ -74,7 +75,7 @@ def _import(network: Network, transposed_products: bool) -> Any:
         module, _ = relay.frontend.from_onnx(onnx.load(network.path), shapes, convert_config=options)
         module = transform.InferType()(transform.DynamicToStatic()(module))
     except Exception as error:  # the importer raises whatever its converters happen to
-        raise failed_import(network, error) from None
+        raise failed_import(network, error, culprit(error)) from None
     if refusal := dependence_on_data(network, module):
         raise refusal
     return _in_half_precision(module) if network.dtype else module

@@ -1,60 +1,19 @@
-"""A network as calls of kernels, with every way in which each layer can be computed.
-
-It is made once and kept beside the model, so that the final compile repeats none of Relay's passes.
-"""
+"""The plan of a fused Relay graph."""
 
 from __future__ import annotations
 
-import io
-from collections import Counter
-from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import msgspec
-import numpy as np
 import tvm
-from msgspec import Struct
 from tvm import relay
 
-from tkd_agent.engines import Argument, Extraction, Fixture, Task, Way
+from tkd_agent.engines import Argument, Extraction, Task
 from tkd_agent.engines.ansor.graph.rewriting import in_order
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, make_task
 from tkd_agent.engines.ansor.graph.ways import alternatives
-from tkd_agent.network import Network
+from tkd_agent.engines.shared.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
 from tkd_core.device import Device
-from tkd_core.files import write_file
-
-DIRECT, UNTUNED = "direct", "untuned"
-
-
-class Call(Struct):
-    function: str
-    inputs: List[int]  # tensors, by number
-    outputs: List[int]
-    task: Optional[str] = None
-
-
-class Layer(Struct):
-    choice: Optional[str]
-    ways: Dict[str, List[Call]]
-
-
-class Plan(Struct):
-    tensors: List[Argument] = []
-    inputs: Dict[str, int] = {}
-    outputs: List[int] = []
-    layers: List[Layer] = []
-    functions: Dict[str, str] = {}  # fused Relay functions, as JSON
-    reformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one way
-
-
-class Kept(NamedTuple):
-    plan: Path
-    weights: Path
-
-    @classmethod
-    def beside(cls, network: Network, device: Device) -> Kept:
-        return cls(network.kept(device, "plan.json"), network.kept(device, "weights.npz"))
 
 
 def _flat(kind: Any) -> List[Any]:
@@ -132,27 +91,6 @@ class _Planner:
             ways[way][-1].outputs = call.outputs
         return Layer(found.choice if found else task.key, ways)
 
-    def extraction(self) -> Extraction:
-        calls: Dict[str, Dict[str, List[Call]]] = {}
-        for layer in self.plan.layers:
-            for way, some in layer.ways.items() if layer.choice else ():
-                calls.setdefault(str(layer.choice), {}).setdefault(way, []).extend(some)
-        fixed = {c.function: c for ways in calls.values() for some in ways.values() for c in some if not c.task}
-        return Extraction(
-            tasks=list({task.key: task for task in self.tasks.values() if task}.values()),
-            fixtures=[
-                Fixture(name, tuple(self.plan.tensors[t] for t in c.inputs + c.outputs), self.plan.functions[name])
-                for name, c in fixed.items()
-            ],
-            choices={choice: [_way(*way) for way in ways.items()] for choice, ways in calls.items()},
-            kernels=len({call.function for layer in self.plan.layers for call in layer.ways[DIRECT]}),
-            weight_bytes=sum(weight.nbytes for weight in self.weights.values()),
-        )
-
-
-def _way(name: str, calls: List[Call]) -> Way:
-    return Way(name, Counter(c.task for c in calls if c.task), Counter(c.function for c in calls if not c.task))
-
 
 def make_plan(graph: Any, device: Device, dtype: Optional[str], kept: Kept) -> Extraction:
     planner = _Planner(device, dtype)
@@ -161,8 +99,4 @@ def make_plan(graph: Any, device: Device, dtype: Optional[str], kept: Kept) -> E
     plan.inputs = {str(parameter.name_hint): tensor for parameter, (tensor,) in zip(graph.params, given)}
     calls, plan.outputs = planner.trace(graph, given)
     plan.layers = [planner.layer(function, call) for function, call in calls]
-    weights = io.BytesIO()
-    np.savez(weights, **planner.weights)
-    write_file(kept.weights, weights.getvalue())
-    write_file(kept.plan, msgspec.json.encode(plan))
-    return planner.extraction()
+    return keep(plan, planner.tasks.values(), planner.weights, kept)

@@ -9,14 +9,12 @@ import tvm
 from tvm import auto_scheduler, te, tir
 from tvm.auto_scheduler.relay_integration import traverse_to_get_io_tensors
 
-from tkd_agent.engines import Argument, Task
+from tkd_agent.engines import UNTILED_FILL, Argument, Task
 from tkd_agent.engines.ansor.describe import describe_computation
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
 from tkd_agent.tiling.space import Space, main_operation
 from tkd_core.computation import Computation
 from tkd_core.device import Device
-
-_UNTILED_FILL = 0.1
 
 
 class Tunable(NamedTuple):
@@ -85,6 +83,6 @@ def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device
         computation=computation,
         arguments=tuple(Argument(str(t.dtype), tuple(map(int, t.shape)), c) for t, c in zip(dag.tensors, constant)),
         tiled=tiled,
-        fill=Space(computation, device).fill if tiled else _UNTILED_FILL,
+        fill=Space(computation, device).fill if tiled else UNTILED_FILL,
         definition=tvm.ir.save_json(dag.tensors),
     )

@@ -6,18 +6,22 @@ import math
 from functools import partial
 from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
 
-import numpy as np
 from tvm import relay
 
 from tkd_agent.engines.ansor.graph import winograd
 from tkd_agent.engines.ansor.graph.importing import fuse
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
+from tkd_agent.engines.shared.ways import (
+    CHANNELS_FIRST,
+    PADDED,
+    WINOGRAD,
+    padded_columns,
+    padded_rows,
+    padding,
+    suits_winograd,
+)
 
-_WINOGRAD = {f"winograd-{tile}": tile for tile in winograd.TILES}
-_CHANNELS_FIRST, _PADDED = "channels-first", "padded"
 _PRODUCTS = "nn.conv2d", "nn.dense", "nn.batch_matmul"
-_FEWEST_CHANNELS = 8  # below that, Winograd's transforms cost more than any product could save
-_FEWEST_ROWS = 11  # that are worth padding
 
 # The shape in which a way wants the second operand, and the product, given such an operand.
 _Rewrite = Tuple[Sequence[int], Callable[[Any], Any]]
@@ -29,19 +33,9 @@ class Alternatives(NamedTuple):
     functions: Dict[str, Any]
 
 
-def reform(weights: np.ndarray, way: str, shape: Sequence[int]) -> np.ndarray:
-    if way == _PADDED:
-        return np.pad(weights, _padding(weights.shape, shape))
-    return winograd.transform_filters(weights, _WINOGRAD[way]) if way in _WINOGRAD else weights.transpose(3, 2, 0, 1)
-
-
-def _padding(shape: Sequence[int], larger: Sequence[int]) -> Any:
-    return [(0, wanted - size) for size, wanted in zip(shape, larger)]
-
-
 def _grown(operand: Any, shape: Sequence[int]) -> Any:
     own = operand.checked_type.concrete_shape
-    return operand if own == tuple(shape) else relay.nn.pad(operand, _padding(own, shape))
+    return operand if own == tuple(shape) else relay.nn.pad(operand, padding(own, shape))
 
 
 def _geometry(call: Any) -> Dict[str, Any]:
@@ -60,24 +54,22 @@ def _convolution_ways(call: Any, lanes: int) -> Dict[str, _Rewrite]:
     height, width, inputs, outputs = call.args[1].checked_type.concrete_shape
     steps = [int(step) for step in (*call.attrs.strides, *call.attrs.dilation)]
     ways: Dict[str, _Rewrite] = {}
-    if (height, width, max(steps)) == (3, 3, 1) and min(inputs, outputs) >= _FEWEST_CHANNELS:
-        for name, tile in _WINOGRAD.items():
+    if suits_winograd((height, width, inputs, outputs), steps):
+        for name, tile in WINOGRAD.items():
             ways[name] = ((tile + 2) ** 2, outputs, inputs), partial(winograd.convolve, call, tile=tile)
     if steps[1] == 1 and filled(outputs) < 0.8 * filled(call.checked_type.concrete_shape[2]):
-        ways[_CHANNELS_FIRST] = (outputs, inputs, height, width), partial(_channels_first, call)
+        ways[CHANNELS_FIRST] = (outputs, inputs, height, width), partial(_channels_first, call)
     return ways
 
 
 def _padded_way(call: Any, lanes: int) -> Dict[str, _Rewrite]:
-    """Ansor's tiles must divide their extents, and no good one divides 197 tokens or 255 channels."""
     name, result = operator_name(call), call.checked_type.concrete_shape
     first, second = (list(operand.checked_type.concrete_shape) for operand in call.args)
     rows, columns = result[-2:]
-    if name != "nn.conv2d" and rows >= _FEWEST_ROWS and all(rows % tile for tile in (3, 4, 5)):
-        first[-2] += -rows % 4
+    if name != "nn.conv2d":
+        first[-2] = padded_rows(rows)
     transposed = name == "nn.dense" or (name == "nn.batch_matmul" and call.attrs.transpose_b)
-    if columns % lanes:
-        second[-2 if transposed else -1] += -columns % (2 * lanes if columns > 4 * lanes else lanes)
+    second[-2 if transposed else -1] = padded_columns(columns, lanes)
 
     def multiply(operand: Any) -> Any:
         if name == "nn.conv2d":
@@ -91,7 +83,7 @@ def _padded_way(call: Any, lanes: int) -> Dict[str, _Rewrite]:
         return relay.strided_slice(product, [0] * len(result), list(result))
 
     same = [first, second] == [list(operand.checked_type.concrete_shape) for operand in call.args]
-    return {} if same else {_PADDED: (second, multiply)}
+    return {} if same else {PADDED: (second, multiply)}
 
 
 def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Optional[Alternatives]:

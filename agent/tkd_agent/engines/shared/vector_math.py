@@ -1,15 +1,15 @@
 """exp, sigmoid, tanh and erf of float32 vectors, to about five digits. LLVM would call the C library for each lane.
 
 They are put in after unrolling, so that a task's description and its key still say `exp`. LLVM shares the
-repeated terms; this TVM's debug information cannot describe a vector that a Let binds.
+repeated terms; TVM 0.19's debug information cannot describe a vector that a Let binds.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Dict, Optional
+from typing import Any
 
-from tvm import tir
+from tkd_agent.engines.shared.dialect import dtype_of, tir
 
 _EXP = [1 / math.factorial(power) for power in range(8)]
 _ERF_SCALE, _ERF = 0.3275911, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]  # A&S 7.1.26
@@ -17,7 +17,7 @@ _SMALL = 0.04  # below it tanh and erf use their series, since 1 - y loses the d
 
 
 def _like(x: Any, value: float) -> Any:
-    scalar, _, lanes = x.dtype.partition("x")
+    scalar, _, lanes = dtype_of(x).partition("x")
     return tir.Broadcast(tir.const(value, scalar), int(lanes)) if lanes else tir.const(value, scalar)
 
 
@@ -28,47 +28,28 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
     return result
 
 
-def _exp(x: Any) -> Any:
+def exp(x: Any) -> Any:
     """2^n exp(r), with 2^n written straight into a float's exponent."""
     n = tir.min(tir.floor(x * _like(x, 1 / math.log(2)) + _like(x, 0.5)), _like(x, 127))
-    whole = tir.Cast(x.dtype.replace("float", "int"), n)
-    power = tir.reinterpret(x.dtype, (whole + _like(whole, 127)) << _like(whole, 23))
+    whole = tir.Cast(dtype_of(x).replace("float", "int"), n)
+    power = tir.reinterpret(dtype_of(x), (whole + _like(whole, 127)) << _like(whole, 23))
     value = _polynomial(x - n * _like(x, math.log(2)), _EXP) * power
     usual = tir.Select(x > _like(x, -87.3), value, tir.Select(x < _like(x, 0), _like(x, 0), x))  # keeps a NaN
     return tir.Select(x > _like(x, 88.72), _like(x, math.inf), usual)
 
 
-def _sigmoid(x: Any) -> Any:
-    return _like(x, 1) / (_like(x, 1) + _exp(-x))
+def sigmoid(x: Any) -> Any:
+    return _like(x, 1) / (_like(x, 1) + exp(-x))
 
 
-def _tanh(x: Any) -> Any:
-    large = _like(x, 1) - _like(x, 2) / (_exp(x * _like(x, 2)) + _like(x, 1))
+def tanh(x: Any) -> Any:
+    large = _like(x, 1) - _like(x, 2) / (exp(x * _like(x, 2)) + _like(x, 1))
     return tir.Select(tir.abs(x) < _like(x, _SMALL), x * _polynomial(x * x, [1, -1 / 3]), large)
 
 
-def _erf(x: Any) -> Any:
+def erf(x: Any) -> Any:
     """Of a scalar."""
     one = _like(x, 1)
     size = one - _polynomial(one / (one + _like(x, _ERF_SCALE) * tir.abs(x)), _ERF) * tir.exp(-x * x)
     small = x * _polynomial(x * x, [2 / math.sqrt(math.pi), -2 / math.sqrt(math.pi) / 3])
     return tir.Select(tir.abs(x) < _like(x, _SMALL), small, size * tir.Select(x < _like(x, 0), -one, one))
-
-
-def _replacing(functions: Dict[str, Callable[[Any], Any]], vectors: bool) -> Any:
-    def replace(call: Any) -> Optional[Any]:
-        function = functions.get(getattr(call.op, "name", ""))
-        suits = call.dtype.startswith("float32x") if vectors else call.dtype == "float32"
-        return function(call.args[0]) if function and suits else None
-
-    def run(function: Any, module: Any, context: Any) -> Any:
-        return function.with_body(tir.stmt_functor.ir_transform(function.body, None, replace, ["tir.Call"]))
-
-    return tir.transform.prim_func_pass(run, opt_level=0)
-
-
-# By the phase of lowering that they follow. TVM would not vectorise a loop that still called erf.
-PASSES = [
-    (1, _replacing({"tir.erf": _erf}, vectors=False)),
-    (3, _replacing({"tir.exp": _exp, "tir.sigmoid": _sigmoid, "tir.tanh": _tanh}, vectors=True)),
-]

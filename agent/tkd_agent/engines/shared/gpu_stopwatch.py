@@ -9,8 +9,8 @@ from typing import Any, Tuple
 import numpy as np
 import tvm
 
-from tkd_agent.engines import Kernel
-from tkd_agent.engines.ansor.kernels import ENTRY
+from tkd_agent.engines import ENTRY, Kernel
+from tkd_agent.engines.shared.dialect import to_device
 
 _SAMPLE_SECONDS, _MOST_CALLS = 0.003, 200
 
@@ -18,7 +18,7 @@ _SAMPLE_SECONDS, _MOST_CALLS = 0.003, 200
 @lru_cache(maxsize=12)
 def _buffer(position: int, dtype: str, shape: Tuple[int, ...], device: Any) -> Any:
     """Shared by a task's programs. Floats are small, and integers are 0, which any index may be."""
-    return tvm.nd.array(np.full(shape, 0.01 if "float" in dtype else 0, dtype), device)
+    return to_device(np.full(shape, 0.01 if "float" in dtype else 0, dtype), device)
 
 
 class DeviceStopwatch:
@@ -40,6 +40,6 @@ def context_is_alive(device: Any) -> bool:
     """After an illegal access or a launch that timed out, every CUDA call of the process fails."""
     try:
         device.sync()
-    except tvm.TVMError:
+    except RuntimeError:
         return False
     return True

@@ -11,13 +11,23 @@ from typing import Any, List
 import numpy as np
 import tvm
 
-from tkd_agent.engines import Kernel
-from tkd_agent.engines.ansor.kernels import ENTRY
+from tkd_agent.engines import ENTRY, Kernel
+from tkd_agent.engines.shared.dialect import direct_call
 
 _SAMPLE_SECONDS = 0.0015
 _ALIGNMENT = 64
-_TENSOR = 7  # the type code of a DLTensor, in TVM's calling convention
 _LARGEST_FOOTPRINT = 64 << 20  # no last cache that a board has holds more
+_CPU, _TYPE_CODES = 1, {"i": 0, "u": 1, "f": 2, "b": 6}  # as DLPack numbers them
+
+
+class _Tensor(ctypes.Structure):
+    """DLPack's DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p), ("device", ctypes.c_int32 * 2), ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)), ("strides", ctypes.c_void_p), ("offset", ctypes.c_uint64),
+    )  # fmt: skip
 
 
 def _filled(dtype: str, size: int) -> np.ndarray:
@@ -56,30 +66,28 @@ class Stopwatch:
     def __init__(self, kernel: Kernel, footprint: int) -> None:
         self._module = tvm.runtime.load_module(kernel.path)  # gives the library TVM's thread pool
         self._library = ctypes.CDLL(kernel.path)
-        self._function = getattr(self._library, ENTRY)
         self._kept: List[Any] = []
         self._weights = []
         footprint = min(footprint, _LARGEST_FOOTPRINT)
         self._ring = _ring(footprint)
         addresses = []
         for position, argument in enumerate(kernel.arguments):
-            memory = _buffer(position, argument.dtype, argument.size)[: argument.size]
-            tensor, shape = tvm.runtime.ndarray.numpyasarray(memory.view(argument.dtype).reshape(argument.shape))
-            self._kept.append((memory, tensor, shape))
+            memory, dtype = _buffer(position, argument.dtype, argument.size), np.dtype(argument.dtype)
+            shape = (ctypes.c_int64 * len(argument.shape))(*argument.shape)
+            tensor = _Tensor(
+                memory.ctypes.data, (_CPU, 0), len(shape), _TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1, shape
+            )
+            self._kept.append((memory, tensor))
             addresses.append(ctypes.addressof(tensor))
             if argument.constant and argument.dtype == "float32" and argument.size <= footprint:
                 self._weights.append((tensor, argument.size))
-        count = len(addresses)
-        self._arguments = (
-            (ctypes.c_int64 * count)(*addresses), (ctypes.c_int * count)(*[_TENSOR] * count), count,
-            (ctypes.c_int64 * 1)(), (ctypes.c_int * 1)(), None,
-        )  # fmt: skip
+        self._function = direct_call(self._library, ENTRY, addresses)
 
     def _call(self) -> float:
         for tensor, size in self._weights:
             tensor.data = self._ring.take(size)
         start = time.perf_counter()
-        failed = self._function(*self._arguments)
+        failed = self._function()
         seconds = time.perf_counter() - start
         if failed:
             raise RuntimeError("the kernel failed as it ran")

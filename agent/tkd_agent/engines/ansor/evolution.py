@@ -1,0 +1,85 @@
+"""Ansor's own search on one task, with a judge as its cost model."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import Any, List, Sequence, Tuple
+
+import numpy as np
+import tvm
+from tvm import auto_scheduler
+
+from tkd_agent.engines import Task
+from tkd_agent.engines.ansor import gpu_limits
+from tkd_agent.engines.ansor.cost_model import read_state, write_program
+from tkd_agent.engines.ansor.graph.tasks import packs
+from tkd_agent.engines.ansor.kernels import layout_option
+from tkd_agent.engines.shared.proposing import ALONE, Effort, Judge, breeding_odds, student_judge
+from tkd_core.device import Device
+from tkd_core.records import program_steps
+from tkd_core.schedule import Step
+
+
+class _Judged(auto_scheduler.cost_model.cost_model.PythonBasedModel):
+    def __init__(self, judge: Judge) -> None:
+        super().__init__()
+        self._judge = judge
+
+    def predict(self, task: Any, states: Any) -> np.ndarray:
+        return breeding_odds(self._judge([program_steps(write_program(task, state)) for state in states]))
+
+
+@lru_cache(maxsize=256)
+def search_task(task: Task, device: Device) -> Any:
+    auto_scheduler.workload_registry.register_workload_tensors(task.key, list(tvm.ir.load_json(task.definition)))
+    target = tvm.target.Target(device.target)
+    on_gpu = device.kind == "gpu"
+    return auto_scheduler.SearchTask(
+        workload_key=task.key,
+        target=target,
+        hardware_params=gpu_limits.hardware(device)
+        if on_gpu
+        else auto_scheduler.HardwareParams(device.cores, target=target),
+        layout_rewrite_option=layout_option(packs(task.computation)),
+    )
+
+
+@lru_cache(maxsize=256)
+def _heading(task: Task, device: Device) -> Any:
+    found = search_task(task, device)
+    return json.loads(write_program(found, found.compute_dag.get_init_state().state_object))[0]
+
+
+class AnsorEvolution:
+    def __init__(self, task: Task, device: Device) -> None:
+        self.task, self.device, self._task = task, device, search_task(task, device)
+
+    def program(self, steps: Sequence[Step]) -> str:
+        return json.dumps([_heading(self.task, self.device), [[], steps]])
+
+    def unguided(self, count: int, seed: int) -> List[str]:
+        policy = self._policy(student_judge(self.task, self.device, None), count, ALONE, seed)
+        return self._written(policy.sample_initial_population())
+
+    def breed(
+        self, judge: Judge, seeds: List[str], samples: int, effort: Effort, seed: int
+    ) -> Tuple[List[str], List[str]]:
+        policy = self._policy(judge, samples, effort, seed)
+        sampled = list(policy.sample_initial_population())
+        survivors = policy.evolutionary_search(sampled + list(map(read_state, seeds)), effort.population)
+        return self._written(sampled), self._written(survivors)
+
+    def is_valid(self, program: str) -> bool:
+        return gpu_limits.is_valid(self._task.compute_dag, read_state(program), self.device)
+
+    def _written(self, states: Any) -> List[str]:
+        return [write_program(self._task, state) for state in states]
+
+    def _policy(self, judge: Judge, samples: int, effort: Effort, seed: int) -> Any:
+        parameters = {
+            "evolutionary_search_population": effort.population,
+            "evolutionary_search_num_iters": effort.generations,
+            "sample_init_min_population": samples,
+        }
+        return auto_scheduler.SketchPolicy(self._task, _Judged(judge), parameters, seed=seed + 1, verbose=0)

@@ -1,0 +1,65 @@
+"""The student as a cost model for `tune_tir` and `tune_relax`."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any, Dict, Optional, Sequence, Tuple
+
+import numpy as np
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule
+from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+
+from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
+from tkd_agent.engines.shared.devices import with_vectors_and_caches
+from tkd_agent.engines.shared.proposing import breeding_odds
+from tkd_agent.predictor import Predictor
+from tkd_core.ansor import parse_steps
+from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.device import Device
+from tkd_core.metaschedule import device_of
+from tkd_core.metaschedule.workloads import Workload
+
+
+@derived_object
+class StudentModel(meta_schedule.cost_model.PyCostModel):
+    """Scores MetaSchedule's candidates from their traces, without lowering them.
+
+    tune_tir(function, target, work_dir, 64, cost_model=StudentModel())
+    """
+
+    def __init__(self, predictor: Optional[Predictor] = None) -> None:
+        super().__init__()
+        self.predictor = predictor or Predictor()
+        self._shipped = predictor is None
+        self._descriptions: Dict[Any, Tuple[Optional[Workload], Device]] = {}
+
+    def update(self, context: Any, candidates: Any, results: Any) -> None:
+        """Students learn on the host, not inside the search."""
+
+    def predict(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
+        if context not in self._descriptions:
+            device = device_of(json.loads(str(context.target)))
+            device = device if device.kind == "gpu" else with_vectors_and_caches(device, context.target)
+            self._descriptions[context] = workload_of(context.mod), device
+        workload, device = self._descriptions[context]
+        if self._shipped and self.predictor.info.kind != device.kind:
+            self.predictor = Predictor(SHIPPED_STUDENTS[device.kind])
+        schedules = {}
+        for position, candidate in enumerate(candidates):
+            with suppress(ValueError):
+                schedules[position] = parse_steps(steps_of(candidate.sch, workload), workload and workload.computation)
+        scores = np.ones(len(candidates))  # one that it cannot read, such as a tensor core's, counts as middling
+        scores[list(schedules)] = breeding_odds(self.predictor.score(list(schedules.values()), device))
+        return scores
+
+
+def quick_builder(**options: Any) -> Any:
+    """MetaSchedule's LocalBuilder, less an import that takes each of its workers longer than its time limit."""
+
+    def build(module: Any, target: Any, _: Any) -> Any:
+        return tvm.tirx.build(RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module), target)
+
+    return meta_schedule.builder.LocalBuilder(f_build=build, **options)

@@ -1,0 +1,41 @@
+"""A library's schedules, as a database that stock TVM applies. It travels as a zip archive at the library's end."""
+
+from __future__ import annotations
+
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple, Optional, Sequence
+
+from tvm.s_tir import meta_schedule
+
+from tkd_agent.engines import Task
+from tkd_agent.engines.metaschedule.evolution import evolution_of
+from tkd_core.device import Device
+from tkd_core.results import DATABASE_FILES
+
+
+class Applied(NamedTuple):
+    task: Task
+    schedule: Any
+    seconds: Optional[float]  # None if it was never measured
+
+
+def append_database(library: str, programs: Sequence[Applied], device: Device) -> None:
+    """TVM applies no record that lacks a time, and it takes the lowest, so only the measured winners are written."""
+    measured = [program for program in programs if program.seconds]
+    if not measured:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        database = meta_schedule.database.JSONDatabase(work_dir=folder)
+        for task, schedule, seconds in measured:
+            evolution = evolution_of(task, device)
+            workload = database.commit_workload(evolution.module)
+            arguments = meta_schedule.arg_info.ArgInfo.from_entry_func(schedule.mod)
+            record = meta_schedule.database.TuningRecord(
+                schedule.trace, workload, [seconds], evolution.target, arguments
+            )
+            database.commit_tuning_record(record)
+        with zipfile.ZipFile(library, "a", zipfile.ZIP_DEFLATED) as archive:
+            for name in DATABASE_FILES:
+                archive.write(Path(folder, name), name)

@@ -1,0 +1,161 @@
+"""One task's programs: how each becomes a schedule, and MetaSchedule's own search, with a judge as its cost model.
+
+A program has the form of Ansor's, with the steps that the student reads. If it is no tiling, it also has its trace.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from types import ModuleType
+from typing import Any, List, Optional, Sequence, Tuple
+
+import numpy as np
+import tvm
+from tvm import s_tir
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule
+
+from tkd_agent.engines import Task
+from tkd_agent.engines.metaschedule.functions import as_module
+from tkd_agent.engines.metaschedule.targets import target_of
+from tkd_agent.engines.metaschedule.tiling import apply_tiling
+from tkd_agent.engines.metaschedule.traces import as_json, steps_of, workload_of
+from tkd_agent.engines.shared.proposing import Effort, Judge, breeding_odds, student_judge
+from tkd_agent.tiling.space import Space
+from tkd_agent.tiling.steps import read_tiling
+from tkd_core.ansor import parse_steps
+from tkd_core.device import Device
+from tkd_core.schedule import Step
+
+_INTRINSICS = "tvm.s_tir.tensor_intrin"
+_DEARER = 2  # than Ansor's, a candidate takes so long that populations are this many times smaller
+_GPU_TRIES = 8  # for each sample that passes MetaSchedule's own checks
+
+
+def make_context(module: Any, target: Any, **options: Any) -> Any:
+    """With no rule that needs a tensor intrinsic. Their import takes 40 seconds."""
+    kind = target.kind.name
+    space = meta_schedule.space_generator.PostOrderApply(None, kind, options.pop("postprocs", kind), kind)
+    absent = _INTRINSICS not in sys.modules
+    sys.modules.setdefault(_INTRINSICS, ModuleType(_INTRINSICS))
+    try:
+        return meta_schedule.TuneContext(module, target=target, space_generator=space, num_threads=1, **options)
+    finally:
+        if absent:
+            del sys.modules[_INTRINSICS]
+
+
+@derived_object
+class _Judged(meta_schedule.cost_model.PyCostModel):
+    """It keeps each generation's programs."""
+
+    def __init__(self, evolution: MetaScheduleEvolution, judge: Judge) -> None:
+        super().__init__()
+        self._evolution, self._judge = evolution, judge
+        self.generations: List[List[str]] = []
+
+    def predict(self, context: Any, candidates: Any) -> np.ndarray:
+        read = {n: found for n, each in enumerate(candidates) if (found := self._evolution.read(each.sch))}
+        self.generations.append([program for program, _ in read.values()])
+        scores = np.full(len(candidates), -np.inf)
+        scores[list(read)] = self._judge([steps for _, steps in read.values()]) if read else []
+        return breeding_odds(scores)
+
+
+class MetaScheduleEvolution:
+    def __init__(self, task: Task, device: Device) -> None:
+        self.task, self.device, self.target = task, device, target_of(device)
+        self.module = as_module(tvm.ir.load_json(task.definition))
+        self._workload = workload_of(self.module)
+
+    def program(self, steps: Sequence[Step], trace: Any = ()) -> str:
+        return json.dumps([[self.task.key, self.device.target], [trace, steps]], separators=(",", ":"))
+
+    def read(self, schedule: Any) -> Optional[Tuple[str, List[Step]]]:
+        """Its program and its steps, if they can be written."""
+        with suppress(ValueError):
+            steps = steps_of(schedule, self._workload)
+            parse_steps(steps, self.task.computation)
+            return self.program(steps, as_json(schedule.trace, remove_postproc=True)), steps
+        return None
+
+    def schedule(self, program: str) -> Any:
+        """Raises an error for a program that is not valid."""
+        trace, steps = json.loads(program)[1]
+        if not trace:
+            tiling = read_tiling(steps, self.task.computation)
+            if tiling is None or self._workload is None:
+                raise ValueError("the program is not a tiling of this task")
+            names = {position: name for name, position in self._workload.blocks.items()}
+            return apply_tiling(self.module, names, Space(self.task.computation, self.device), tiling)
+        schedule = self._replayed(trace)
+        schedule.enter_postproc()
+        for postprocessor in self._context.space_generator.postprocs:
+            if not postprocessor.apply(schedule):
+                raise ValueError(f"MetaSchedule's {type(postprocessor).__name__} refuses the program")
+        return schedule
+
+    def is_valid(self, program: str) -> bool:
+        try:
+            return bool(self.schedule(program))
+        except (RuntimeError, ValueError):
+            return False
+
+    def unguided(self, count: int, seed: int) -> List[str]:
+        return self.breed(student_judge(self.task, self.device, None), [], _DEARER * count, Effort(0, 0), seed)[0]
+
+    def breed(
+        self, judge: Judge, seeds: List[str], samples: int, effort: Effort, seed: int
+    ) -> Tuple[List[str], List[str]]:
+        database = meta_schedule.database.MemoryDatabase()
+        workload, wanted = database.commit_workload(self.module), max(samples // _DEARER, 1)
+        parents = seeds[: effort.population // (2 * _DEARER)]
+        for rank, parent in enumerate(parents, 1):
+            record = meta_schedule.database.TuningRecord(self._trace(parent), workload, [float(rank)], self.target, [])
+            database.commit_tuning_record(record)
+        population = max(effort.population // _DEARER, wanted + len(parents))
+        strategy = meta_schedule.search_strategy.EvolutionarySearch(
+            population_size=population, init_measured_ratio=(len(parents) + 0.5) / population,
+            init_min_unmeasured=wanted, max_fail_count=_GPU_TRIES, genetic_num_iters=effort.generations, eps_greedy=0,
+        )  # fmt: skip
+        # The verifier lowers each candidate, so it is left for the finalists.
+        checks = meta_schedule.Postproc.create(self.target.kind.name)
+        quick = [each for each in checks if not isinstance(each, meta_schedule.postproc.VerifyGPUCode)]
+        context = make_context(self.module, self.target, search_strategy=strategy, rand_state=seed + 1, postprocs=quick)
+        model = _Judged(self, judge)
+        context.pre_tuning(population, population, self._sketches, database, model)
+        context.generate_measure_candidates()
+        first, *later = model.generations or [[]]
+        sampled = dict.fromkeys(first[len(parents) :])
+        return list(sampled), list(dict.fromkeys(program for each in (sampled, *later) for program in each))
+
+    @cached_property
+    def _context(self) -> Any:
+        return make_context(self.module, self.target, rand_state=1)
+
+    @cached_property
+    def _sketches(self) -> List[Any]:
+        return list(self._context.generate_design_space())
+
+    def _replayed(self, trace: Any) -> Any:
+        schedule = s_tir.Schedule(self.module, error_render_level="fast")
+        s_tir.Trace.apply_json_to_schedule(trace, schedule)
+        return schedule
+
+    def _trace(self, program: str) -> Any:
+        """One that MetaSchedule can mutate. A tiling lends its factors to the last sketch, which has its levels."""
+        trace, steps = json.loads(program)[1]
+        if trace:
+            return self._replayed(trace).trace
+        tiling, sketch = read_tiling(steps, self.task.computation), self._sketches[-1].trace
+        tiles = [each for each in sketch.insts if each.kind.name == "SamplePerfectTile"]
+        if tiling and [len(each.outputs) for each in tiles] == list(map(len, tiling.factors)):
+            for instruction, factors in zip(tiles, tiling.factors):
+                sketch = sketch.with_decision(instruction, list(factors), remove_postproc=True)
+        return sketch
+
+
+evolution_of = lru_cache(maxsize=256)(MetaScheduleEvolution)

@@ -1,0 +1,56 @@
+"""Looks into a function that no schedule has touched: it is a row of loop nests, each around one block."""
+
+from __future__ import annotations
+
+from typing import Any, List, Optional, Tuple
+
+import tvm
+from tvm import s_tir, tirx
+
+from tkd_agent.engines import Argument
+
+_REDUCTION = 2  # an axis's type
+
+
+def shape_of(buffer: Any) -> Tuple[int, ...]:
+    return tuple(map(int, buffer.ty.shape))
+
+
+def as_argument(buffer: Any, constant: bool = False) -> Argument:
+    return Argument(str(buffer.ty.dtype.dtype), shape_of(buffer), constant)
+
+
+def as_module(function: Any) -> Any:
+    return tvm.IRModule({"main": function.with_attr({"global_symbol": "main", "tirx.noalias": True})})
+
+
+def saved(function: Any) -> str:
+    return str(tvm.ir.save_json(function))
+
+
+def nests_of(function: Any) -> List[Any]:
+    body = function.body.block.body
+    return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
+
+
+def block_in(nest: Any) -> Any:
+    while isinstance(nest, tirx.For):
+        nest = nest.body
+    return nest.block
+
+
+def blocks_of(function: Any) -> List[Any]:
+    """None for a function of another form, such as one that calls a library."""
+    try:
+        blocks = list(map(block_in, nests_of(function)))
+    except AttributeError:
+        return []
+    return blocks if all(isinstance(block, s_tir.SBlock) and block.iter_vars for block in blocks) else []
+
+
+def reductions_of(block: Any) -> int:
+    return sum(axis.iter_type == _REDUCTION for axis in block.iter_vars)
+
+
+def position_of(buffer: Any, buffers: Any) -> Optional[int]:
+    return next((position for position, each in enumerate(buffers) if each.same_as(buffer)), None)

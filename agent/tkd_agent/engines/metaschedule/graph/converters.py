@@ -1,0 +1,31 @@
+"""The ONNX operators that Relax imports in a form that stops its own passes."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Dict
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx import onnx_frontend as importer
+
+
+class _Clip(importer.OnnxOpConverter):
+    """Relax's is lowered at once, and so the layout would change before and after each."""
+
+    @classmethod
+    def _impl_v11(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+        result = inputs[0]
+        for bound, limit in ((inputs[1], relax.op.maximum), (inputs[2], relax.op.minimum)):
+            is_nan = isinstance(bound, tvm.ir.GenericConst) and np.isnan(bound.value.numpy()).any()
+            result = result if bound is None or is_nan else limit(result, bound)
+        return result
+
+
+def _converters(stock: Callable[[], Dict[str, Any]]) -> Dict[str, Any]:
+    return {**stock(), "Clip": _Clip}
+
+
+def register() -> None:
+    importer._get_convert_map = partial(_converters, importer._get_convert_map)

@@ -1,0 +1,98 @@
+"""A network in Relax: imported, and then either compiled as TVM would, or fused for tuning."""
+
+from __future__ import annotations
+
+import tempfile
+import traceback
+from contextlib import suppress
+from typing import Any, Optional
+
+import onnx
+import tvm
+from onnx import version_converter
+from tvm import relax
+from tvm.relax import transform
+from tvm.relax.frontend.onnx import from_onnx
+
+from tkd_agent.engines.metaschedule.graph import operators
+from tkd_agent.engines.metaschedule.graph.folding import fold_constants
+from tkd_agent.engines.metaschedule.targets import target_of
+from tkd_agent.engines.shared.refusals import depends_on_data, failed_import
+from tkd_agent.network import Network
+from tkd_core.device import Device
+from tkd_core.runtime import write_simplified
+
+_OLDEST_OPSET, _CONVERTED_OPSET = 11, 13  # Relax reads many an older operator by the rules of a later one
+
+
+def _sized(network: Network) -> Any:
+    model = onnx.load(network.path)
+    inputs = [value for value in model.graph.input if value.name in network.inputs]
+    for value in inputs:
+        dtype, shape = value.type.tensor_type.elem_type, network.inputs[value.name][1]
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, shape))
+    del model.graph.input[:], model.graph.value_info[:]
+    model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # in which a weight need not be an input
+    return model
+
+
+def _simplified(model: Any) -> Any:
+    """With its constants folded, and its batch normalisations in the weights before them."""
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        write_simplified(model.SerializeToString(), file.name)
+        model = onnx.load(file.name)
+    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    return version_converter.convert_version(model, _CONVERTED_OPSET) if opset < _OLDEST_OPSET else model
+
+
+def _from_onnx(network: Network) -> Any:
+    """ONNX Runtime spells some operators out in others that Relax cannot take. A refusal names the model's own."""
+    model = _sized(network)
+    with suppress(Exception):
+        return from_onnx(_simplified(model), sanitize_input_names=False)
+    try:
+        return from_onnx(model, sanitize_input_names=False)
+    except Exception as error:  # the importer raises whatever its converters happen to
+        raise failed_import(network, error, _culprit(error)) from None
+
+
+def _culprit(error: Exception) -> Optional[Any]:
+    """The importer's errors name no node, but its variables are on the stack."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((frame.f_locals.get("node") for frame in frames if frame.f_code.co_name == "_construct_nodes"), None)
+
+
+def _is_fixed(kind: Any) -> bool:
+    if isinstance(kind, tvm.ir.TupleType):
+        return all(map(_is_fixed, kind.fields))
+    sizes = getattr(kind.shape if isinstance(kind, relax.TensorType) else kind, "values", None)
+    return sizes is not None and all(isinstance(size, tvm.tirx.IntImm) for size in sizes)
+
+
+def _import(network: Network) -> Any:
+    module = _from_onnx(network)
+    for value in (binding.value for block in module["main"].body.blocks for binding in block.bindings):
+        if isinstance(value, relax.If) or not _is_fixed(value.ty):
+            raise depends_on_data(network, getattr(getattr(value, "op", None), "name", "If"))
+    module = transform.DecomposeOpsForInference()(fold_constants(module))
+    return fold_constants(transform.ToMixedPrecision("float16")(module)) if network.dtype else module
+
+
+def compile_untuned(network: Network, device: Device) -> Any:
+    target = target_of(device)
+    with tvm.transform.PassContext(opt_level=3):
+        return relax.build(_import(network), target, relax_pipeline=relax.get_default_pipeline(target))
+
+
+def fused_graph(network: Network, device: Device) -> Any:
+    """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
+    passes = tvm.transform.Sequential([
+        transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]}), fold_constants,
+        transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(),
+        transform.LegalizeOps(operators.LEGALIZERS), transform.AnnotateTIROpPattern(), transform.FoldConstant(),
+        transform.DeadCodeElimination(), transform.FuseOps(), transform.FuseTIR(),
+    ])  # fmt: skip
+    module = _import(network)
+    with target_of(device), tvm.transform.PassContext(opt_level=3):
+        return passes(module)

@@ -1,0 +1,84 @@
+"""Convolutions and products, with the loops that Relay gives them, so that both engines' tasks lend to each other.
+
+Each notes its geometry in its block, from which a fused function's other ways are made.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple, Optional, Sequence
+
+from tvm import te, topi
+
+_NOTE = "tkd.geometry"
+
+
+class Geometry(NamedTuple):
+    """A product has none of these."""
+
+    strides: Sequence[int] = ()
+    padding: Sequence[int] = ()  # top, left, bottom and right
+    dilation: Sequence[int] = ()
+
+
+def geometry_of(block: Any) -> Optional[Geometry]:
+    return Geometry(*json.loads(str(block.annotations[_NOTE]))) if _NOTE in block.annotations else None
+
+
+def convolution(image: Any, filters: Any, geometry: Geometry, depthwise: bool = False) -> Any:
+    """NHWC by HWIO."""
+    strides, (top, left, bottom, right), dilation = geometry
+    if any(geometry.padding):
+        image = topi.nn.pad(image, [0, top, left, 0], [0, bottom, right, 0], name="padded")
+    sizes = [
+        (int(image.shape[1 + n]) - (int(filters.shape[n]) - 1) * dilation[n] - 1) // strides[n] + 1 for n in range(2)
+    ]
+    window = [
+        te.reduce_axis((0, extent), name) for extent, name in zip(filters.shape[: 3 - depthwise], ("ry", "rx", "rc"))
+    ]
+
+    def element(n: Any, y: Any, x: Any, f: Any) -> Any:
+        pixel = n, y * strides[0] + window[0] * dilation[0], x * strides[1] + window[1] * dilation[1]
+        channel, tap = (f, 0) if depthwise else (window[2], window[2])
+        return te.sum(image[(*pixel, channel)] * filters[window[0], window[1], tap, f], window)
+
+    note = {} if depthwise else {_NOTE: json.dumps(geometry)}
+    return te.compute((image.shape[0], *sizes, filters.shape[3]), element, "convolution", attrs=note)
+
+
+def product(first: Any, second: Any, transposed: bool = False) -> Any:
+    """`second` has the leading axes of `first`, or none."""
+    k = te.reduce_axis((0, first.shape[-1]), "k")
+
+    def element(*at: Any) -> Any:
+        batch = at[: len(second.shape) - 2]
+        return te.sum(first(*at[:-1], k) * (second(*batch, at[-1], k) if transposed else second(*batch, k, at[-1])), k)
+
+    shape = *first.shape[:-1], second.shape[-2 if transposed else -1]
+    return te.compute(shape, element, "product", attrs={_NOTE: json.dumps(Geometry())})
+
+
+def _is_plain(call: Any) -> bool:
+    return len({str(each.ty.dtype.dtype) for each in (call, *call.args)}) == 1
+
+
+def _legalize_convolution(builder: Any, call: Any) -> Any:
+    attributes, (_, _, inputs, outputs) = call.attrs, map(int, call.args[1].ty.shape.values)
+    depthwise = attributes.groups > 1 and (inputs, outputs) == (1, attributes.groups)
+    if (attributes.data_layout, attributes.kernel_layout) != ("NHWC", "HWIO") or not _is_plain(call):
+        return call.op.get_attr("FLegalize")(builder, call)
+    if attributes.groups > 1 and not depthwise:
+        return call.op.get_attr("FLegalize")(builder, call)
+    geometry = Geometry(*([int(n) for n in getattr(attributes, name)] for name in Geometry._fields))
+    name = "depthwise_conv2d" if depthwise else "conv2d"
+    return builder.call_te(lambda x, w: convolution(x, w, geometry, depthwise), *call.args, primfunc_name_hint=name)
+
+
+def _legalize_product(builder: Any, call: Any) -> Any:
+    first, second = ([int(size) for size in operand.ty.shape.values] for operand in call.args)
+    if min(len(first), len(second)) < 2 or second[:-2] not in ([], first[:-2]) or not _is_plain(call):
+        return call.op.get_attr("FLegalize")(builder, call)
+    return builder.call_te(product, *call.args, primfunc_name_hint="matmul")
+
+
+LEGALIZERS = {"relax.nn.conv2d": _legalize_convolution, "relax.matmul": _legalize_product}

@@ -1,0 +1,103 @@
+"""The plan of a fused Relax module."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, List, Optional, Tuple
+
+import msgspec
+import tvm
+from tvm import relax
+
+from tkd_agent.engines import Argument, Extraction, Task
+from tkd_agent.engines.metaschedule.functions import as_argument, saved
+from tkd_agent.engines.metaschedule.graph.tasks import digest, make_task
+from tkd_agent.engines.metaschedule.graph.ways import Alternatives, alternatives
+from tkd_agent.engines.shared.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
+from tkd_core.device import Device
+
+_Key = Tuple[str, Tuple[bool, ...]]  # a function, and which of its inputs are constants
+
+
+class _Planner:
+    def __init__(self, device: Device) -> None:
+        self.plan = Plan()
+        self.weights: Dict[str, Any] = {}
+        self.tasks: Dict[_Key, Optional[Task]] = {}
+        self._device = device
+        self._values: Dict[Any, List[int]] = {}
+        self._alternatives: Dict[_Key, Optional[Alternatives]] = {}
+
+    def trace(self, module: Any) -> None:
+        main = module["main"]
+        for parameter in main.params:
+            (self.plan.inputs[str(parameter.name)],) = self._values[parameter] = [self._like(parameter)]
+        for binding in (binding for block in main.body.blocks for binding in block.bindings):
+            value = binding.value
+            if isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == "relax.call_tir":
+                name, operands = value.args
+                function = module[name].without_attr("global_symbol").without_attr("op_pattern")
+                call = self._call(function, name.name_hint, self._value(operands))
+                self.plan.layers.append(self._layer(function, call))
+                self._values[binding.var] = call.outputs
+            else:
+                self._values[binding.var] = self._value(value)
+        self.plan.outputs = self._value(main.body.body)
+
+    def _new(self, tensor: Argument) -> int:
+        self.plan.tensors.append(tensor)
+        return len(self.plan.tensors) - 1
+
+    def _like(self, value: Any, constant: bool = False) -> int:
+        return self._new(Argument(str(value.ty.dtype.dtype), tuple(map(int, value.ty.shape.values)), constant))
+
+    def _value(self, node: Any) -> List[int]:
+        if isinstance(node, relax.Tuple):
+            return [tensor for field in node.fields for tensor in self._value(field)]
+        if isinstance(node, relax.TupleGetItem):
+            return [self._value(node.tuple_value)[node.index]]
+        if isinstance(node, tvm.ir.GenericConst) and node not in self._values:
+            self._values[node] = [self._like(node, constant=True)]
+            self.weights[str(self._values[node][0])] = node.value.numpy()
+        if node not in self._values:
+            raise NotImplementedError(f"the graph has a step that is no kernel: {getattr(node, 'op', type(node))}")
+        return self._values[node]
+
+    def _key(self, function: str, inputs: List[int]) -> _Key:
+        return function, tuple(self.plan.tensors[tensor].constant for tensor in inputs)
+
+    def _call(self, function: Any, name: str, inputs: List[int]) -> Call:
+        key = self._key(digest(function), inputs)
+        if key not in self.tasks:
+            self.plan.functions[key[0]] = saved(function)
+            self.tasks[key] = make_task(function, name, key[1], self._device)
+        outputs, task = [self._new(as_argument(each)) for each in function.params[len(inputs) :]], self.tasks[key]
+        return Call(key[0], inputs, outputs, task.key if task else None)
+
+    def _layer(self, function: Any, call: Call) -> Layer:
+        key = self._key(call.function, call.inputs)
+        task, ways = self.tasks[key], {DIRECT: [call]}
+        if task is None:
+            return Layer(None, ways)
+        if not task.tiled:  # the search may well find nothing as good as the fixed schedule
+            return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
+        if key not in self._alternatives:
+            self._alternatives[key] = alternatives(function, key[1], self._device.vector_bytes // 4)
+        found = self._alternatives[key]
+        if found is None:
+            return Layer(task.key, ways)
+        for way, recipe in found.recipes.items():
+            known, calls = call.inputs.copy(), []
+            if found.weights is not None:
+                known[found.weights] = self._new(Argument("float32", recipe.weights, constant=True))
+                self.plan.reformed[known[found.weights]] = call.inputs[found.weights], way
+            for stage in recipe.stages:
+                calls.append(self._call(stage.function, stage.name, [known[position] for position in stage.inputs]))
+                known += calls[-1].outputs
+            calls[-1].outputs, ways[way] = call.outputs, calls
+        return Layer(found.choice, ways)
+
+
+def make_plan(module: Any, device: Device, kept: Kept) -> Extraction:
+    planner = _Planner(device)
+    planner.trace(module)
+    return keep(planner.plan, planner.tasks.values(), planner.weights, kept)

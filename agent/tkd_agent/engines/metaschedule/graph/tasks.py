@@ -1,0 +1,69 @@
+"""The task of a fused function."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Any, Optional, Sequence
+
+import tvm
+import tvm_ffi
+
+from tkd_agent.engines import UNTILED_FILL, Task
+from tkd_agent.engines.metaschedule.functions import as_argument, blocks_of, position_of, reductions_of, saved
+from tkd_agent.engines.metaschedule.traces import workload_of
+from tkd_agent.tiling.space import Space, main_operation
+from tkd_core.device import Device
+
+
+def digest(function: Any) -> str:
+    """Traces go by the names of blocks, which TVM's own hash leaves out."""
+    names = [block.name_hint for block in blocks_of(function)]
+    return hashlib.sha256(repr([tvm_ffi.structural_hash(function), names]).encode()).hexdigest()[:16]
+
+
+def _packable(function: Any, main: Any, constants: Sequence[bool]) -> Optional[int]:
+    """The position of a constant that only `main` reads, and whose every element serves many columns' sums."""
+    if len(main.reads) != 2:
+        return None
+    (data, weights), column = main.reads, main.iter_vars[-1 - reductions_of(main)].var
+    position = position_of(weights.source, function.params)
+    readers = [block for block in blocks_of(function) if any(r.source.same_as(weights.source) for r in block.reads)]
+    plain = all(isinstance(span.min, (tvm.ir.Var, tvm.tirx.IntImm)) for span in weights.region)
+    by_column = any(position_of(column, tvm.tirx.analysis.undefined_vars(span.min)) is not None for span in data.region)
+    return (
+        position
+        if position is not None and constants[position] and len(readers) == 1 and plain and not by_column
+        else None
+    )
+
+
+def make_task(function: Any, name: str, constants: Sequence[bool], device: Device) -> Optional[Task]:
+    """None if it has no reduction to tile. On a CPU, one with several, such as a softmax, has a fixed schedule."""
+    reducing, on_gpu = [block for block in blocks_of(function) if reductions_of(block)], device.kind == "gpu"
+    if not reducing or (len(reducing) > 1 and not on_gpu):
+        return None
+    main, packed = reducing[0], None if on_gpu else _packable(function, reducing[0], constants)
+    function = function if packed is None else function.with_attr("layout_free_buffers", [packed])
+    workload = workload_of(function)
+    if workload is None:
+        return None
+    fixed = all(isinstance(axis.dom.extent, tvm.tirx.IntImm) for axis in main.iter_vars)
+    regular = fixed and [as_argument(written.source).dtype for written in main.writes] == ["float32"]
+    tiled = (
+        not on_gpu
+        and regular
+        and len(function.params) == len(constants) + 1
+        and main_operation(workload.computation) is not None
+    )
+    return Task(
+        key=f"metaschedule-{digest(function)}",
+        name=re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", name),
+        computation=workload.computation,
+        arguments=tuple(
+            as_argument(each, n < len(constants) and constants[n]) for n, each in enumerate(function.params)
+        ),
+        tiled=tiled,
+        fill=Space(workload.computation, device).fill if tiled else UNTILED_FILL,
+        definition=saved(function),
+    )

@@ -1,0 +1,40 @@
+"""Targets as text, which this TVM no longer reads, and which users type and records hold."""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from typing import Any, Dict
+
+from tvm.target import Target
+
+from tkd_agent.engines.shared.devices import host_target
+from tkd_core.device import Device
+from tkd_core.metaschedule import target_text
+
+_LISTS = "keys", "libs", "mattr", "cl-opt"
+
+
+def parse_target(text: str) -> Any:
+    kind, *options = text.split()
+    config: Dict[str, Any] = {"kind": kind}
+    for name, given, value in (option.lstrip("-").partition("=") for option in options):
+        config[name] = (
+            value.split(",") if name in _LISTS else int(value) if value.isdigit() else value if given else True
+        )
+    return Target(config)
+
+
+def write_target(target: Any) -> str:
+    config = json.loads(str(target))
+    given = (name for name in config.keys() - {"kind", "tag", "keys", "host"} if not name.startswith("feature."))
+    return target_text(config, sorted(given))
+
+
+@lru_cache(maxsize=8)
+def target_of(device: Device) -> Any:
+    target = parse_target(device.target)
+    if device.kind == "cpu":
+        return target
+    limits = {"max_shared_memory_per_block": device.shared_bytes, "max_threads_per_block": device.max_threads}
+    return Target({**target.export(), **limits}, host=parse_target(host_target()))

@@ -1,0 +1,24 @@
+"""A schedule's trace as plain JSON, and as the steps that the student reads."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, List, Optional
+
+from tkd_agent.engines.metaschedule.functions import saved
+from tkd_core.metaschedule.traces import translate
+from tkd_core.metaschedule.workloads import Workload, describe
+from tkd_core.schedule import Step
+
+
+def workload_of(module: Any) -> Optional[Workload]:
+    return describe("", saved(module))
+
+
+def as_json(trace: Any, remove_postproc: bool = False) -> Any:
+    return json.loads(json.dumps(trace.as_json(remove_postproc), default=lambda number: number.value))
+
+
+def steps_of(schedule: Any, workload: Optional[Workload]) -> List[Step]:
+    instructions, decisions = as_json(schedule.trace)
+    return translate(instructions, decisions, workload)

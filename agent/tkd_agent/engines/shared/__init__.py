@@ -1,0 +1,1 @@
+"""What both engines use. It runs on either generation of TVM."""

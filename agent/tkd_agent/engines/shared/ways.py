@@ -1,0 +1,38 @@
+"""When a layer can be computed in another way, and the weights that each way needs."""
+
+from __future__ import annotations
+
+from typing import List, Sequence, Tuple
+
+import numpy as np
+
+from tkd_agent.engines.shared import winograd
+
+WINOGRAD = {f"winograd-{tile}": tile for tile in winograd.TILES}
+CHANNELS_FIRST, PADDED = "channels-first", "padded"
+_FEWEST_CHANNELS = 8  # below that, Winograd's transforms cost more than any product could save
+_FEWEST_ROWS = 11  # that are worth padding
+
+
+def suits_winograd(filters: Sequence[int], steps: Sequence[int]) -> bool:
+    """The shape of HWIO filters, and the strides and dilations."""
+    return (*filters[:2], max(steps)) == (3, 3, 1) and min(filters[2:]) >= _FEWEST_CHANNELS
+
+
+def padded_rows(rows: int) -> int:
+    """Tiles must divide their extents, and no good one divides 197 tokens or 255 channels."""
+    return rows + -rows % 4 if rows >= _FEWEST_ROWS and all(rows % tile for tile in (3, 4, 5)) else rows
+
+
+def padded_columns(columns: int, lanes: int) -> int:
+    return columns + -columns % (2 * lanes if columns > 4 * lanes else lanes) if columns % lanes else columns
+
+
+def padding(shape: Sequence[int], larger: Sequence[int]) -> List[Tuple[int, int]]:
+    return [(0, wanted - size) for size, wanted in zip(shape, larger)]
+
+
+def reform(weights: np.ndarray, way: str, shape: Sequence[int]) -> np.ndarray:
+    if way == PADDED:
+        return np.pad(weights, padding(weights.shape, shape))
+    return winograd.transform_filters(weights, WINOGRAD[way]) if way in WINOGRAD else weights.transpose(3, 2, 0, 1)

@@ -1,0 +1,109 @@
+"""Stock MetaSchedule on a whole network, in NHWC and with packed weights. Only its builder is repaired.
+
+A stopped run resumes from its database, with a new cost model. Once its time is up, it compiles the library.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+import psutil
+import tvm
+from tvm import relax
+from tvm.ir.utils import derived_object
+from tvm.relax import transform
+from tvm.relax.frontend.onnx import from_onnx
+from tvm.s_tir import meta_schedule
+
+from stock_runs import Run, read_run
+from tkd_agent.engines.metaschedule import quick_builder
+from tkd_agent.machine import choose_threads, thread_environment
+from tkd_core import lock
+from tkd_core.files import write_file
+
+_THREADS, _ROUND = choose_threads(None), 64
+_TARGET = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": _THREADS})
+
+
+class _TimeIsUp(Exception):
+    pass
+
+
+@derived_object
+class _Clock(meta_schedule.measure_callback.PyMeasureCallback):
+    def __init__(self, run: Run, folder: Path, seconds: float) -> None:
+        super().__init__()
+        self._run, self._folder, self._seconds, self._since = run, folder, seconds, psutil.Process().create_time()
+
+    def apply(self, scheduler: Any, task: int, candidates: Any, built: Any, results: Any) -> None:
+        (before, trials), now = self._run.rounds[-1] if self._run.rounds else (0, 0), time.time()
+        self._run.rounds.append((round(before + now - self._since, 1), trials + len(candidates)))
+        self._since = now
+        write_file(self._folder / "run.json", msgspec.json.encode(self._run) + b"\n")
+        if self._run.rounds[-1][0] >= self._seconds and all(each.latency_ms for each in scheduler.tasks_):
+            raise _TimeIsUp
+
+
+def _import(model: Path) -> Any:
+    passes = tvm.transform.Sequential([
+        transform.DecomposeOpsForInference(), transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]}),
+        transform.CanonicalizeBindings(), relax.get_pipeline("zero"), transform.AttachAttrLayoutFreeBuffers(),
+        transform.DeadCodeElimination(),
+    ])  # fmt: skip
+    with _TARGET, tvm.transform.PassContext(opt_level=3):
+        return passes(from_onnx(onnx.load(model), sanitize_input_names=False))
+
+
+def tune(module: Any, folder: Path, minutes: float) -> None:
+    extracted = meta_schedule.relax_integration.extract_tasks(module, _TARGET)
+    run = read_run(folder) or Run(datetime.date.today().isoformat(), str(_TARGET), len(extracted), _ROUND, [])
+    if run.rounds and run.rounds[-1][0] >= 60 * minutes:
+        return
+    tasks, weights = meta_schedule.relax_integration.extracted_tasks_to_tune_contexts(
+        extracted, str(folder), num_threads=_THREADS, seed=len(run.rounds)
+    )
+    with suppress(_TimeIsUp), lock.timing():
+        meta_schedule.tune_tasks(
+            tasks=tasks, task_weights=weights, work_dir=str(folder), max_trials_global=20000,
+            num_trials_per_iter=_ROUND, builder=quick_builder(max_workers=_THREADS),
+            measure_callbacks=[*meta_schedule.MeasureCallback.create("default"), _Clock(run, folder, 60 * minutes)],
+        )  # fmt: skip
+
+
+def compile_from(module: Any, folder: Path, library: Path) -> None:
+    database = meta_schedule.database.JSONDatabase(work_dir=str(folder))
+    for task in meta_schedule.relax_integration.extract_tasks(module, _TARGET):
+        assert database.query_tuning_record(task.dispatched[0], _TARGET, task.task_name), (
+            f"{task.task_name} is not tuned"
+        )
+    passes = (
+        transform.MetaScheduleApplyDatabase(str(folder)),
+        transform.SplitLayoutRewritePreproc(),
+        transform.FoldConstant(),
+    )
+    with _TARGET, tvm.transform.PassContext(opt_level=3):
+        tuned = transform.DeadCodeElimination()(tvm.transform.Sequential(passes)(module))
+        assert "weight_prepack" not in tuned["main"].script(), "weights would be packed at every run"
+        tvm.compile(tuned, _TARGET).export_library(library)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("run", type=Path, help="a folder for its database")
+    parser.add_argument("library", type=Path)
+    parser.add_argument("--minutes", type=float, default=60, help="it goes on until every task has had a round")
+    given = parser.parse_args()
+    os.environ.update(thread_environment(_THREADS))
+    given.run.mkdir(parents=True, exist_ok=True)
+    imported = _import(given.model)
+    tune(imported, given.run, given.minutes)
+    compile_from(imported, given.run, given.library)
