@@ -29,7 +29,7 @@ def list_parts(
         if isinstance(kernel, Task):
             name, operations, trials = kernel.name[:_LONGEST], kernel.operations, states[key].trials
             program = decision.programs.get(key)
-            origin = states[key].origin(program) if program else "TVM's own schedule"
+            origin = states[key].origin(program) if program else "fixed schedule"
         shapes = ["x".join(map(str, each.shape)) for each in kernel.arguments]
         ms = 1e3 * calls[key] * outlook.expected_seconds(key)
         return Part(

@@ -61,7 +61,7 @@ def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(worksho
         node("Conv", ["x", "first", "bias"], ["a"], pads=[0, 2, 1, 1]),
         node("Relu", ["a"], ["b"]),
         node("Conv", ["b", "second"], ["c"], pads=[1] * 4),
-        node("Add", ["c", "b"], ["y"]),
+        node("Sum", ["c", "b"], ["y"]),
     ]
     weights = {"first": (9, 8, 3, 3), "bias": (9,), "second": (9, 9, 3, 3)}
     compiled = Compiled(workshop, onnx_model(nodes, {"x": (2, 8, 14, 15)}, weights))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Callable, Dict
 
 import numpy as np
@@ -23,8 +23,22 @@ class _Clip(importer.OnnxOpConverter):
         return result
 
 
+def _in_pairs(combine: Callable[[Any, Any], Any]) -> Any:
+    """Relax stacks the operands along a new axis, which its layout pass cannot follow."""
+
+    class Converter(importer.OnnxOpConverter):
+        @classmethod
+        def _impl_v1(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+            return reduce(combine, inputs)
+
+    return Converter
+
+
+_OWN = {"Clip": _Clip, "Sum": _in_pairs(relax.op.add), "Max": _in_pairs(relax.op.maximum), "Min": _in_pairs(relax.op.minimum)}
+
+
 def _converters(stock: Callable[[], Dict[str, Any]]) -> Dict[str, Any]:
-    return {**stock(), "Clip": _Clip}
+    return {**stock(), **_OWN}
 
 
 def register() -> None:

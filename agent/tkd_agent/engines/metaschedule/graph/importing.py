@@ -88,11 +88,15 @@ def compile_untuned(network: Network, device: Device) -> Any:
 def fused_graph(network: Network, device: Device) -> Any:
     """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
     passes = tvm.transform.Sequential([
-        transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]}), fold_constants,
-        transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(),
+        fold_constants, transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
         transform.LegalizeOps(operators.LEGALIZERS), transform.AnnotateTIROpPattern(), transform.FoldConstant(),
         transform.DeadCodeElimination(), transform.FuseOps(), transform.FuseTIR(),
     ])  # fmt: skip
     module = _import(network)
     with target_of(device), tvm.transform.PassContext(opt_level=3):
+        try:
+            module = transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(module)
+        except (RuntimeError, ValueError):  # in the model's own layout, it is still far faster tuned than not
+            traceback.print_exc()
         return passes(module)
