@@ -18,7 +18,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[cpu,host,$(ENGINE),dev,bench]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[cpu,host,$(ENGINE),dev,bench]'
 	touch $@
 
 build/%.onnx: bench/networks.py | $(INSTALLED)
@@ -37,7 +37,7 @@ test-engine: $(INSTALLED)
 # What a board with JetPack 4 has: Python 3.8 and ONNX Runtime 1.11, and here neither TVM nor torch.
 build/board/installed: setup.cfg
 	$(BOARD_PYTHON) -m venv build/board
-	build/board/bin/pip install --quiet --no-compile -e . onnxruntime==1.11.0 hypothesis psutil pytest
+	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest
 	touch $@
 
 test-board: build/board/installed

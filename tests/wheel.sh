@@ -3,6 +3,7 @@
 # Usage: tests/wheel.sh PYTHON [SOURCE], where SOURCE, such as git+file:///path, takes the wheel's place.
 set -eu
 python=$1
+unset PYTHONDONTWRITEBYTECODE  # pip compiles nothing here, so what is imported must be kept
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

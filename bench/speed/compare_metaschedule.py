@@ -18,7 +18,7 @@ def main() -> None:
     given = parser.parse_args()
     for name in given.networks:
         contest, is_headline = Contest(name, given.out / name), name == "resnet18"
-        arms = [contest.tkd(0), contest.tkd(6 if is_headline else 1.5)]
+        arms = [contest.tkd(4.5 if is_headline else 1.5)]
         arms += [contest.stock_metaschedule(given.stock_minutes)] if is_headline and given.stock_minutes else []
         print(tables([time_in_turn(contest, arms)]), flush=True)
 

@@ -70,7 +70,7 @@ def _time(path: Optional[str], tensors: List[Any]) -> List[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--programs", type=int, default=64, help="of each task")
+    parser.add_argument("--programs", type=int, default=40, help="of each task")
     parser.add_argument("--tasks", type=int, nargs="+", default=range(len(TASKS)), metavar="N")
     parser.add_argument("--cuda", action="store_true", help="sample for a GPU, and measure nothing")
     given = parser.parse_args()

@@ -34,7 +34,12 @@ def _in_pairs(combine: Callable[[Any, Any], Any]) -> Any:
     return Converter
 
 
-_OWN = {"Clip": _Clip, "Sum": _in_pairs(relax.op.add), "Max": _in_pairs(relax.op.maximum), "Min": _in_pairs(relax.op.minimum)}
+_OWN = {
+    "Clip": _Clip,
+    "Sum": _in_pairs(relax.op.add),
+    "Max": _in_pairs(relax.op.maximum),
+    "Min": _in_pairs(relax.op.minimum),
+}
 
 
 def _converters(stock: Callable[[], Dict[str, Any]]) -> Dict[str, Any]:
