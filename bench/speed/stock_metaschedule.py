@@ -1,6 +1,7 @@
 """Stock MetaSchedule on a whole network, in NHWC and with packed weights. Only its builder is repaired.
 
-A stopped run resumes from its database, with a new cost model. Once its time is up, it compiles the library.
+It saves nothing until every task has had a round; after that, a stopped run resumes, with a new cost model.
+Once its time is up, it compiles the library.
 """
 
 from __future__ import annotations
@@ -9,9 +10,8 @@ import argparse
 import datetime
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Set
 
 import msgspec
 import onnx
@@ -29,27 +29,26 @@ from tkd_agent.machine import choose_threads, thread_environment
 from tkd_core import lock
 from tkd_core.files import write_file
 
+_TIME_IS_UP = "the time is up"
 _THREADS, _ROUND = choose_threads(None), 64
 _TARGET = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": _THREADS})
-
-
-class _TimeIsUp(Exception):
-    pass
 
 
 @derived_object
 class _Clock(meta_schedule.measure_callback.PyMeasureCallback):
     def __init__(self, run: Run, folder: Path, seconds: float) -> None:
         super().__init__()
+        self._measured: Set[int] = set()
         self._run, self._folder, self._seconds, self._since = run, folder, seconds, psutil.Process().create_time()
 
     def apply(self, scheduler: Any, task: int, candidates: Any, built: Any, results: Any) -> None:
         (before, trials), now = self._run.rounds[-1] if self._run.rounds else (0, 0), time.time()
         self._run.rounds.append((round(before + now - self._since, 1), trials + len(candidates)))
         self._since = now
+        self._measured.add(task)
         write_file(self._folder / "run.json", msgspec.json.encode(self._run) + b"\n")
-        if self._run.rounds[-1][0] >= self._seconds and all(each.latency_ms for each in scheduler.tasks_):
-            raise _TimeIsUp
+        if self._run.rounds[-1][0] >= self._seconds and len(self._measured) == self._run.tasks:
+            raise RuntimeError(_TIME_IS_UP)  # the scheduler has no other way to stop
 
 
 def _import(model: Path) -> Any:
@@ -70,12 +69,16 @@ def tune(module: Any, folder: Path, minutes: float) -> None:
     tasks, weights = meta_schedule.relax_integration.extracted_tasks_to_tune_contexts(
         extracted, str(folder), num_threads=_THREADS, seed=len(run.rounds)
     )
-    with suppress(_TimeIsUp), lock.timing():
-        meta_schedule.tune_tasks(
-            tasks=tasks, task_weights=weights, work_dir=str(folder), max_trials_global=20000,
-            num_trials_per_iter=_ROUND, builder=quick_builder(max_workers=_THREADS),
-            measure_callbacks=[*meta_schedule.MeasureCallback.create("default"), _Clock(run, folder, 60 * minutes)],
-        )  # fmt: skip
+    callbacks = [*meta_schedule.MeasureCallback.create("default"), _Clock(run, folder, 60 * minutes)]
+    try:
+        with lock.timing():
+            meta_schedule.tune_tasks(
+                tasks=tasks, task_weights=weights, work_dir=str(folder), max_trials_global=20000,
+                num_trials_per_iter=_ROUND, builder=quick_builder(max_workers=_THREADS), measure_callbacks=callbacks,
+            )  # fmt: skip
+    except RuntimeError as error:
+        if _TIME_IS_UP not in str(error):
+            raise
 
 
 def compile_from(module: Any, folder: Path, library: Path) -> None:

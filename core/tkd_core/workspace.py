@@ -119,11 +119,11 @@ class Workspace:
         for path in (folder / RESULT, *self._report):
             path.unlink(missing_ok=True)
         write_file(folder / LIBRARY, library)
-        _unpack_database(library, folder / DATABASE)
         self._writer.append(self.log, [])
         result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
         self._write_report(Report(tuned=result, account=account))
+        _unpack_database(library, folder / DATABASE)
         return result
 
     def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
@@ -143,9 +143,7 @@ class Workspace:
 
 
 def _unpack_database(library: bytes, folder: Path) -> None:
-    """The MetaSchedule engine's libraries end with one."""
-    for name in DATABASE_FILES if folder.is_dir() else ():
-        (folder / name).unlink(missing_ok=True)
+    """The MetaSchedule engine's libraries end with one. Without, an earlier database stays: its records still hold."""
     with suppress(zipfile.BadZipFile, EOFError, KeyError, RuntimeError, ValueError, zlib.error):
         archive = zipfile.ZipFile(io.BytesIO(library))
         contents = {name: archive.open(name).read(DATABASE_BYTES + 1) for name in DATABASE_FILES}

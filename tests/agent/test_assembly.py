@@ -115,6 +115,21 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
     assert len(padded) == (2 if length % 2 else 0)
 
 
+def test_a_decoder_with_a_scalar_result_keeps_its_tasks(workshop):
+    nodes = [
+        node("Conv", ["x", "filters"], ["a"], pads=[1] * 4),
+        node("ConvTranspose", ["a", "upwards"], ["b"], strides=[2, 2]),
+        node("Mul", ["b", "b"], ["c"]),
+        node("ReduceMean", ["c"], ["d"], keepdims=0),
+        node("Sqrt", ["d"], ["y"]),
+    ]
+    compiled = Compiled(
+        workshop, onnx_model(nodes, {"x": (1, 4, 8, 8)}, {"filters": (16, 4, 3, 3), "upwards": (16, 4, 2, 2)})
+    )
+    assert any(task.tiled for task in compiled.extraction.tasks)
+    assert compiled.is_correct(compiled.library("untuned"))
+
+
 def test_a_computed_gate_leaves_the_next_weights_constant(workshop):
     nodes = [
         node("Sigmoid", ["x"], ["gate"]),

@@ -37,7 +37,7 @@ def schedule_fixed(function: Any, device: Device) -> Any:
     try:
         schedule = s_tir.Schedule(module, error_render_level="none")
         (_transform if any(block.name_hint == "columns" for block in blocks) else _by_rows)(schedule, blocks)
-    except (RuntimeError, TypeError, ValueError):  # slow is better than missing
+    except (LookupError, RuntimeError, TypeError, ValueError):  # slow is better than missing
         traceback.print_exc()
         return module["main"]
     return schedule.mod["main"]
@@ -75,6 +75,8 @@ def _share(schedule: Any, block: Any) -> Any:
     """Among the cores. Returns the extents of the loops that they share, and the loop that those become."""
     loops, reductions = schedule.get_loops(block), reductions_of(schedule.get(block))
     extents, spatial = _extents(schedule, loops), len(loops) - reductions
+    if spatial < 1:
+        return [], None
     rows = (
         spatial if extents[spatial - 1] == 1 or (reductions and _is_along_a_row(schedule.get(block))) else spatial - 1
     )

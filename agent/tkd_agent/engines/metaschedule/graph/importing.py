@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import traceback
 from contextlib import suppress
-from typing import Any, Optional
+from typing import Any, List, Optional
 
 import onnx
 import tvm
@@ -22,6 +22,7 @@ from tkd_agent.network import Network
 from tkd_core.device import Device
 from tkd_core.runtime import write_simplified
 
+_LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
 _OLDEST_OPSET, _CONVERTED_OPSET = 11, 13  # Relax reads many an older operator by the rules of a later one
 
 
@@ -70,9 +71,18 @@ def _is_fixed(kind: Any) -> bool:
     return sizes is not None and all(isinstance(size, tvm.tirx.IntImm) for size in sizes)
 
 
+def _values(module: Any) -> List[Any]:
+    return [binding.value for block in module["main"].body.blocks for binding in block.bindings]
+
+
+def _is_lowered(value: Any) -> bool:
+    """Relax lowers some operators in one layout only."""
+    return not isinstance(value, tvm.ir.Call) or getattr(value.op, "name", "") == "relax.call_tir"
+
+
 def _import(network: Network) -> Any:
     module = _from_onnx(network)
-    for value in (binding.value for block in module["main"].body.blocks for binding in block.bindings):
+    for value in _values(module):
         if isinstance(value, relax.If) or not _is_fixed(value.ty):
             raise depends_on_data(network, getattr(getattr(value, "op", None), "name", "If"))
     module = transform.DecomposeOpsForInference()(fold_constants(module))
@@ -96,7 +106,9 @@ def fused_graph(network: Network, device: Device) -> Any:
     module = _import(network)
     with target_of(device), tvm.transform.PassContext(opt_level=3):
         try:
-            module = transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]})(module)
-        except (RuntimeError, ValueError):  # in the model's own layout, it is still far faster tuned than not
+            fused = passes(transform.ConvertLayout(_LAYOUTS)(module))
+            if all(map(_is_lowered, _values(fused))):
+                return fused
+        except (RuntimeError, ValueError):
             traceback.print_exc()
-        return passes(module)
+        return passes(module)  # in the model's own layout, it is still far faster tuned than not

@@ -59,7 +59,8 @@ class _Planner:
             self._values[node] = [self._like(node, constant=True)]
             self.weights[str(self._values[node][0])] = node.value.numpy()
         if node not in self._values:
-            raise NotImplementedError(f"the graph has a step that is no kernel: {getattr(node, 'op', type(node))}")
+            name = getattr(getattr(node, "op", None), "name", type(node).__name__)
+            raise NotImplementedError(f"the graph has a step that is no kernel: {name}")
         return self._values[node]
 
     def _key(self, function: str, inputs: List[int]) -> _Key:
