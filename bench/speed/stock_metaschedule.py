@@ -87,13 +87,11 @@ def compile_from(module: Any, folder: Path, library: Path) -> None:
         assert database.query_tuning_record(task.dispatched[0], _TARGET, task.task_name), (
             f"{task.task_name} is not tuned"
         )
-    passes = (
-        transform.MetaScheduleApplyDatabase(str(folder)),
-        transform.SplitLayoutRewritePreproc(),
-        transform.FoldConstant(),
-    )
     with _TARGET, tvm.transform.PassContext(opt_level=3):
-        tuned = transform.DeadCodeElimination()(tvm.transform.Sequential(passes)(module))
+        applied = transform.MetaScheduleApplyDatabase(str(folder))(module)
+        tuned = transform.DeadCodeElimination()(
+            transform.FoldConstant()(transform.SplitLayoutRewritePreproc()(applied))
+        )
         assert "weight_prepack" not in tuned["main"].script(), "weights would be packed at every run"
         tvm.compile(tuned, _TARGET).export_library(library)
 

@@ -64,7 +64,7 @@ class _Graph:
         self._packed: Set[int] = set()
 
     def describe(self) -> Tuple[Computation, Dict[str, int]]:
-        function = next(node for node in range(len(self._nodes)) if self._kind(node) == "PrimFunc")
+        function = list(map(self._kind, range(len(self._nodes)))).index("PrimFunc")
         self._packed = self._layout_free(function)
         found = [node for node in self._below(function, set()) if self._kind(node) in ("Block", "SBlock")]
         leaves = [node for node in found if self._list(node, "iter_vars")]
