@@ -135,5 +135,5 @@ def test_nvcc_compiles_probes_a_pick_and_a_whole_network_for_an_orin(network, tm
     assert engine.build_probes(orin, str(tmp_path / "probe")).arithmetic.gpu
     assert engine.compile(network, orin, Decision({}, {task.key: pick.program}), str(tmp_path / "model.so")) == 1
     assert (len(sources), "__shared__" in sources[-1]) == (3, True)
-    for source in sources:
-        assert nvcc.compile_cuda(source, "cubin", "sm_87", compiler="nvcc").startswith(b"\x7fELF")
+    with parse_target(orin.target):
+        assert all(nvcc.compile_cuda(source, "cubin", compiler="nvcc").startswith(b"\x7fELF") for source in sources)

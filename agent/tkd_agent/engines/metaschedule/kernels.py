@@ -57,7 +57,7 @@ def building(device: Device) -> Any:
 
 
 def build(function: Any, device: Device) -> Any:
-    with passes(checked=device.kind == "gpu"):
+    with target_of(device), passes(checked=device.kind == "gpu"):  # nvcc is told the current target's architecture
         return tirx.build(tvm.IRModule({ENTRY: function.with_attr("global_symbol", ENTRY)}), *building(device))
 
 

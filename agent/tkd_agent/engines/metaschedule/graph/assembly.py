@@ -95,7 +95,7 @@ def assemble(kept: Kept, decision: Decision, device: Device) -> Tuple[Any, List[
     target, pipeline = kernels.building(device)
     stock = (cuda if device.kind == "gpu" else cpu_generic).pipeline
     lowering = [*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)]
-    with kernels.passes():
+    with target, kernels.passes():
         library = relax.build(module, target, relax_pipeline=tvm.transform.Sequential(lowering), tir_pipeline=pipeline)
     return library, [
         Applied(plan.tasks[key], each, decision.seconds.get(key)) for key, each in assembler.schedules.items()

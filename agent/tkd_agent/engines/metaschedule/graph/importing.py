@@ -91,8 +91,9 @@ def _import(network: Network) -> Any:
 
 def compile_untuned(network: Network, device: Device) -> Any:
     target = target_of(device)
-    with tvm.transform.PassContext(opt_level=3):
-        return relax.build(_import(network), target, relax_pipeline=relax.get_default_pipeline(target))
+    module = _import(network)
+    with target, tvm.transform.PassContext(opt_level=3):
+        return relax.build(module, target, relax_pipeline=relax.get_default_pipeline(target))
 
 
 def fused_graph(network: Network, device: Device) -> Any:
