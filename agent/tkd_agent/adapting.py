@@ -6,7 +6,7 @@ import math
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator, List, Optional, Sequence, Set, Tuple
+from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
@@ -20,10 +20,11 @@ from tkd_agent.testbeds.machine import Machine
 from tkd_agent.testbeds.replay import Replay
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.account import Account
+from tkd_core.computation import operator_kind
 from tkd_core.errors import InputError
 from tkd_core.jobs import AdaptJob, AdaptResult, Progress
 from tkd_core.records import Record, decode_records
-from tkd_core.sampling import SAMPLERS, pick_at_random, share_budget
+from tkd_core.sampling import SAMPLERS, has_settled, pick_at_random
 
 ROUNDS = 3
 _BATCH = 32  # programs measured between two reports
@@ -78,14 +79,16 @@ def adapt_on(
     pools = testbed.pools()
     link.offer([program for pool in pools for program in pool])
     rng, sampler = np.random.default_rng(job.seed), SAMPLERS[job.sampler]
-    quotas = share_budget(list(map(len, pools)), job.ratio, rng)
+    kinds = [operator_kind(pool[0].computation) if pool else "" for pool in pools]
+    quotas = sampler.quotas(list(map(len, pools)), kinds, job.ratio, rng)
     measured = {(record.task, record.identity) for record in history if record.device.may_be(testbed.device)}
     chosen = [[n for n, record in enumerate(pool) if (record.task, record.identity) in measured] for pool in pools]
     trials = sum(map(len, chosen))
     if trials > sum(quotas):
         link.progress(Progress("sampling", notice=f"using all {trials} earlier measurements, which exceed --ratio"))
     students: Set[int] = set()
-    rounds = Rounds(testbed.device)
+    rounds, ends_early = Rounds(testbed.device), job.transfer == "moses"
+    predictions: List[Dict[int, np.ndarray]] = [{} for _ in pools]  # by student: a kept one says nothing new
 
     def retrained() -> bytes:
         journal.turn_to("distilling")
@@ -98,20 +101,25 @@ def adapt_on(
     for number in range(1, ROUNDS + 1):
         if time.monotonic() > deadline or trials >= sum(quotas):
             break
-        predictor = None if sampler is pick_at_random else Predictor(retrained())
+        chooser = retrained() if ends_early or sampler.pick is not pick_at_random else None
+        predictor = Predictor(chooser) if chooser else None
         journal.turn_to("choosing")
         rounds.begin(predictor)
         picked: List[Record] = []
-        for pool, quota, taken in zip(pools, quotas, chosen):
-            count = math.ceil(quota * number / ROUNDS) - len(taken)
+        for task, (pool, taken) in enumerate(zip(pools, chosen)):
+            count = math.ceil(quotas[task] * number / ROUNDS) - len(taken)
             if count > 0:
                 schedules = [program.schedule for program in pool]
                 scores = predictor.score(schedules, testbed.device) if predictor else np.zeros(len(pool))
-                picks = sampler(scores, count, rng, taken)
+                predictions[task][hash(chooser)] = scores
+                if ends_early and has_settled(list(predictions[task].values())):
+                    quotas[task] = len(taken)
+                    continue
+                picks = sampler.pick(scores, count, rng, taken)
                 rounds.choose(scores, picks)
                 taken += picks
                 picked += [pool[pick] for pick in picks]
-        del picked[sum(quotas) - trials :]  # an earlier run may have spent the budget on other tasks
+        del picked[max(sum(quotas) - trials, 0) :]  # an earlier run may have spent the budget on other tasks
         for start in range(0, len(picked), _BATCH):
             left = deadline - time.monotonic()
             phase = f"{'replaying, ' if job.replay else ''}round {number} of {ROUNDS}"

@@ -11,6 +11,7 @@ from tkd_agent.predictor import Predictor
 from tkd_core.account import Round
 from tkd_core.device import Device
 from tkd_core.records import Record, by_task
+from tkd_core.sampling import to_unit
 
 _BINS = 10
 
@@ -32,7 +33,7 @@ class Rounds:
 
     def choose(self, scores: np.ndarray, picks: Sequence[int]) -> None:
         """From one task's pool."""
-        scaled = (scores - scores.min()) / (np.ptp(scores) or 1)
+        scaled = to_unit(scores)
         self._rounds[-1].pool.extend(scaled)
         self._rounds[-1].chosen.extend(scaled[list(picks)])
 

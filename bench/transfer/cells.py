@@ -25,23 +25,33 @@ from tkd_host.architectures import TEACHERS, teacher_architecture
 from tkd_host.cache import featurize_logs
 from tkd_host.learning import transfer
 from tkd_host.learning.course import Course
-from tkd_host.learning.examples import cached_examples
+from tkd_host.learning.examples import Examples, cached_examples, unmeasured_examples
 from tkd_host.learning.model import CostModel
+from tkd_host.learning.pruning import prune
 from tkd_host.learning.storage import read_model, to_safetensors
 from tkd_host.logs import find_logs, stream_records
 from tkd_host.models import score_records
 
 SOURCE, TARGETS = "v100", ("k80", "mi50")
 FOLDS = SEEDS = range(3)
+# The folds that are learned from, and the one that judges. The last two are for validation, and leave the first alone.
+SPLITS = [((1, 2), 0), ((0, 2), 1), ((0, 1), 2), ((1,), 2), ((2,), 1)]
+VALIDATION = 3, 4
 RATIOS = 0.01, 0.03, 0.09
-ARCHITECTURES = {name: teacher_architecture(name, "gpu") for name in TEACHERS}
+ARCHITECTURES = {name: teacher_architecture(name, "gpu") for name in ("tiles", "tkd", "tlp")}
 # Other designs, beside the default. They run with the default method only.
 VARIANTS: Dict[str, Architecture] = {
     "narrow": replace(ARCHITECTURES["tiles"], width=32, encoder_layers=1),
     "no-limits": ARCHITECTURES["tiles"],  # its devices have no name, and so none of the table's limits
     "nests": TEACHERS["tiles"],  # the CPU's features and network
 }
-MODELS = {**ARCHITECTURES, **VARIANTS}
+MODELS = {
+    **ARCHITECTURES,
+    **VARIANTS,
+    **{name: TEACHERS[name] for name in ("mamba", "bilstm")},
+    **{f"{name} on tiles": replace(TEACHERS[name], features="gpu-tiles") for name in ("mamba", "bilstm")},
+    "bilstm, pruned": TEACHERS["bilstm"],
+}
 # The transfer and the sampler of each method.
 METHODS = {
     "scratch": ("scratch", "random"),
@@ -49,6 +59,13 @@ METHODS = {
     "distill": ("distill", "random"),
     "distill + filter": ("distill", "tkd"),
 }
+OTHER_METHODS = {
+    "distill + rdu": ("distill", "rdu"),
+    "continual + rdu": ("continual", "rdu"),
+    **{name: (name, "random") for name in ("continual", "moses", "multitask")},
+}
+STUDENT = "'s student"  # after a method: its model is then distilled on the pool
+PRUNED = 0.45
 CHANCE, TEACHER, DEFAULT = "random pick", "teacher alone", "distill + filter"
 
 
@@ -61,16 +78,17 @@ class Cell(NamedTuple):
     fold: int
 
 
+def cells_of(model: str, method: str, ratio: float, folds: Sequence[int] = FOLDS) -> List[Cell]:
+    seeds = SEEDS[:1] if method == TEACHER else SEEDS
+    return [Cell(model, target, method, ratio, *run) for target in TARGETS for run in itertools.product(seeds, folds)]
+
+
 def all_cells(models: Sequence[str]) -> List[Cell]:
-    cells = []
-    for model, target, seed, fold in itertools.product(models, TARGETS, SEEDS, FOLDS):
-        runs: List[Tuple[str, float]] = [(TEACHER, 0.0)] if seed == 0 else []
-        if model in VARIANTS:
-            runs += [(DEFAULT, RATIOS[-1])]
-        else:
-            runs += [(CHANCE, 0.0), *itertools.product(METHODS, RATIOS), ("scratch", 1.0)]
-        cells += [Cell(model, target, method, ratio, seed, fold) for method, ratio in runs]
-    return cells
+    whole = [(TEACHER, 0.0), (CHANCE, 0.0), *itertools.product(METHODS, RATIOS), ("scratch", 1.0)]
+    brief = [(TEACHER, 0.0), (DEFAULT, RATIOS[-1])]
+    return [
+        cell for model in models for run in (brief if model in VARIANTS else whole) for cell in cells_of(model, *run)
+    ]
 
 
 class DirectLink(Link):
@@ -103,11 +121,14 @@ class DirectLink(Link):
 
 def replay(records: Sequence[Record], teacher: CostModel, method: str, ratio: float, seed: int) -> CostModel:
     """The student that `tkd adapt --replay` makes."""
-    how, sampler = METHODS[method]
+    how, sampler = {**METHODS, **OTHER_METHODS}[method.removesuffix(STUDENT)]
     job = AdaptJob(names=("log",), ratio=ratio, sampler=sampler, transfer=how, seed=seed, replay=True)
     course = Course(job, teacher, teacher.info.kind)
     adapt_on(Replay(records), job, [], DirectLink(course))
-    return course.student
+    if not method.endswith(STUDENT):
+        return course.student
+    pool = unmeasured_examples(records, teacher.info)
+    return transfer.imitate(transfer.cut_down(course.student), course.student, pool, seed).run()
 
 
 class Ablation(NamedTuple):
@@ -123,26 +144,37 @@ class Ablation(NamedTuple):
     def teacher_path(self, model: str, fold: int) -> Path:
         return self.folder / f"{model}-{fold}.safetensors"
 
+    def source_examples(self, start: CostModel, model: str, fold: int) -> List[Examples]:
+        logs = find_logs(self.logs(model, SOURCE, SPLITS[fold][0]))
+        return cached_examples(featurize_logs(logs, start.info, self.folder / "cache"), start.info)
+
     def train_teacher(self, which: Tuple[str, int]) -> None:
-        model, fold = which
-        start = transfer.new_model(MODELS[model], "gpu", seed=0)
-        logs = find_logs(self.logs(model, SOURCE, [other for other in FOLDS if other != fold]))
-        examples = cached_examples(featurize_logs(logs, start.info, self.folder / "cache"), start.info)
-        write_file(self.teacher_path(model, fold), to_safetensors(transfer.from_scratch(start, examples, 0).run()))
+        start = transfer.new_model(MODELS[which[0]], "gpu", seed=0)
+        examples = prune(self.source_examples(start, *which), PRUNED * which[0].endswith("pruned"), seed=0)
+        write_file(self.teacher_path(*which), to_safetensors(transfer.from_scratch(start, examples, 0).run()))
+
+    def pools(self, model: str, device: str, fold: int) -> Tuple[List[Record], List[Record]]:
+        """Of the tasks to learn from, and of those that judge."""
+        learned, judging = SPLITS[fold]
+        *training, test = (_pools(*self.logs(model, device, [part])) for part in (*learned, judging))
+        return list(itertools.chain(*training)), test
 
     def run(self, cell: Cell) -> metrics.Evaluation:
-        pools = [_pools(*self.logs(cell.model, cell.target, [fold])) for fold in FOLDS]
-        test = pools.pop(cell.fold)
+        training, test = self.pools(cell.model, cell.target, cell.fold)
         if cell.method == CHANCE:
             rng = np.random.default_rng([cell.seed, cell.fold])
             return metrics.evaluate(lambda pool: rng.random(len(pool)), test)
         model = read_model(self.teacher_path(cell.model, cell.fold))
         if cell.method != TEACHER:
-            model = replay(list(itertools.chain(*pools)), model, cell.method, cell.ratio, cell.seed)
-        assert not {record.task for record in test} & set(model.info.tasks), "a test task was trained on"
-        return metrics.evaluate(lambda pool: score_records(model, pool), test)
+            model = replay(training, model, cell.method, cell.ratio, cell.seed)
+        return judge(model, test)
 
 
-@lru_cache(maxsize=6)
+def judge(model: CostModel, test: Sequence[Record]) -> metrics.Evaluation:
+    assert not {record.task for record in test} & set(model.info.tasks), "a test task was trained on"
+    return metrics.evaluate(lambda pool: score_records(model, pool), test)
+
+
+@lru_cache(maxsize=9)
 def _pools(*logs: str) -> List[Record]:
     return list(itertools.chain(*metrics.pools(stream_records(logs))))

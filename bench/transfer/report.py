@@ -18,24 +18,24 @@ _FIGURES = "top1", "top5", "tau", "weighted_top1", "weighted_top5"
 _ROWS = [(CHANCE, 0.0), (TEACHER, 0.0), *((m, ratio) for ratio in RATIOS for m in METHODS), ("scratch", 1.0)]
 
 
-def _by_seed(results: Results, *run: object, folds: Sequence[int] = FOLDS) -> np.ndarray:
+def by_seed(results: Results, *run: object, folds: Sequence[int] = FOLDS) -> np.ndarray:
     """[seed, figure], over all test tasks of the folds. `run` is a cell's model, target, method and ratio."""
     rows = []
     for seed in SEEDS:
         parts = [figures for cell, figures in results.items() if cell[:5] == (*run, seed) and cell.fold in folds]
         if parts:
-            table = [[getattr(part, name) for name in _FIGURES] for part in parts]
-            rows.append(np.average(table, axis=0, weights=[part.tasks for part in parts]))
+            values = [[getattr(part, name) for name in _FIGURES] for part in parts]
+            rows.append(np.average(values, axis=0, weights=[part.tasks for part in parts]))
     return np.array(rows)
 
 
-def _cells(by_seed: np.ndarray, figures: int = 3) -> List[str]:
+def spread(seeds: np.ndarray, figures: int = 3) -> List[str]:
     """Means, with the standard deviation over seeds where there are several."""
-    spreads = [f" ±{spread:.3f}" for spread in by_seed.std(axis=0, ddof=1)[:3]] if len(by_seed) > 1 else []
-    return [f"{mean:.3f}{spread}" for mean, spread in zip(by_seed.mean(axis=0)[:figures], spreads + [""] * figures)]
+    spreads = [f" ±{each:.3f}" for each in seeds.std(axis=0, ddof=1)[:3]] if len(seeds) > 1 else []
+    return [f"{mean:.3f}{each}" for mean, each in zip(seeds.mean(axis=0)[:figures], spreads + [""] * figures)]
 
 
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
     return "\n".join([f"### {title}", "", lines[0], "|---" * len(header) + "|", *lines[1:], ""])
 
@@ -46,26 +46,26 @@ def tables(results: Results, speeds: Dict[Tuple[str, str], Speed]) -> str:
     for model in filter(ARCHITECTURES.__contains__, models):
         for target in TARGETS:
             rows = [
-                [f"{ratio:.0%}", method, *_cells(_by_seed(results, model, target, method, ratio), len(_FIGURES))]
+                [f"{ratio:.0%}", method, *spread(by_seed(results, model, target, method, ratio), len(_FIGURES))]
                 for method, ratio in _ROWS
             ]
             header = "Labels", "Method", "top-1", "top-5", "tau", "weighted top-1", "weighted top-5"
-            parts.append(_table(f"`{model}`, V100 to {target.upper()}", header, rows))
+            parts.append(table(f"`{model}`, V100 to {target.upper()}", header, rows))
 
     rows = []
     for model in models:
         for role, run in (("teacher", (TEACHER, 0.0)), ("student", (DEFAULT, RATIOS[-1]))):
-            means = [_by_seed(results, model, target, *run).mean(axis=0) for target in TARGETS]
+            means = [by_seed(results, model, target, *run).mean(axis=0) for target in TARGETS]
             accuracy = [" / ".join(f"{mean:.3f}" for mean in each[:3]) for each in means]
             rows.append([f"`{model}` {role}", *(f"{figure:,.0f}" for figure in speeds[model, role]), *accuracy])
     names = "Model", "Weights", "Programs a second", "The network alone", *map(str.upper, TARGETS)
-    parts.append(_table("Accuracy against speed", names, rows))
+    parts.append(table("Accuracy against speed", names, rows))
 
     rows = []
     for target, fold in itertools.product(TARGETS, FOLDS):
-        by_seed = _by_seed(results, models[0], target, DEFAULT, RATIOS[-1], folds=[fold])
-        rows.append([target.upper(), str(fold + 1), *_cells(by_seed)])
-    parts.append(_table(f"`{models[0]}` by fold, {DEFAULT} at 9%", ("Target", "Fold", "top-1", "top-5", "tau"), rows))
+        seeds = by_seed(results, models[0], target, DEFAULT, RATIOS[-1], folds=[fold])
+        rows.append([target.upper(), str(fold + 1), *spread(seeds)])
+    parts.append(table(f"`{models[0]}` by fold, {DEFAULT} at 9%", ("Target", "Fold", "top-1", "top-5", "tau"), rows))
     return "\n".join(parts)
 
 
@@ -84,11 +84,11 @@ def draw(results: Results, path: Path) -> None:
     for model, row in zip(models, grid):
         for (target, figure), axes in zip(panels, row):
             for method in METHODS:
-                seeds = np.array([_by_seed(results, model, target, method, ratio)[:, figure] for ratio in RATIOS])
+                seeds = np.array([by_seed(results, model, target, method, ratio)[:, figure] for ratio in RATIOS])
                 axes.errorbar(percents, seeds.mean(1), seeds.std(1, ddof=1), marker="o", ms=4, capsize=2, label=method)
             lines = (TEACHER, 0.0, TEACHER, "--"), ("scratch", 1.0, "scratch, all labels", ":")
             for method, ratio, label, style in lines:
-                level = _by_seed(results, model, target, method, ratio)[:, figure].mean()
+                level = by_seed(results, model, target, method, ratio)[:, figure].mean()
                 axes.axhline(level, color="0.3", linestyle=style, linewidth=1, label=label)
             axes.set_xscale("log")
             axes.set_xticks(percents, [f"{ratio:.0%}" for ratio in RATIOS])

@@ -48,10 +48,14 @@ class ModelInfo(Struct, frozen=True):
     parent: Optional[str] = None  # a digest of the model that it was distilled or exported from
     check: Optional[CheckVector] = None
     fingerprints: Tuple[str, ...] = ()  # of its tasks, whose keys may differ in another log
+    hardware: Tuple[Device, ...] = ()  # the descriptions of its devices
 
     def featurize(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
         self.require_kind(device.kind)
         return FEATURE_SETS[self.architecture.features].extract(schedules, device)
+
+    def knows(self, task: str, fingerprint: Optional[str]) -> bool:
+        return task in self.tasks or fingerprint in self.fingerprints
 
     def require_kind(self, kind: Kind) -> None:
         if kind != self.kind:

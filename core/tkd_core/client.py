@@ -102,6 +102,8 @@ class Client:
         *,
         minutes: Optional[float] = None,
         ratio: float = 0.09,
+        sampler: str = "tkd",
+        transfer: str = "distill",
         shapes: Optional[Shapes] = None,
         teacher: Optional[PathLike] = None,
         device: Optional[str] = None,
@@ -113,7 +115,7 @@ class Client:
         paths = path_list(networks)
         spec = make_job(
             AdaptJob, names=list(map(model_name, paths)), shapes=shapes or {}, seconds=budget_seconds(minutes),
-            ratio=ratio, target=target, threads=threads, seed=seed,
+            ratio=ratio, sampler=sampler, transfer=transfer, target=target, threads=threads, seed=seed,
         )  # fmt: skip
         return self.submit(spec, list(map(read_network, paths)), cost_model=read_cost_model(teacher), device=device)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Tuple
+import math
+from typing import Optional, Tuple
 
 from msgspec import Struct
 
@@ -29,3 +30,18 @@ class Operation(Struct, frozen=True, array_like=True, cache_hash=True):
 
 
 Computation = Tuple[Operation, ...]  # producers before consumers
+
+
+def _arithmetic(operation: Operation) -> int:
+    return operation.cost * math.prod(operation.spatial + operation.reduction)
+
+
+def arithmetic(computation: Optional[Computation]) -> int:
+    """Roughly its FLOPs, or 0 if it is not described."""
+    return sum(map(_arithmetic, computation or ()))
+
+
+def operator_kind(computation: Optional[Computation]) -> str:
+    """By the heaviest nest's axes, which tell a convolution from a depthwise one, a matrix product or a pooling."""
+    heaviest = max(computation or (), key=_arithmetic, default=None)
+    return f"{len(heaviest.spatial)} {len(heaviest.reduction)} {len(heaviest.reads)}" if heaviest else ""

@@ -15,7 +15,7 @@ from tkd_core.files import PathLike
 
 RESULT_VERSION = 1
 DEFAULT_MINUTES = 5.0
-TRANSFERS = ("distill", "finetune", "scratch")
+TRANSFERS = ("distill", "finetune", "scratch", "continual", "moses", "multitask")
 # What `--without` can switch off, so that a benchmark can show each one's share.
 TECHNIQUES = ("library", "shipped-library", "descent", "budget", "pruning", "careful-timing", "graph", "updates")
 

@@ -25,6 +25,7 @@ class Evaluation(msgspec.Struct, frozen=True):
     weighted_top5: float
     tasks: int
     seen_tasks: int = 0  # of those, how many the model was trained on
+    pairwise: float = 0.0  # the share of a pool's pairs that the scores put in the right order
 
 
 @without_collection()
@@ -39,19 +40,31 @@ def pools(records: Iterable[Record]) -> List[List[Record]]:
 
 
 def evaluate(score: Scorer, records: Iterable[Record], seed: int = 0) -> Evaluation:
+    return judge(((score(pool), np.array([record.latency for record in pool])) for pool in pools(records)), seed)
+
+
+def pairwise_accuracy(scores: np.ndarray, latencies: np.ndarray) -> float:
+    """Of the pairs whose latencies differ. Equal scores are half right."""
+    agreement = np.sign(scores[:, None] - scores)[latencies[:, None] < latencies]
+    return float(1 + agreement.mean()) / 2 if agreement.size else 0.5
+
+
+def judge(scored: Iterable[Tuple[np.ndarray, np.ndarray]], seed: int = 0) -> Evaluation:
+    """From each pool's scores and latencies."""
     from scipy.stats import kendalltau
 
     rng = np.random.default_rng(seed)
-    latencies, taus = [], []  # the first is [task, subset, (best, best of the top 1, best of the top 5)]
-    for pool in pools(records):
-        scores, measured = score(pool), np.array([record.latency for record in pool])
-        subsets = [rng.permutation(len(pool))[:SUBSET] for _ in range(SUBSETS)]
+    latencies, taus, pairs = [], [], []  # the first is [task, subset, (best, best of the top 1, best of the top 5)]
+    for scores, measured in scored:
+        subsets = [rng.permutation(len(scores))[:SUBSET] for _ in range(SUBSETS)]
         ranked = [measured[subset[np.argsort(-scores[subset], kind="stable")]] for subset in subsets]
         latencies.append([(order.min(), order[0], order[:5].min()) for order in ranked])
         taus.append(np.nan_to_num(kendalltau(scores, -measured)[0]))
+        pairs.append(pairwise_accuracy(scores, measured))
     if not taus:
         raise InputError("no task in these logs has two measured programs; give a log of a longer run")
     best, *picked = np.moveaxis(np.array(latencies), 2, 0)
     top1, top5 = (float((best / top).mean()) for top in picked)
     weighted_top1, weighted_top5 = (float(best.sum() / top.sum()) for top in picked)
-    return Evaluation(top1, top5, float(np.mean(taus)), weighted_top1, weighted_top5, len(taus))
+    tau, pairwise = float(np.mean(taus)), float(np.mean(pairs))
+    return Evaluation(top1, top5, tau, weighted_top1, weighted_top5, len(taus), pairwise=pairwise)

@@ -1,26 +1,51 @@
-"""Which unmeasured programs are worth a measurement: the paper's filter, and a random pick to compare it with."""
+"""Which unmeasured programs are worth a measurement: the paper's filter, TCL's sampler, and a random pick."""
 
 from __future__ import annotations
 
-from typing import Dict, List, Protocol, Sequence
+from collections import Counter
+from typing import Dict, List, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
 REPRESENTATIVE_SHARE = 0.3  # beta of algorithm 1
 BATCH = 128  # N of algorithm 1
+SETTLED_VARIATION = 0.02  # a coefficient of variation
 _FEWEST = 4  # measurements of a task: fewer give too few pairs to rank
 
 
-class Sampler(Protocol):
+class Picker(Protocol):
     def __call__(
         self, scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()
     ) -> List[int]:
         """Pick `count` positions in one task's pool, none of them already `chosen`."""
 
 
-def share_budget(sizes: Sequence[int], ratio: float, rng: np.random.Generator) -> List[int]:
-    """How many programs of each pool to measure: one budget, dealt evenly to as many tasks as it serves well."""
-    budget = max(int(round(ratio * sum(sizes), 6)), 2)
+class Sampler(NamedTuple):
+    pick: Picker
+    by_kind: bool = False  # each kind of operator gets its share of the budget
+
+    def quotas(self, sizes: Sequence[int], kinds: Sequence[str], ratio: float, rng: np.random.Generator) -> List[int]:
+        """How many programs of each task's pool to measure."""
+        budget = max(int(round(ratio * sum(sizes), 6)), 2)
+        return _deal_by_kind(sizes, kinds, budget, rng) if self.by_kind else _deal(sizes, budget, rng)
+
+
+def _deal_by_kind(sizes: Sequence[int], kinds: Sequence[str], budget: int, rng: np.random.Generator) -> List[int]:
+    """Representativeness: in proportion to each kind's tasks, as far as their pools reach."""
+    members = [[task for task, own in enumerate(kinds) if own == kind] for kind in sorted({*kinds})]
+    claims = sorted(
+        ((turn + 0.5) / len(tasks), kind)
+        for kind, tasks in enumerate(members)
+        for turn in range(sum(sizes[task] for task in tasks))
+    )
+    shares, quotas = Counter(kind for _, kind in claims[:budget]), np.zeros(len(sizes), int)
+    for kind, tasks in enumerate(members):
+        quotas[tasks] = _deal([sizes[task] for task in tasks], shares[kind], rng)
+    return quotas.tolist()
+
+
+def _deal(sizes: Sequence[int], budget: int, rng: np.random.Generator) -> List[int]:
+    """Evenly, to as many tasks as the budget serves well."""
     order = [task for task in rng.permutation(len(sizes)).tolist() if sizes[task]]
     served = max(budget // _FEWEST, 1)
     while sum(sizes[task] for task in order[:served]) < budget and served < len(order):
@@ -39,8 +64,7 @@ def pick_by_filter(scores: np.ndarray, count: int, rng: np.random.Generator, cho
     count = min(count, len(free))
     if count <= 0:
         return []
-    # Ranking scores have no scale or sign of their own.
-    scaled = (scores - scores.min()) / (np.ptp(scores) or 1)
+    scaled = to_unit(scores)
     picks: List[int] = []
     seen = 0
     for batch in np.array_split(free, -(-len(free) // BATCH)):
@@ -58,10 +82,36 @@ def pick_by_filter(scores: np.ndarray, count: int, rng: np.random.Generator, cho
     return picks
 
 
+def pick_by_rdu(scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()) -> List[int]:
+    """One by one, the highest score x distance + uncertainty: the variance of the chosen scores with it."""
+    free, taken = pick_at_random(scores, len(scores), rng, chosen), list(chosen)
+    for _ in range(min(count, len(free))):
+        candidates, known = (to_unit(scores)[positions] for positions in (free, taken))
+        distance = np.abs(candidates[:, None] - known).min(axis=1, initial=1)
+        uncertainty = np.column_stack([np.tile(known, (len(free), 1)), candidates]).var(axis=1)
+        taken.append(free.pop(int(np.argmax(candidates * distance + uncertainty))))
+    return taken[len(chosen) :]
+
+
+def to_unit(scores: np.ndarray) -> np.ndarray:
+    """Ranking scores have no scale or sign of their own."""
+    return (scores - scores.min()) / (np.ptp(scores) or 1)
+
+
+def has_settled(predictions: Sequence[np.ndarray]) -> bool:
+    """Moses's rule for ending a task's measurements: its pool's scores vary little from student to student."""
+    scaled = np.array(list(map(to_unit, predictions)))
+    return len(scaled) > 1 and bool(scaled.std(axis=0).mean() <= SETTLED_VARIATION * scaled.mean())
+
+
 def _density(values: np.ndarray) -> np.ndarray:
     from scipy.stats import gaussian_kde
 
     return gaussian_kde(values)(values) if np.ptp(values) > 1e-9 else np.ones(len(values))
 
 
-SAMPLERS: Dict[str, Sampler] = {"tkd": pick_by_filter, "random": pick_at_random}
+SAMPLERS: Dict[str, Sampler] = {
+    "tkd": Sampler(pick_by_filter),
+    "random": Sampler(pick_at_random),
+    "rdu": Sampler(pick_by_rdu, by_kind=True),
+}

@@ -13,6 +13,8 @@ TEACHERS = {
     "tiles": Architecture("tiles", width=64, heads=4, encoder_layers=3, decoder_layers=3),
     "tkd": Architecture("primitives", width=128, heads=8, encoder_layers=3, decoder_layers=3),
     "tlp": Architecture("primitives", width=256, heads=8, encoder_layers=1, decoder_layers=2, network="tlp"),
+    "mamba": Architecture("primitives", width=128, heads=1, encoder_layers=1, decoder_layers=3, network="mamba"),
+    "bilstm": Architecture("hardware", width=64, heads=2, encoder_layers=3, decoder_layers=3, network="bilstm"),
 }
 _GPU_TEACHERS = {
     "tiles": Architecture("gpu-tiles", 64, heads=1, encoder_layers=2, decoder_layers=2, network="ensemble", members=8)
@@ -35,4 +37,4 @@ def student_architecture(teacher: Architecture) -> Architecture:
         return replace(teacher, members=1)
     if teacher.network == "tlp":
         return replace(teacher, decoder_layers=1)
-    return replace(teacher, encoder_layers=2, decoder_layers=2)
+    return replace(teacher, encoder_layers=min(teacher.encoder_layers, 2), decoder_layers=2)

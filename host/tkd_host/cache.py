@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -25,6 +26,7 @@ import numpy as np
 
 from tkd_core import lock
 from tkd_core.bundle import ModelInfo
+from tkd_core.computation import arithmetic, operator_kind
 from tkd_core.device import Device
 from tkd_core.errors import InputError, TkdError
 from tkd_core.files import make_writable_folder, unreadable
@@ -33,8 +35,8 @@ from tkd_core.metaschedule import workload_file
 from tkd_core.records import Record, by_task
 from tkd_host.logs import LogFile, mixed_kinds
 
-VERSION = 2
-ENTRY = np.dtype([("group", "<u4"), ("latency", "<f4"), ("first_row", "<u4"), ("rows", "u1")])
+VERSION = 3
+ENTRY = np.dtype([("group", "<u4"), ("latency", "<f4"), ("program", "<u4"), ("first_row", "<u4"), ("rows", "u1")])
 _ROW = np.dtype("<f2")
 _SHORTEST = 1e-20  # seconds; single precision would round a damaged latency to 0
 
@@ -45,6 +47,18 @@ class Group(msgspec.Struct, frozen=True):
     device: Device
     task: str
     fingerprint: Optional[str]
+    operator: str
+    arithmetic: float
+
+    @classmethod
+    def of(cls, record: Record) -> Group:
+        described = operator_kind(record.computation), float(min(arithmetic(record.computation), 1 << 100))
+        return cls(record.device, record.task, record.fingerprint, *described)
+
+
+def program_numbers(records: Sequence[Record]) -> np.ndarray:
+    """Equal for records of one program."""
+    return np.array([zlib.crc32(record.identity) for record in records], np.uint32)
 
 
 class _Summary(msgspec.Struct):
@@ -166,13 +180,13 @@ def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
         with draft.open("wb") as file:
             for run in _runs(log, info, skipped):
                 first = run[0]
-                group = Group(first.device, first.task, first.fingerprint)
-                number, _ = groups.setdefault((first.device, first.task), (len(groups), group))
+                number, _ = groups.setdefault((first.device, first.task), (len(groups), Group.of(first)))
                 features = info.featurize([record.schedule for record in run], first.device)
                 present = features.any(axis=2)
                 file.write(features[present].astype(_ROW).tobytes())
                 entry = np.zeros(len(run), ENTRY)
                 entry["group"], entry["latency"] = number, np.maximum([r.latency or 0 for r in run], _SHORTEST)
+                entry["program"] = program_numbers(run)
                 entry["rows"] = counts = present.sum(axis=1)
                 entry["first_row"] = rows + np.cumsum(counts) - counts
                 entries.append(entry)

@@ -58,7 +58,7 @@ def _records(arguments: Namespace) -> None:
 
 
 def _train(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("arch", "teacher", "cache", "seed")}
+    chosen = {name: getattr(arguments, name) for name in ("arch", "teacher", "transfer", "prune", "cache", "seed")}
     with progress_line() as progress:
         tkd_host.train(arguments.paths, arguments.out, progress=progress, **chosen)
     if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
@@ -76,7 +76,9 @@ def _score(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
-    figures = tkd_host.evaluate(arguments.model, arguments.paths, seed=arguments.seed)
+    chosen = {name: getattr(arguments, name) for name in ("split", "prune", "cache", "seed")}
+    with progress_line() as progress:
+        figures = tkd_host.evaluate(arguments.model, arguments.paths, progress=progress, **chosen)
     _print_fields(figures, arguments.json)
     if figures.seen_tasks:
         seen = f"{figures.seen_tasks} of these {figures.tasks} tasks"
@@ -107,6 +109,14 @@ def _add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="[NAME=]PATH", help="a log or a folder of them, plain or gzipped")
 
 
+def _add_training(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prune", action="store_const", const=0.45, default=0.0, help="leave out the 45%% of records that teach least")
+    add("--prune-share", dest="prune", type=float, default=0.0, metavar="S", help="the same, with another share")
+    add("--cache", metavar="DIR", help="keep the logs' features there, for later runs")
+    options.add_seed(parser)
+
+
 def _parser() -> Parser:
     parser = Parser(prog="tkd", description="Tune ONNX models with TVM in minutes, with a distilled cost model.")
     command = add_commands(parser)
@@ -126,8 +136,13 @@ def _parser() -> Parser:
     adapt.add_argument("--teacher", metavar="FILE", help="(default: the shipped teacher)")
     adapt.add_argument("--replay", nargs="+", metavar="[NAME=]PATH", help="recorded logs, in the place of a device")
     adapt.add_argument("--ratio", type=float, default=0.09, help="the share of the pool to measure (default: 0.09)")
-    adapt.add_argument("--sampler", default="tkd", metavar="S", help="tkd (the default) or random")
-    adapt.add_argument("--transfer", default="distill", metavar="T", help="distill (the default), finetune or scratch")
+    adapt.add_argument("--sampler", default="tkd", metavar="S", help="tkd (the default), rdu or random")
+    adapt.add_argument(
+        "--transfer",
+        default="distill",
+        metavar="T",
+        help="distill (the default), finetune, scratch, continual, moses or multitask",
+    )
     options.add_job_options(adapt, "no limit")
     _add_host(adapt)
 
@@ -143,10 +158,12 @@ def _parser() -> Parser:
     )
     _add_paths(train)
     train.add_argument("--out", required=True, metavar="FILE", help="safetensors, or a bundle if it ends in .onnx")
-    train.add_argument("--arch", metavar="A", help="tiles (the default), tkd for the paper's model, or tlp")
+    train.add_argument(
+        "--arch", metavar="A", help="tiles (the default), tkd for the paper's model, tlp, mamba or bilstm"
+    )
     train.add_argument("--teacher", metavar="FILE", help="distil this teacher's student")
-    train.add_argument("--cache", metavar="DIR", help="keep the logs' features there, for later runs")
-    options.add_seed(train)
+    train.add_argument("--transfer", metavar="T", help="multitask gives each device a head, and keeps the last one's")
+    _add_training(train)
 
     export = command("export", _export, "write a model as an ONNX bundle", "teacher.safetensors --out teacher.onnx")
     export.add_argument("model", metavar="FILE")
@@ -157,10 +174,13 @@ def _parser() -> Parser:
     _add_paths(score)
 
     evaluate = command("eval", _eval, "say how well a model ranks measured programs", "board.onnx out/records.json")
-    evaluate.add_argument("model", metavar="FILE")
+    evaluate.add_argument("model", metavar="FILE", help="or, with --split, an architecture such as tiles")
     _add_paths(evaluate)
     evaluate.add_argument("--json", action="store_true")
-    options.add_seed(evaluate)
+    evaluate.add_argument(
+        "--split", metavar="S", help="train anew on a part, and judge on the rest: within_task, by_task or by_target"
+    )
+    _add_training(evaluate)
 
     serve = command("serve", _serve, "run a host for agents and clients", "--state host")
     serve.add_argument(

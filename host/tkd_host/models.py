@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 from pathlib import Path
-from typing import Iterable
+from typing import Callable, Iterable, Optional
 
 import numpy as np
 from msgspec.structs import replace
 
 from tkd_core import metrics
-from tkd_core.files import PathLike, Paths, check_output_file, refuse_overwriting, write_file
+from tkd_core.errors import InputError
+from tkd_core.files import PathLike, Paths, check_output_file, path_list, refuse_overwriting, write_file
+from tkd_core.jobs import Progress
 from tkd_core.records import Record
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import read_model, to_bundle
 from tkd_host.logs import stream_records
+from tkd_host.splitting import evaluate_split
 
 
 def score_records(model: CostModel, records: Iterable[Record]) -> np.ndarray:
@@ -38,10 +41,25 @@ def score(model: PathLike, paths: Paths) -> np.ndarray:
     return score_records(read_model(model), stream_records(paths))
 
 
-def evaluate(model: PathLike, paths: Paths, *, seed: int = 0) -> metrics.Evaluation:
-    """How well a model ranks the first programs of each task in the logs."""
+def evaluate(
+    model: PathLike,
+    paths: Paths,
+    *,
+    split: Optional[str] = None,
+    prune: float = 0.0,
+    cache: Optional[PathLike] = None,
+    seed: int = 0,
+    progress: Callable[[Progress], None] = lambda _: None,
+) -> metrics.Evaluation:
+    """How well a model ranks the first programs of each task in the logs.
+
+    With `split`, a new one of its architecture, which `model` may just name, first learns from a part of them.
+    """
+    if split is not None:
+        return evaluate_split(model, path_list(paths), split, prune, cache, seed, progress)
+    if prune or cache:
+        raise InputError("--prune and --cache are for the training of --split; add it, or leave them out")
     loaded = read_model(model)
     pools = metrics.pools(stream_records(paths))
     figures = metrics.evaluate(lambda pool: score_records(loaded, pool), itertools.chain(*pools), seed)
-    known = {*loaded.info.tasks, *loaded.info.fingerprints}
-    return replace(figures, seen_tasks=sum(pool[0].task in known or pool[0].fingerprint in known for pool in pools))
+    return replace(figures, seen_tasks=sum(loaded.info.knows(pool[0].task, pool[0].fingerprint) for pool in pools))

@@ -9,9 +9,10 @@ import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Callable, Iterator, List, Optional, Sequence
+from typing import Callable, Iterator, List, Optional, Tuple
 
 from tkd_core import lock
+from tkd_core.bundle import ModelInfo
 from tkd_core.device import Kind
 from tkd_core.errors import InputError
 from tkd_core.files import (
@@ -25,14 +26,16 @@ from tkd_core.files import (
 )
 from tkd_core.jobs import Progress
 from tkd_host import architectures
-from tkd_host.cache import Shard, featurize_logs, forget_mappings
-from tkd_host.learning import transfer
+from tkd_host.cache import featurize_logs, forget_mappings
+from tkd_host.learning import pruning
 from tkd_host.learning.checkpoint import Checkpoint
-from tkd_host.learning.examples import cached_examples
+from tkd_host.learning.examples import Examples, cached_examples, count_programs
+from tkd_host.learning.methods import multitask
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import digest, read_model, to_bundle, to_safetensors
 from tkd_host.learning.team import Team
 from tkd_host.learning.training import Lesson
+from tkd_host.learning.transfer import from_scratch, from_teacher, new_model
 from tkd_host.logs import describe_paths, describe_skipped, find_logs, stream_records
 
 _REPORT_SECONDS = 0.5
@@ -44,6 +47,8 @@ def train(
     *,
     arch: Optional[str] = None,
     teacher: Optional[PathLike] = None,
+    transfer: Optional[str] = None,
+    prune: float = 0.0,
     cache: Optional[PathLike] = None,
     seed: int = 0,
     progress: Callable[[Progress], None] = lambda _: None,
@@ -53,35 +58,58 @@ def train(
         raise InputError("a student has its teacher's architecture; give --arch or --teacher, not both")
     arch, paths, out, team = arch or architectures.DEFAULT, path_list(paths), Path(out), Team.from_environment()
     architectures.check_name(arch)
+    pruning.check_share(prune)
+    if transfer not in (None, "multitask") or (transfer and teacher):
+        raise InputError(
+            "`tkd train` takes only --transfer multitask, with no --teacher; use `tkd adapt` to move a teacher"
+        )
     logs = find_logs(paths)
     refuse_overwriting(out, [teacher, *(log.file for log in logs)])
     given = read_model(teacher) if teacher else None
     if team.rank:
         progress = lambda _: None  # noqa: E731
     progress(Progress("reading"))
-    kind = _kind(paths)
-    start = given or transfer.new_model(architectures.teacher_architecture(arch, kind), kind, seed)
+    kind = kind_of(paths)
+    start = given or new_model(architectures.teacher_architecture(arch, kind), kind, seed)
     start.info.require_kind(kind)
     check_output_file(out)
 
     with _work_folder(out, team) as folder:
-        shards = featurize_logs(logs, start.info, Path(cache or folder), _Countdown("reading", progress))
-        if skipped := sum((Counter(shard.summary.skipped) for shard in shards), Counter()):
-            progress(Progress("reading", notice=f"skipped {describe_skipped(skipped)}"))
-        examples = cached_examples(shards, start.info)
-        if not examples:
-            cause = "no task has two programs of different latency"
-            raise InputError(f"{describe_paths(paths)}: {cause}; give logs of a longer run")
-        lesson = (transfer.from_teacher if given else transfer.from_scratch)(start, examples, seed)
-        checkpoint = Checkpoint(folder / f"{_run_name(lesson, shards, team)}.safetensors", team)
-        if team.size > 1 or team.device.type != "cpu":
-            progress(Progress("training", notice=f"training on {team.size} x {team.device.type}"))
-        model = _run(lesson, checkpoint, team, _Countdown("training", progress))
+        everything, sources = read_examples(paths, start.info, Path(cache or folder), progress)
+        examples = pruned(everything, prune, seed, progress)
+        lesson = (from_teacher if given else from_scratch)(start, examples, seed)
+        model, last = lesson.model, examples[-1].group.device
+        checkpoint = checkpoint_of(lesson, [*sources, prune, transfer], folder, team)
+        if transfer:
+            lesson = multitask.jointly(lesson, last)
+            progress(Progress("training", notice=f"a head for each device; the model keeps that of {last.name}"))
+        run(lesson, checkpoint, team, progress)
         if team.rank == 0:
             write_file(out, to_bundle(model) if out.suffix == ".onnx" else to_safetensors(model))
 
 
-def _kind(paths: List[PathLike]) -> Kind:
+def read_examples(
+    paths: List[PathLike], info: ModelInfo, cache: Path, progress: Callable[[Progress], None]
+) -> Tuple[List[Examples], List[object]]:
+    """With names for all that they were made from."""
+    shards = featurize_logs(find_logs(paths), info, cache, _Countdown("reading", progress))
+    if skipped := sum((Counter(shard.summary.skipped) for shard in shards), Counter()):
+        progress(Progress("reading", notice=f"skipped {describe_skipped(skipped)}"))
+    examples = cached_examples(shards, info)
+    if not examples:
+        cause = "no task has two programs of different latency"
+        raise InputError(f"{describe_paths(paths)}: {cause}; give logs of a longer run")
+    return examples, [shard.path.name for shard in shards]
+
+
+def pruned(examples: List[Examples], share: float, seed: int, progress: Callable[[Progress], None]) -> List[Examples]:
+    kept = pruning.prune(examples, share, seed)
+    if share:
+        progress(Progress("reading", notice=f"kept {count_programs(kept):,} of {count_programs(examples):,} records"))
+    return kept
+
+
+def kind_of(paths: List[PathLike]) -> Kind:
     """Of the first valid record."""
     failures = False
     for record in stream_records(paths):
@@ -109,13 +137,16 @@ def _work_folder(out: Path, team: Team) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run_name(lesson: Lesson, shards: Sequence[Shard], team: Team) -> str:
+def checkpoint_of(lesson: Lesson, sources: List[object], folder: Path, team: Team) -> Checkpoint:
     teacher = lesson.teacher and digest(lesson.teacher)
-    run = digest(lesson.model), teacher, lesson.plan, lesson.seed, team.size, [shard.path.name for shard in shards]
-    return hashlib.sha256(repr(run).encode()).hexdigest()[:16]
+    whole = digest(lesson.model), teacher, lesson.plan, lesson.seed, team.size, sources
+    return Checkpoint(folder / f"{hashlib.sha256(repr(whole).encode()).hexdigest()[:16]}.safetensors", team)
 
 
-def _run(lesson: Lesson, checkpoint: Checkpoint, team: Team, report: Callable[[float], None]) -> CostModel:
+def run(lesson: Lesson, checkpoint: Checkpoint, team: Team, progress: Callable[[Progress], None]) -> CostModel:
+    if team.size > 1 or team.device.type != "cpu":
+        progress(Progress("training", notice=f"training on {team.size} x {team.device.type}"))
+    report = _Countdown("training", progress)
     with team.assembled(), ExitStack() as held:
 
         def proceed(done: float) -> bool:

@@ -3,14 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkd_core.sampling import SAMPLERS, pick_by_filter, share_budget
+from tkd_core.sampling import SAMPLERS, pick_by_filter
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
 @given(st.lists(st.floats(-1e3, 1e3) | st.just(0.0), max_size=300), st.integers(0, 40), st.integers(0, 5))
 def test_a_sampler_picks_the_count_and_nothing_twice(name, scores, count, taken):
     chosen = list(range(min(taken, len(scores))))
-    picks = SAMPLERS[name](np.array(scores), count, np.random.default_rng(0), chosen)
+    picks = SAMPLERS[name].pick(np.array(scores), count, np.random.default_rng(0), chosen)
     assert len(set(picks)) == len(picks) == min(count, len(scores) - len(chosen))
     assert set(picks) <= set(range(len(chosen), len(scores)))
 
@@ -26,6 +26,10 @@ def test_the_filter_ignores_the_scale_and_sign_of_scores():
     scores = np.random.default_rng(1).normal(size=100)
     picks = [pick_by_filter(values, 9, np.random.default_rng(0)) for values in (scores, scores * 8 - 100)]
     assert picks[0] == picks[1]
+
+
+def share_budget(sizes, ratio, rng):
+    return SAMPLERS["tkd"].quotas(sizes, [""] * len(sizes), ratio, rng)
 
 
 @given(st.lists(st.integers(0, 128), min_size=1, max_size=80), st.sampled_from([0.01, 0.03, 0.09, 0.5, 1.0]))

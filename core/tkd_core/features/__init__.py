@@ -7,7 +7,7 @@ from typing import Callable, Dict, NamedTuple, Sequence
 import numpy as np
 
 from tkd_core.device import Device
-from tkd_core.features import gpu_tiles, primitives, tiles
+from tkd_core.features import gpu_tiles, hardware, primitives, tiles
 from tkd_core.schedule import Schedule
 
 
@@ -18,6 +18,7 @@ class FeatureSet(NamedTuple):
 
 FEATURE_SETS: Dict[str, FeatureSet] = {
     "primitives": FeatureSet(1, primitives.extract),
+    "hardware": FeatureSet(1, hardware.extract),
     "tiles": FeatureSet(1, tiles.extract),
     "gpu-tiles": FeatureSet(1, gpu_tiles.extract),
 }

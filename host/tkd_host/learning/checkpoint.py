@@ -34,7 +34,12 @@ class Checkpoint:
             tensors = dict(model.state_dict())
             for number, moments in optimizer.state_dict()["state"].items():
                 tensors.update({f"{number}.{name}": moments[name] for name in _MOMENTS})
-            write_file(self._path, safetensors.torch.save({name: tensor.cpu() for name, tensor in tensors.items()}))
+            write_file(
+                self._path, safetensors.torch.save({name: tensor.cpu().clone() for name, tensor in tensors.items()})
+            )
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
 
     def restore(self, model: CostModel, optimizer: torch.optim.Optimizer) -> int:
         """The number of steps already taken. A lost or damaged checkpoint costs only time."""

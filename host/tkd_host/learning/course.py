@@ -13,6 +13,8 @@ from tkd_core.records import Record
 from tkd_host.architectures import student_architecture
 from tkd_host.learning import promotion, transfer
 from tkd_host.learning.examples import Examples, measured_examples, unmeasured_examples
+from tkd_host.learning.methods import METHODS
+from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.plans import is_published
 from tkd_host.learning.storage import load_model, read_model, to_bundle
@@ -35,11 +37,12 @@ class Course:
         self._teacher = given or read_model(SHIPPED_TEACHERS[kind])
         self._teacher.info.require_kind(kind)
         self._pool: List[Examples] = []
+        self._method, self._method_pool = METHODS.get(self._transfer), Pool([], [])
         self._untrained = False  # the first student is its teacher cut down, and knows less
         self._bundle: Optional[bytes] = None
         if self._transfer == "scratch":
             self._first = transfer.new_model(student_architecture(self._teacher.info.architecture), kind, self._seed)
-        elif self._transfer == "finetune" or (given and not self._adapting):
+        elif self._transfer == "finetune" or self._method or (given and not self._adapting):
             self._first = self._teacher
         elif given:
             self._first, self._untrained = transfer.cut_down(given), True
@@ -55,7 +58,9 @@ class Course:
 
     def study(self, pool: Sequence[Record], proceed: Proceed = lambda _: True) -> None:
         """Take the unmeasured programs on which students learn their teacher's scores. The paper's students do not."""
-        if self._transfer == "distill" and not is_published(self._teacher.info.architecture):
+        if self._method:
+            self._method_pool = Pool.of(pool, self._teacher.info)
+        elif self._transfer == "distill" and not is_published(self._teacher.info.architecture):
             self._pool = unmeasured_examples(pool, self._teacher.info)
             if self._pool and self._untrained:
                 self._first = transfer.imitate(self._first, self._teacher, self._pool, self._seed).run(proceed)
@@ -75,6 +80,9 @@ class Course:
         return won
 
     def _train(self, examples: List[Examples], proceed: Proceed) -> CostModel:
+        if self._method:
+            pool = self._method_pool if self._method_pool.here else Pool(examples, examples)
+            return self._method(self._teacher, examples, pool, self._seed, proceed)
         if self._transfer == "scratch":
             return transfer.from_scratch(self._first, examples, self._seed).run(proceed)
         if self._transfer == "finetune":

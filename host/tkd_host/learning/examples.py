@@ -9,23 +9,35 @@ import numpy as np
 from tkd_core.bundle import ModelInfo
 from tkd_core.device import Device
 from tkd_core.records import Record, by_task
-from tkd_host.cache import Group, Shard
+from tkd_host.cache import Group, Shard, program_numbers
 
 _BANDS, _BALANCE = 4, 0.75  # bands of latency in a doubling, and how far their sizes are evened out
+
+Features = Callable[[np.ndarray], np.ndarray]  # of the programs at some positions
 
 
 class Examples(NamedTuple):
     group: Group
     labels: np.ndarray  # the task's best latency over each program's
-    features: Callable[[np.ndarray], np.ndarray]  # of the programs at some positions
+    features: Features
     chances: np.ndarray  # cumulative
+    best: float  # latency, in seconds
+    programs: np.ndarray  # a number for each, equal for records of one program
+    head: int = 0  # of a model with several
+
+    def rankable_part(self, positions: np.ndarray) -> List[Examples]:
+        """Of the programs at `positions`, or nothing if no two of them differ."""
+        latencies = self.best / self.labels[positions]
+        if len(np.unique(latencies)) < 2:
+            return []
+        return [_examples(self.group, latencies, lambda some: self.features(positions[some]), self.programs[positions])]
 
     def all_features(self) -> np.ndarray:
         return self.features(np.arange(len(self.labels)))
 
     def scored(self, scores: np.ndarray) -> Examples:
         """With a teacher's scores, which are twice the logarithm of speed, in the place of measurements."""
-        return _examples(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features)
+        return _examples(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features, self.programs)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if len(self.labels) <= count:
@@ -35,17 +47,18 @@ class Examples(NamedTuple):
         return np.searchsorted(self.chances, points.astype(np.float32)).clip(max=len(self.labels) - 1)
 
 
-def _examples(group: Group, latencies: np.ndarray, features: Callable[[np.ndarray], np.ndarray]) -> Examples:
+def _examples(group: Group, latencies: np.ndarray, features: Features, programs: np.ndarray) -> Examples:
     """A search's log crowds near the best, and a crowded band's programs are drawn less often."""
     labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
     bands = (-np.log2(labels) * _BANDS).astype(int)
-    return Examples(group, labels, features, np.cumsum(np.bincount(bands)[bands] ** -_BALANCE).astype(np.float32))
+    chances = np.cumsum(np.bincount(bands)[bands] ** -_BALANCE).astype(np.float32)
+    return Examples(group, labels, features, chances, float(latencies.min()), programs)
 
 
 def _in_memory(programs: Sequence[Record], latencies: np.ndarray, info: ModelInfo) -> Examples:
     first = programs[0]
     features = info.featurize([program.schedule for program in programs], first.device)
-    return _examples(Group(first.device, first.task, first.fingerprint), latencies, features.__getitem__)
+    return _examples(Group.of(first), latencies, features.__getitem__, program_numbers(programs))
 
 
 def measured_examples(records: Sequence[Record], info: ModelInfo) -> List[Examples]:
@@ -60,6 +73,10 @@ def unmeasured_examples(programs: Sequence[Record], info: ModelInfo) -> List[Exa
     for program in programs:
         groups.setdefault(program.task, []).append(program)
     return [_in_memory(group, np.ones(len(group)), info) for group in groups.values() if len(group) > 1]
+
+
+def count_programs(examples: Sequence[Examples]) -> int:
+    return sum(len(task.labels) for task in examples)
 
 
 class _Cached:
@@ -94,5 +111,5 @@ def cached_examples(shards: Sequence[Shard], info: ModelInfo) -> List[Examples]:
         group, pieces = tasks.pop(key)
         cached = _Cached(pieces, shape)
         if np.ptp(cached.entries["latency"]) > 0:
-            examples.append(_examples(group, cached.entries["latency"], cached.features))
+            examples.append(_examples(group, cached.entries["latency"], cached.features, cached.entries["program"]))
     return examples

@@ -1,4 +1,4 @@
-"""The paper's two losses, and a regression that goes beyond it.
+"""The paper's two losses, and two regressions.
 
 Each list holds programs of one task. Scores are [..., list, program]; `real` is 0 where a short list is padded.
 """
@@ -32,6 +32,10 @@ def offset_error(scores: Tensor, wanted: Tensor, real: Tensor) -> Tensor:
     errors, counts = (scores - wanted) * real, real.sum(-1, keepdim=True)
     losses = smooth_l1_loss(errors, errors.sum(-1, keepdim=True) / counts * real, beta=0.3, reduction="none")
     return (losses / counts).sum(-1).mean()
+
+
+def root_mean_square_error(scores: Tensor, labels: Tensor, real: Tensor) -> Tensor:
+    return (((scores - labels) * real).square().sum((-1, -2)) / real.sum() + 1e-12).sqrt().mean()
 
 
 def attention_map(rows: Tensor) -> Tensor:

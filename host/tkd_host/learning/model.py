@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Tuple
+from typing import NamedTuple, Optional, Tuple
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from tkd_core.bundle import ModelInfo
 class Trace(NamedTuple):
     scores: Tensor  # [member, program]; each member of an ensemble learns by itself
     layers: Tuple[Tensor, ...] = ()  # [program, row, width], whose attention maps a student learns; zero in padding
+    hidden: Optional[Tensor] = None  # [..., program, row, width], which the last layer reads
+    penalty: Optional[Tensor] = None  # a term that the model adds to its own loss
 
 
 class CostModel(nn.Module):
@@ -30,6 +32,26 @@ class CostModel(nn.Module):
     @torch.no_grad()
     def score(self, features: np.ndarray) -> np.ndarray:
         return torch.cat([self(batch) for batch in torch.from_numpy(without_padding(features)).split(1024)]).numpy()
+
+
+class Network(CostModel):
+    """A model that can be stored: a trunk, and a head that turns its rows into scores."""
+
+    HEAD: Tuple[str, ...] = ("decoder", "head")  # the modules that `decode` uses
+
+    def encode(self, features: Tensor) -> Tensor:
+        """The trunk."""
+        raise NotImplementedError
+
+    def decode(self, rows: Tensor, features: Tensor) -> Trace:
+        raise NotImplementedError
+
+    def trace(self, features: Tensor) -> Trace:
+        return self.decode(self.encode(features), features)
+
+
+def rows_present(features: Tensor) -> Tensor:
+    return (features.abs().sum(-1) > 0).float()
 
 
 def without_padding(features: np.ndarray) -> np.ndarray:

@@ -20,29 +20,37 @@ class Plan:
     noise: float = 0.0  # added to the features
     ranking: float = 1.0  # LambdaRank
     regression: float = 0.0  # towards twice the logarithm of speed
+    rmse: float = 0.0  # towards the labels themselves
     imitation: float = 0.0  # towards the teacher's scores
     attention: float = DISTILLATION_WEIGHT  # towards the teacher's attention maps
 
 
 def is_published(shape: Architecture) -> bool:
     """The papers' models keep the papers' losses."""
-    return shape.features == "primitives"
+    return shape.features in ("primitives", "hardware")
+
+
+def _by_kernel(shape: Architecture) -> bool:
+    """One short row a program makes a step cheap, and few tasks make it easy to overfit."""
+    return shape.features == "gpu-tiles"
 
 
 def from_random_weights(shape: Architecture, programs: int) -> Plan:
-    if shape.network == "ensemble":
+    if _by_kernel(shape):
         steps = 50 + int(12 * programs**0.5)
         return Plan(steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0)
     steps = min(50 + programs // 3, max(6000, programs // 96))  # a large set is seen about once
     if shape.network == "tlp":
         return Plan(steps, 7e-4, weight_decay=1e-6, clip=0.5)
+    if shape.network == "bilstm":
+        return Plan(steps, 1e-3, ranking=0.0, rmse=1.0)
     return Plan(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
 
 
 def update(shape: Architecture, programs: int) -> Plan:
     """A trained model meets a device's measurements."""
     plan = replace(from_random_weights(shape, programs), weight_decay=0.0)
-    if shape.network == "ensemble":
+    if _by_kernel(shape):
         return replace(plan, steps=min(int(4.5 * programs**0.5), 600), rate=1e-3, noise=0.15)
     return replace(plan, steps=min(20 + programs // 8, 400), rate=3e-4)
 
@@ -58,12 +66,18 @@ def original_share(programs: int) -> float:
 
 def imitate(shape: Architecture) -> Plan:
     """A student meets its teacher's labels of unmeasured programs."""
-    return Plan(400, 4e-3 if shape.network == "ensemble" else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
+    return Plan(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
 
 
 def from_teacher(shape: Architecture, programs: int) -> Plan:
     """A student meets its teacher's own logs."""
     plan = from_random_weights(shape, programs)
-    if shape.network == "ensemble":
+    if _by_kernel(shape):
         return replace(plan, rate=4e-3, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
     return plan
+
+
+def compress(shape: Architecture) -> Plan:
+    """A knowledge base meets its active column's labels of unmeasured programs."""
+    plan = imitate(shape)
+    return replace(plan, rate=1e-3) if _by_kernel(shape) else replace(plan, steps=200, rate=5e-4, lists=4)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
-from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from tkd_host.learning.checkpoint import Checkpoint
 from tkd_host.learning.examples import Examples
-from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error
+from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, root_mean_square_error
 from tkd_host.learning.model import CostModel, without_padding
 from tkd_host.learning.plans import Plan
 from tkd_host.learning.team import ALONE, Team
@@ -40,17 +41,15 @@ class Lesson(NamedTuple):
         optimizer = torch.optim.AdamW(model.parameters(), weight_decay=plan.weight_decay, fused=True)
         first = checkpoint.restore(model, optimizer) if checkpoint else 0
         objective = team.in_step(_Objective(model, self.teacher, plan).to(device))
-        sizes = np.sqrt([len(task.labels) for task in self.examples])
+        batches = self._batches(first, team)
         try:
             for step in range(first, steps):
                 if not proceed(step / steps):
                     break
                 done = (step + 0.5) / steps
                 optimizer.param_groups[0]["lr"] = plan.rate * min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
-                rng = np.random.default_rng([self.seed, step, team.rank])
-                tasks = [self.examples[n] for n in rng.choice(len(sizes), plan.lists, p=sizes / sizes.sum())]
                 optimizer.zero_grad()
-                objective(*(torch.from_numpy(array).to(device) for array in _draw(tasks, plan, rng))).backward()
+                objective(*(part.to(device) for part in next(batches))).backward()
                 nn.utils.clip_grad_norm_(model.parameters(), plan.clip)
                 optimizer.step()
                 if checkpoint and checkpoint.due:
@@ -62,9 +61,23 @@ class Lesson(NamedTuple):
         optimizer.zero_grad()
         return model.cpu()
 
+    def gradients(self, steps: int) -> List[Tensor]:
+        """For each of the model's parameters, the sum over the first steps, with no weight moved."""
+        objective = _Objective(self.model, self.teacher, self.plan)
+        loss = torch.stack([objective(*batch) for batch in itertools.islice(self._batches(0, ALONE), steps)]).sum()
+        return list(torch.autograd.grad(loss, list(self.model.parameters())))
+
+    def _batches(self, first: int, team: Team) -> Iterator[List[Tensor]]:
+        sizes, heads = np.sqrt([len(task.labels) for task in self.examples]), [task.head for task in self.examples]
+        sizes /= np.bincount(heads, sizes)[heads]  # every head gets as many lists
+        for step in itertools.count(first):
+            rng = np.random.default_rng([self.seed, step, team.rank])
+            tasks = [self.examples[n] for n in rng.choice(len(sizes), self.plan.lists, p=sizes / sizes.sum())]
+            yield list(map(torch.from_numpy, _draw(tasks, self.plan, rng)))
+
 
 def _draw(tasks: Sequence[Examples], plan: Plan, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
-    """Features of all programs drawn; and [list, program] of their labels, and of their places in the features."""
+    """Features of all programs drawn; and [list, program] of their labels, and of their places in the scores."""
     drawn = [task.draw(plan.length, rng) for task in tasks]
     features = without_padding(np.concatenate([task.features(chosen) for task, chosen in zip(tasks, drawn)]))
     if plan.noise:
@@ -74,7 +87,7 @@ def _draw(tasks: Sequence[Examples], plan: Plan, rng: np.random.Generator) -> Tu
     labels, places = np.zeros(real.shape, np.float32), np.zeros(real.shape, int)
     labels[real] = np.concatenate([task.labels[chosen] for task, chosen in zip(tasks, drawn)])
     places[real] = np.arange(len(features))
-    return features, labels, places
+    return features, labels, places + len(features) * np.array([[task.head] for task in tasks])
 
 
 class _Objective(nn.Module):
@@ -92,6 +105,10 @@ class _Objective(nn.Module):
             terms.append(plan.ranking * lambda_rank(scores, labels, real))
         if plan.regression:  # LambdaRank learns little from slow programs
             terms.append(plan.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
+        if plan.rmse:
+            terms.append(plan.rmse * root_mean_square_error(scores, labels, real))
+        if trace.penalty is not None:
+            terms.append(trace.penalty)
         if self._teacher:
             taught = self._teacher.trace(features)
             if plan.imitation:

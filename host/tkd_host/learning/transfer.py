@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import List, Optional, Sequence
+from contextlib import contextmanager
+from typing import Iterator, List, Optional, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -14,17 +15,24 @@ from tkd_core.device import Kind
 from tkd_core.features import FEATURE_SETS
 from tkd_host.architectures import student_architecture
 from tkd_host.learning import plans
-from tkd_host.learning.examples import Examples
+from tkd_host.learning.examples import Examples, count_programs
 from tkd_host.learning.model import CostModel, Trace
 from tkd_host.learning.networks import build_model
 from tkd_host.learning.storage import digest
 from tkd_host.learning.training import Lesson, Proceed
 
 
-def new_model(architecture: Architecture, kind: Kind, seed: int) -> CostModel:
-    info = ModelInfo(FORMAT_VERSION, architecture, FEATURE_SETS[architecture.features].version, kind)
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For new weights. The caller's own random numbers stay as they were."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
+        yield
+
+
+def new_model(architecture: Architecture, kind: Kind, seed: int) -> CostModel:
+    info = ModelInfo(FORMAT_VERSION, architecture, FEATURE_SETS[architecture.features].version, kind)
+    with seeded(seed):
         return build_model(info)
 
 
@@ -38,35 +46,38 @@ def cut_down(teacher: CostModel) -> CostModel:
 
 
 def from_scratch(model: CostModel, examples: List[Examples], seed: int) -> Lesson:
-    plan = plans.from_random_weights(model.info.architecture, _count(examples))
-    return Lesson(_enrolled(model, examples), examples, plan, None, seed)
+    plan = plans.from_random_weights(model.info.architecture, count_programs(examples))
+    return Lesson(enrol(model, examples), examples, plan, None, seed)
 
 
 def from_teacher(teacher: CostModel, examples: List[Examples], seed: int) -> Lesson:
-    plan = plans.from_teacher(teacher.info.architecture, _count(examples))
-    return Lesson(_enrolled(cut_down(teacher), examples), examples, plan, teacher, seed)
+    plan = plans.from_teacher(teacher.info.architecture, count_programs(examples))
+    return Lesson(enrol(cut_down(teacher), examples), examples, plan, teacher, seed)
 
 
 def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optional[CostModel] = None) -> Lesson:
     """With a teacher, this is the paper's distillation; with none, fine-tuning."""
-    updated = _enrolled(model, examples)
+    updated = enrol(model, examples)
     updated.info = replace(updated.info, parent=digest(teacher or model))
-    return Lesson(updated, examples, plans.update(model.info.architecture, _count(examples)), teacher, seed)
+    return Lesson(updated, examples, plans.update(model.info.architecture, count_programs(examples)), teacher, seed)
 
 
 def imitate(student: CostModel, teacher: CostModel, pool: List[Examples], seed: int) -> Lesson:
     """The student learns its teacher's scores of unmeasured programs."""
     pupil = copy.deepcopy(student)
     pupil.info = replace(teacher.info, architecture=student.info.architecture, parent=digest(teacher))
-    taught = [task.scored(teacher.score(task.all_features())) for task in pool]
-    return Lesson(pupil, taught, plans.imitate(teacher.info.architecture), None, seed)
+    return Lesson(pupil, labelled_by(teacher, pool), plans.imitate(teacher.info.architecture), None, seed)
+
+
+def labelled_by(teacher: CostModel, pool: Sequence[Examples]) -> List[Examples]:
+    return [task.scored(teacher.score(task.all_features())) for task in pool]
 
 
 def adapted_teacher(teacher: CostModel, examples: List[Examples], seed: int, proceed: Proceed) -> CostModel:
     """A copy fine-tuned hard, and held in check by the original: few labels mislead it less than a gentler copy."""
     lesson = update(teacher, examples, seed)
     adapted = lesson._replace(plan=plans.bolder(lesson.plan)).run(proceed)
-    return _Blend(adapted, teacher, plans.original_share(_count(examples)))
+    return _Blend(adapted, teacher, plans.original_share(count_programs(examples)))
 
 
 class _Blend(CostModel):
@@ -78,17 +89,15 @@ class _Blend(CostModel):
         return Trace(self._adapted(features).lerp(self._original(features), self._share)[None])
 
 
-def _enrolled(model: CostModel, examples: Sequence[Examples]) -> CostModel:
+def enrol(model: CostModel, examples: Sequence[Examples]) -> CostModel:
     """A copy that says what it is about to be trained on."""
     info, groups, enrolled = model.info, [task.group for task in examples], copy.deepcopy(model)
+    hardware = {device.name: device for device in (*info.hardware, *(group.device for group in groups))}
     enrolled.info = replace(
         info,
         devices=tuple(sorted({*info.devices, *(group.device.name for group in groups)})),
+        hardware=tuple(hardware[name] for name in sorted(hardware)),
         tasks=tuple(sorted({*info.tasks, *(group.task for group in groups)})),
         fingerprints=tuple(sorted({*info.fingerprints, *filter(None, (group.fingerprint for group in groups))})),
     )
     return enrolled
-
-
-def _count(examples: Sequence[Examples]) -> int:
-    return sum(len(task.labels) for task in examples)

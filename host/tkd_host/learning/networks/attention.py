@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from tkd_core.bundle import ModelInfo
-from tkd_host.learning.model import CostModel, Trace
+from tkd_host.learning.model import Network, Trace, rows_present
 
-MASKED = -1e4  # low enough for a softmax, and finite, so that a program with no rows still gets a score
+_MASKED = -1e4  # low enough for a softmax, and finite, so that a program with no rows still gets a score
 
 
-def rows_present(features: Tensor) -> Tensor:
-    return (features.abs().sum(-1) > 0).float()
+def padding_bias(features: Tensor) -> Tensor:
+    return (1 - rows_present(features)) * _MASKED
 
 
 class SelfAttention(nn.Module):
@@ -42,7 +42,7 @@ class _EncoderLayer(SelfAttention):
         return rows + self.feed(rows)
 
 
-class Attention(CostModel):
+class Attention(Network):
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         shape = info.architecture
@@ -51,17 +51,18 @@ class Attention(CostModel):
         self.decoder = nn.ModuleList(nn.Linear(shape.width, shape.width) for _ in range(shape.decoder_layers - 1))
         self.head = nn.Linear(shape.width, 1)
 
-    def trace(self, features: Tensor) -> Trace:
-        present = rows_present(features)
-        bias = (1 - present) * MASKED
-        rows = self.embed(features)
+    def encode(self, features: Tensor) -> Tensor:
+        rows, bias = self.embed(features), padding_bias(features)
         for layer in self.encoder:
             rows = layer(rows, bias)
-        encoded = rows
+        return rows
+
+    def decode(self, rows: Tensor, features: Tensor) -> Trace:
+        encoded, present = rows, rows_present(features)[..., None]
         for layer in self.decoder:
             rows = layer(rows).relu()
         # The times of a program's parts add up, and a score is like the negative logarithm of a time.
-        costs = self.head(rows)[..., 0] + bias
+        costs = self.head(rows)[..., 0] + padding_bias(features)
         largest = costs.max(1, keepdim=True).values
         scores = -(largest[:, 0] + (costs - largest).exp().sum(1).log())
-        return Trace(scores[None], (encoded * present[..., None], rows * present[..., None]))
+        return Trace(scores[None], (encoded * present, rows * present), rows)

@@ -1,0 +1,57 @@
+"""What a teacher loses when a share of the V100's records is pruned, or dropped at random. Judged on unseen tasks."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from typing import NamedTuple, Tuple
+
+import numpy as np
+
+from cells import FOLDS, MODELS, PRUNED, SEEDS, SOURCE, Ablation, judge
+from report import table
+from runner import Runner
+from tkd_core.metrics import Evaluation
+from tkd_host.learning import transfer
+from tkd_host.learning.examples import count_programs
+from tkd_host.learning.pruning import prune
+
+
+class Run(NamedTuple):
+    how: str
+    share: float
+    seed: int
+    fold: int
+
+
+def train_and_judge(ablation: Ablation, run: Run) -> Tuple[int, Evaluation]:
+    start, rng = transfer.new_model(MODELS["tiles"], "gpu", run.seed), np.random.default_rng(run.seed)
+    examples = ablation.source_examples(start, "tiles", run.fold)
+    if run.how == "at random":
+        kept = [np.flatnonzero(rng.random(len(task.labels)) >= run.share) for task in examples]
+        examples = [part for task, positions in zip(examples, kept) for part in task.rankable_part(positions)]
+    else:
+        examples = prune(examples, run.share, run.seed)
+    teacher = transfer.from_scratch(start, examples, run.seed).run()
+    return count_programs(examples), judge(teacher, ablation.pools("tiles", SOURCE, run.fold)[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shares", nargs="+", type=float, default=[PRUNED, 0.9])
+    runner = Runner(parser)
+    ways = [("nothing", 0.0), *((how, share) for share in runner.given.shares for how in ("pruned", "at random"))]
+    runs = [Run(*way, seed, fold) for way in ways for seed in SEEDS for fold in FOLDS]
+    results = runner.results("pruned", partial(train_and_judge, runner.ablation), runs, Tuple[int, Evaluation])
+
+    rows = []
+    for how, share in ways:
+        found = [[results[Run(how, share, seed, fold)] for fold in FOLDS] for seed in SEEDS]
+        records, *figures = np.mean([[(n, e.pairwise, e.tau, e.top1) for n, e in folds] for folds in found], axis=1).T
+        cells = [f"{each.mean():.3f} ±{each.std(ddof=1):.3f}" for each in figures]
+        rows.append([f"{share:.0%}, {how}" if share else how, f"{records.mean():,.0f}", *cells])
+    print(table("Pruning the V100's records", ["Left out", "Records", "Pairwise", "tau", "top-1"], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Runs a benchmark's cells side by side, and keeps each result, so that a stopped run resumes."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterable, Iterator, Sequence, Tuple
+
+import msgspec
+import torch
+from tqdm import tqdm
+
+from cells import Ablation, Cell
+from tkd_core.metrics import Evaluation
+
+
+def _read(path: Path, key: Any, result: Any) -> Dict[Any, Any]:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    whole = [line for line in lines if line.endswith(b"\n")]
+    if whole != lines:
+        path.write_bytes(b"".join(whole))
+    return dict(msgspec.json.decode(line, type=Tuple[key, result]) for line in whole)
+
+
+def _begin_worker() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+
+
+class Runner:
+    """It adds the arguments that all these benchmarks take."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add("records", type=Path, metavar="RECORDS", help="folds.json, and a folder of Ansor logs for each device")
+        add("--out", type=Path, default=Path("build/transfer"), help="for teachers and results")
+        add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="(default: one for each core)")
+        self.given = given = parser.parse_args()
+        if not (given.records / "folds.json").exists():
+            parser.error(f"{given.records} has no folds.json; docs/shipped-models.md says what the folder holds")
+        given.out.mkdir(parents=True, exist_ok=True)
+        self.ablation = Ablation(given.records, given.out)
+
+    def teachers(self, wanted: Iterable[Tuple[str, int]]) -> None:
+        missing = [teacher for teacher in sorted({*wanted}) if not self.ablation.teacher_path(*teacher).exists()]
+        list(self._in_parallel(self.ablation.train_teacher, missing, "teachers"))
+
+    def cells(self, cells: Sequence[Cell]) -> Dict[Cell, Evaluation]:
+        self.teachers((cell.model, cell.fold) for cell in cells)
+        return self.results("results", self.ablation.run, cells, Evaluation)
+
+    def results(self, name: str, work: Callable[..., Any], keys: Sequence[Any], result: Any) -> Dict[Any, Any]:
+        path = self.given.out / f"{name}.jsonl"
+        results = _read(path, type(keys[0]), result)
+        for key, figures in self._in_parallel(work, [key for key in dict.fromkeys(keys) if key not in results], name):
+            results[key] = figures
+            with path.open("ab") as file:
+                file.write(msgspec.json.encode((key, figures)) + b"\n")
+        return {key: results[key] for key in keys}
+
+    def _in_parallel(self, work: Callable[..., Any], items: Sequence[Any], what: str) -> Iterator[Tuple[Any, Any]]:
+        pool = ProcessPoolExecutor(self.given.jobs, multiprocessing.get_context("spawn"), _begin_worker)
+        try:
+            futures = {pool.submit(work, item): item for item in items}
+            for future in tqdm(as_completed(futures), what, len(items), mininterval=10, disable=not items):
+                yield futures[future], future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)

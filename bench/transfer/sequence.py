@@ -1,0 +1,61 @@
+"""What a model keeps as it meets a V100, then a K80, then an MI50, with 9% of each new pool's labels. Replayed."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from functools import partial
+from typing import List, NamedTuple, Tuple
+
+import numpy as np
+
+from cells import FOLDS, RATIOS, SEEDS, SOURCE, TARGETS, Ablation, judge, replay
+from report import table
+from runner import Runner
+from tkd_host.learning.storage import load_model, read_model, to_safetensors
+
+DEVICES = SOURCE, *TARGETS
+Stages = List[Tuple[int, List[float]]]  # after each device: the model's weights, and its tau on every device
+
+
+class Run(NamedTuple):
+    model: str
+    method: str
+    seed: int
+    fold: int
+
+
+def meet_in_turn(ablation: Ablation, run: Run) -> Stages:
+    pools = {device: ablation.pools(run.model, device, run.fold) for device in DEVICES}
+    models = [read_model(ablation.teacher_path(run.model, run.fold))]
+    for target in TARGETS:  # through a file, so that nothing else carries over
+        adapted = replay(pools[target][0], models[-1], run.method, RATIOS[-1], run.seed)
+        models.append(load_model(to_safetensors(adapted), target))
+    return [
+        (sum(weight.numel() for weight in model.parameters()), [judge(model, test).tau for _, test in pools.values()])
+        for model in models
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=["tiles", "mamba"], default=["tiles", "mamba"])
+    runner = Runner(parser)
+    pairs = list(itertools.product(runner.given.models, ("continual", "finetune")))
+    runs = [Run(model, method, seed, fold) for model, method in pairs for seed in SEEDS for fold in FOLDS]
+    runner.teachers((run.model, run.fold) for run in runs)
+    results = runner.results("sequence", partial(meet_in_turn, runner.ablation), runs, Stages)
+
+    rows = []
+    for (model, method), (stage, device) in itertools.product(pairs, enumerate(DEVICES)):
+        if stage or method == "continual":
+            found = [[results[Run(model, method, seed, fold)][stage] for fold in FOLDS] for seed in SEEDS]
+            (weights,) = {size for folds in found for size, _ in folds}
+            taus = np.mean([[taus for _, taus in folds] for folds in found], axis=1)
+            cells = [f"{each.mean():.3f}" + f" ±{each.std(ddof=1):.3f}" * bool(stage) for each in taus.T]
+            rows.append([f"`{model}`", method if stage else "", device.upper(), f"{weights:,}", *cells])
+    print(table("Tau after each device", ["Model", "Method", "After", "Weights", *map(str.upper, DEVICES)], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""A new device's unmeasured programs. They also stand in for the teacher's own records, which a host does not have."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import List, NamedTuple, Sequence
+
+from msgspec.structs import replace
+
+from tkd_core.bundle import ModelInfo
+from tkd_core.device import Device
+from tkd_core.known_devices import known_limits
+from tkd_core.records import Record
+from tkd_host.learning.examples import Examples, unmeasured_examples
+
+_DEVICES_A_TASK = 3  # which bounds the work, however many devices the teacher knows
+
+
+class Pool(NamedTuple):
+    here: List[Examples]
+    earlier: List[Examples]  # with the features that they would have on the teacher's devices
+
+    @classmethod
+    def of(cls, programs: Sequence[Record], teacher: ModelInfo) -> Pool:
+        here = unmeasured_examples(programs, teacher)
+        devices, earlier = _earlier_devices(teacher, programs[0].device) if here else [], []
+        for turn in range(min(len(devices), _DEVICES_A_TASK)):
+            chosen = {task.group.task: devices[(n + turn) % len(devices)] for n, task in enumerate(here)}
+            moved = [dataclasses.replace(each, device=chosen[each.task]) for each in programs if each.task in chosen]
+            earlier += unmeasured_examples(moved, teacher)
+        return cls(here, earlier or here)
+
+
+def _earlier_devices(teacher: ModelInfo, new: Device) -> List[Device]:
+    """Older model files only name their devices."""
+    described = {device.name: device for device in teacher.hardware}
+    names = [name for name in teacher.devices if name != new.name]
+    return [described.get(name) or replace(new, name=name, **known_limits(name)) for name in names]

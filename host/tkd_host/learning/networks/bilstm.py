@@ -1,0 +1,52 @@
+"""The network of Verma and others (2023): bidirectional LSTMs, and attention over their outputs."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from tkd_core.bundle import ModelInfo
+from tkd_host.learning.model import Network, Trace, rows_present
+from tkd_host.learning.networks.attention import SelfAttention, padding_bias
+from tkd_host.learning.networks.layers import mlp
+
+
+def _reversal(present: Tensor) -> Tensor:
+    """[program, row, row]: it turns each program's rows round, and leaves the padding after them."""
+    places = present.cumsum(1)
+    return (places[:, :, None] + places[:, None] == places[:, -1:, None] + 1) * present[:, :, None] * present[:, None]
+
+
+class _BothWays(nn.Module):
+    """Torch's own bidirectional LSTM would begin its way back in the padding."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.forwards, self.backwards = (nn.LSTM(width, width // 2, batch_first=True) for _ in range(2))
+
+    def forward(self, rows: Tensor, reversal: Tensor) -> Tensor:
+        return torch.cat([self.forwards(rows)[0], reversal @ self.backwards(reversal @ rows)[0]], 2)
+
+
+class BiLstm(Network):
+    """Its score estimates a program's label: the task's best latency over its own."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        super().__init__(info)
+        shape, width = info.architecture, info.architecture.width
+        self.embed = nn.Sequential(*mlp(info.input_shape[-1], width), nn.LayerNorm(width))
+        self.encoder = nn.ModuleList(_BothWays(width) for _ in range(shape.encoder_layers))
+        self.attention = SelfAttention(width, shape.heads)
+        self.decoder = mlp(*[width] * shape.decoder_layers)
+        self.head = nn.Linear(width, 1)
+
+    def encode(self, features: Tensor) -> Tensor:
+        rows, reversal = self.embed(features), _reversal(rows_present(features))
+        for layer in self.encoder:
+            rows = rows + layer(rows, reversal)
+        return rows + self.attention.attend(rows, padding_bias(features))
+
+    def decode(self, rows: Tensor, features: Tensor) -> Trace:
+        present, decoded = rows_present(features)[..., None], self.decoder(rows)
+        scores = (self.head(decoded) * present).sum((1, 2)) / present.sum((1, 2)).clamp(min=1)
+        return Trace(scores[None], (rows * present, decoded * present), decoded)
