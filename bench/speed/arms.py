@@ -29,7 +29,7 @@ class Arm(msgspec.Struct):
     ms: float = 0.0
 
 
-def _run(*command: object) -> None:
+def run_python(*command: object) -> None:
     subprocess.run([sys.executable, *map(str, command)], check=True, stdout=sys.stderr)
 
 
@@ -43,7 +43,7 @@ class Contest(NamedTuple):
     def model(self) -> Path:
         path = self.folder / "model.onnx"
         if not path.exists():
-            _run(_HERE.parent / "networks.py", self.name, path)
+            run_python(_HERE.parent / "networks.py", self.name, path)
         return path
 
     @property
@@ -54,16 +54,20 @@ class Contest(NamedTuple):
         """The whole command, from an empty state. No minutes mean `--trials 0`."""
         budget = ["--minutes", f"{minutes:g}"] if minutes else ["--trials", "0"]
         label = " ".join(budget) + (f", without {without}" if without else "")
-        out = self.folder / f"tkd-{minutes:g}-{without or 'whole'}-seed-{seed}"
+        command: List[object] = ["-m", "tkd_host", "tune", *(["--without", without] if without else [])]
+        if without == "student":
+            command = [_HERE / "xgboost_loop.py"]
+        return self.arm(f"tkd-{minutes:g}-{without or 'whole'}", label, [*command, *budget], seed)
+
+    def arm(self, name: str, label: str, command: Sequence[object], seed: int) -> Arm:
+        """`command` takes the arguments of `tkd tune`."""
+        out = self.folder / f"{name}-seed-{seed}"
         if not (out / "arm.json").exists():
             print(f"{self.name}: {label}, seed {seed}", file=sys.stderr)
             shutil.rmtree(out, ignore_errors=True)
-            command: List[object] = ["-m", "tkd_host", "tune", *(["--without", without] if without else [])]
-            if without == "student":
-                command = [_HERE / "xgboost_loop.py"]
             shapes = [f"--shape={name}={','.join(map(str, shape))}" for name, shape in self.shapes.items()]
             model, start = self.model, time.perf_counter()
-            _run(*command, model, "--out", out, *budget, *shapes, "--seed", seed)
+            run_python(*command, model, "--out", out, *shapes, "--seed", seed)
             seconds, result = time.perf_counter() - start, json.loads((out / "result.json").read_text())
             arm = Arm("TKD", label, seconds, result["trials"], result["tasks"], str(out / "model.so"))
             (out / "arm.json").write_bytes(msgspec.json.encode(arm))
@@ -73,13 +77,13 @@ class Contest(NamedTuple):
         """Its final compile is not counted as its time."""
         folder, library = self.folder / "stock", self.folder / "stock.so"
         if not library.exists():
-            _run(_HERE / "stock_metaschedule.py", self.model, folder, library, "--minutes", minutes)
+            run_python(_HERE / "stock_metaschedule.py", self.model, folder, library, "--minutes", minutes)
         run = read_run(folder)
         assert run
         return Arm("Stock MetaSchedule", f"{run.round_trials} trials a round", *run.rounds[-1], run.tasks, str(library))
 
     def _stock_script(self, run: Path, *arguments: object) -> None:
-        _run(_HERE / "stock.py", self.model, run, "--shapes", json.dumps(self.shapes), *arguments)
+        run_python(_HERE / "stock.py", self.model, run, "--shapes", json.dumps(self.shapes), *arguments)
 
     def run_stock(self, minutes: float, round_trials: int) -> Path:
         folder = self.folder / f"{self.name}-{round_trials}"

@@ -35,7 +35,7 @@ def _in_child(states: Sequence[Any], task: Any) -> List[np.ndarray]:
     return _in_child(states[:half], task) + _in_child(states[half:], task)
 
 
-def _features(states: Sequence[Any], task: Any) -> np.ndarray:
+def lowered_features(states: Sequence[Any], task: Any) -> np.ndarray:
     states, found = list(states), np.empty(len(states), object)
     for start in range(0, len(states), _CHUNK):
         for position, rows in enumerate(_in_child(states[start : start + _CHUNK], task), start):
@@ -44,4 +44,4 @@ def _features(states: Sequence[Any], task: Any) -> np.ndarray:
 
 
 def guard_features() -> None:
-    xgb_model.get_per_store_features_from_states = _features
+    xgb_model.get_per_store_features_from_states = lowered_features

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any, Optional, Sequence
 
 import msgspec
 import numpy as np
 
-from tkd_agent import cli
+from other_judge import tune_with
 from tkd_agent.engines import Extraction, Task
-from tkd_agent.workers import serve, worker
+from tkd_agent.engines.shared.proposing import Judge
 from tkd_core.device import Device
 from tkd_core.results import RECORDS
 
-_WORKER = "--worker"
 
-
-def _serve(out: Path) -> None:
+def _judges(out: Path) -> Any:
     from tvm import auto_scheduler
 
-    from guarded import guard_features
     from tkd_agent.engines.ansor.cost_model import read_state
     from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
-    from tkd_agent.engines.shared import proposing
 
-    guard_features()
     model = auto_scheduler.XGBModel(num_warmup_sample=1, adaptive_training=True)
 
-    def xgboost_judge(task: Task, device: Device, student: Optional[str]) -> proposing.Judge:
+    def xgboost_judge(task: Task, device: Device, student: Optional[str]) -> Judge:
         if (out / RECORDS).exists():
             (kept,) = Path.cwd().glob("*.extraction.json")
             for each in msgspec.json.decode(kept.read_bytes(), type=Extraction).tasks:
@@ -44,12 +38,8 @@ def _serve(out: Path) -> None:
 
         return judge
 
-    proposing.student_judge = xgboost_judge
-    serve.main()
+    return xgboost_judge
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == _WORKER:
-        _serve(Path(sys.argv[2]))
-    worker.SERVE = [str(Path(__file__).resolve()), _WORKER, str(Path(sys.argv[sys.argv.index("--out") + 1]).resolve())]
-    sys.exit(cli.main(["tune", *sys.argv[1:]]))
+    tune_with(_judges)

@@ -9,7 +9,7 @@ import numpy as np
 
 REPRESENTATIVE_SHARE = 0.3  # beta of algorithm 1
 BATCH = 128  # N of algorithm 1
-SETTLED_VARIATION = 0.02  # a coefficient of variation
+SETTLED_VARIATION = 0.05  # a coefficient of variation
 _FEWEST = 4  # measurements of a task: fewer give too few pairs to rank
 
 

@@ -25,7 +25,7 @@ def export_bundle(model: torch.nn.Module, info: ModelInfo) -> bytes:
     features = _probe_features(info)
     with torch.no_grad():
         expected = model(torch.from_numpy(features)).numpy()
-    graph = _trace(model, torch.from_numpy(features[:3]))
+    graph = trace_to_onnx(model, torch.from_numpy(features[:3]))
     graph.ir_version = bundle.IR_VERSION
     check = CheckVector(features[:_KEPT].tolist(), expected[:_KEPT].tolist())
     onnx.helper.set_model_props(graph, dict(bundle.write_info(replace(info, check=check))))
@@ -63,7 +63,7 @@ def _probe_features(info: ModelInfo) -> np.ndarray:
     return (features * present[..., None]).astype(np.float32)
 
 
-def _trace(model: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
+def trace_to_onnx(model: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # this exporter is deprecated, and the only one that writes opset 13

@@ -30,14 +30,16 @@ class Examples(NamedTuple):
         latencies = self.best / self.labels[positions]
         if len(np.unique(latencies)) < 2:
             return []
-        return [_examples(self.group, latencies, lambda some: self.features(positions[some]), self.programs[positions])]
+        return [
+            examples_of(self.group, latencies, lambda some: self.features(positions[some]), self.programs[positions])
+        ]
 
     def all_features(self) -> np.ndarray:
         return self.features(np.arange(len(self.labels)))
 
     def scored(self, scores: np.ndarray) -> Examples:
         """With a teacher's scores, which are twice the logarithm of speed, in the place of measurements."""
-        return _examples(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features, self.programs)
+        return examples_of(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features, self.programs)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if len(self.labels) <= count:
@@ -47,7 +49,7 @@ class Examples(NamedTuple):
         return np.searchsorted(self.chances, points.astype(np.float32)).clip(max=len(self.labels) - 1)
 
 
-def _examples(group: Group, latencies: np.ndarray, features: Features, programs: np.ndarray) -> Examples:
+def examples_of(group: Group, latencies: np.ndarray, features: Features, programs: np.ndarray) -> Examples:
     """A search's log crowds near the best, and a crowded band's programs are drawn less often."""
     labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
     bands = (-np.log2(labels) * _BANDS).astype(int)
@@ -58,7 +60,7 @@ def _examples(group: Group, latencies: np.ndarray, features: Features, programs:
 def _in_memory(programs: Sequence[Record], latencies: np.ndarray, info: ModelInfo) -> Examples:
     first = programs[0]
     features = info.featurize([program.schedule for program in programs], first.device)
-    return _examples(Group.of(first), latencies, features.__getitem__, program_numbers(programs))
+    return examples_of(Group.of(first), latencies, features.__getitem__, program_numbers(programs))
 
 
 def measured_examples(records: Sequence[Record], info: ModelInfo) -> List[Examples]:
@@ -111,5 +113,5 @@ def cached_examples(shards: Sequence[Shard], info: ModelInfo) -> List[Examples]:
         group, pieces = tasks.pop(key)
         cached = _Cached(pieces, shape)
         if np.ptp(cached.entries["latency"]) > 0:
-            examples.append(_examples(group, cached.entries["latency"], cached.features, cached.entries["program"]))
+            examples.append(examples_of(group, cached.entries["latency"], cached.features, cached.entries["program"]))
     return examples

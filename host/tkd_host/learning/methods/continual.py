@@ -18,7 +18,7 @@ from tkd_host.learning.model import CostModel, Trace, without_padding
 from tkd_host.learning.networks.layers import MemberLinear
 from tkd_host.learning.training import Lesson, Proceed
 
-CONSOLIDATION = 1.0  # the weight of the elastic term
+CONSOLIDATION = 10.0  # the weight of the elastic term
 _LINK_WIDTH = 8
 _PAIRS = 64  # that a weight's importance is estimated on
 

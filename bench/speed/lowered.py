@@ -1,0 +1,39 @@
+"""Lowers the project's CPU records for TenSet-MLP: a file of features a task, and one log of the same programs."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from tenset_loop import statement_features
+from tkd_agent.preparing import distinct_tasks, store_networks
+from tkd_agent.spread import spread_model
+from tkd_agent.workers.workshop import Workshop
+from tkd_core.files import write_file
+from tkd_core.records import by_task, encode_records, read_logs
+
+
+def main(folder: Path) -> None:
+    (work := folder / "work").mkdir(parents=True, exist_ok=True)
+    with Workshop(work, "cpu", None, threading.Event()) as workshop:
+        tasks = {t.key: t for t in distinct_tasks(workshop, store_networks(["spread"], [spread_model()], {}, work))}
+    records = read_logs(sorted(Path(__file__).parents[2].glob("data/*.json.gz"))).records
+    kept = []
+    for number, group in enumerate(tqdm([g for g in by_task(records) if g[0].task in tasks], mininterval=10)):
+        path = folder / f"{number:03}.npz"
+        if not path.exists():
+            features = statement_features(tasks[group[0].task], group[0].device, [record.program for record in group])
+            np.savez(work / "draft.npz", features=features, latencies=[record.latency for record in group])
+            (work / "draft.npz").replace(path)
+        kept += compress(group, np.load(path)["features"].any(axis=(1, 2)))
+    write_file(folder / "records.json", encode_records(kept))
+    print(f"{len(kept):,} of {len(records):,} records, of {len({record.task for record in kept})} tasks")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,26 @@
+"""`tkd-agent tune`, with another cost model in the student's place."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any, Callable
+
+from tkd_agent import cli
+from tkd_agent.workers import serve, worker
+
+_WORKER = "--worker"
+
+
+def tune_with(judges: Callable[[Path], Any]) -> None:
+    """Each worker runs the script again. `judges` gets --out there, and returns what replaces `student_judge`."""
+    if sys.argv[1] == _WORKER:
+        from guarded import guard_features
+        from tkd_agent.engines.shared import proposing
+
+        guard_features()
+        proposing.student_judge = judges(Path(sys.argv[2]))
+        serve.main()
+    out = Path(sys.argv[sys.argv.index("--out") + 1])
+    worker.SERVE = [str(Path(sys.argv[0]).resolve()), _WORKER, str(out.resolve())]
+    sys.exit(cli.main(["tune", *sys.argv[1:]]))
