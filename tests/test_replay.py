@@ -10,11 +10,13 @@ import torch
 
 import tkd_host
 from samples import ROOT, log_line, run
+from tkd_agent.adapting import adapt_on
 from tkd_agent.predictor import Predictor
 from tkd_agent.testbeds.replay import Replay
 from tkd_core.errors import InputError
+from tkd_core.jobs import AdaptJob
 from tkd_core.records import read_logs
-from tkd_host.learning.course import SHIPPED_TEACHERS
+from tkd_host.learning.course import SHIPPED_TEACHERS, Course
 from tkd_host.learning.storage import digest, read_model
 from tkd_host.logs import stream_records
 
@@ -113,3 +115,15 @@ def test_the_default_teacher_fits_the_logs_and_a_cpu_teacher_is_refused(made_up_
 
     assert run("tkd_host", *replay).returncode == 0
     assert "v100" in Predictor(tmp_path / "student.onnx").info.devices
+
+
+def test_moses_ends_a_task_once_two_students_agree_on_it(adapted, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "bench" / "transfer"), *sys.path])
+    from cells import DirectLink
+
+    teacher, records = read_model(adapted.folder / "teacher"), list(stream_records(adapted.logs[:4]))
+    job, trials = AdaptJob(names=(), ratio=0.6, transfer="moses", replay=True), []
+    for variation in (0, 10):
+        monkeypatch.setattr("tkd_core.sampling.SETTLED_VARIATION", variation)
+        trials.append(adapt_on(Replay(records), job, [], DirectLink(Course(job, teacher, "gpu")))[0].trials)
+    assert trials[0] > 100 and trials[1] == pytest.approx(trials[0] / 3, abs=4)

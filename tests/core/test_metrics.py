@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tkd_core.errors import InputError
-from tkd_core.metrics import evaluate, pools
+from tkd_core.metrics import evaluate, pairwise_accuracy, pools
 
 
 def latencies(pool):
@@ -28,3 +28,8 @@ def test_a_pool_is_the_first_distinct_valid_programs(records):
 def test_nothing_to_rank_is_refused(records):
     with pytest.raises(InputError, match="two measured programs"):
         evaluate(latencies, records[:1])
+
+
+def test_pairwise_accuracy_skips_equal_latencies_and_halves_equal_scores():
+    scores, latencies = np.array([3.0, 1.0, 2.0, 3.0]), np.array([1.0, 2.0, 2.0, 4.0])
+    assert pairwise_accuracy(scores, latencies) == pytest.approx((1 + 1 + 0.5 + 0 + 0) / 5)

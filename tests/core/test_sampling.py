@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkd_core.sampling import SAMPLERS, pick_by_filter
+from tkd_core.sampling import SAMPLERS, has_settled, pick_by_filter, pick_by_rdu
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -43,3 +43,32 @@ def test_the_budget_is_spent_exactly_and_evenly(sizes, ratio):
 
 def test_a_small_budget_goes_to_fewer_tasks():
     assert sorted(filter(None, share_budget([128] * 48, 0.01, np.random.default_rng(0)))) == [4] * 14 + [5]
+
+
+def test_rdu_takes_the_best_then_weighs_distance_and_uncertainty():
+    scores, rng = np.array([0.0, 0.3, 0.5, 0.9, 1.0]), np.random.default_rng(0)
+    # Beside 1.0, the program of 0.5 is worth 0.25 + 0.0625, that of 0.3 0.21 + 0.1225, and that of 0 only 0.25.
+    assert pick_by_rdu(scores, 3, rng) == [4, 1, 2]
+    assert pick_by_rdu(scores, 2, rng, [4]) == [1, 2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rdu_gives_each_kind_of_operator_its_share_of_a_small_budget(seed):
+    kinds = ["conv"] * 30 + ["dense"] * 10 + ["pool"] * 10
+    quotas = SAMPLERS["rdu"].quotas([100] * 50, kinds, 0.004, np.random.default_rng(seed))
+    assert [sum(quotas[part]) for part in (slice(30), slice(30, 40), slice(40, 50))] == [12, 4, 4]
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.sampled_from("abc")), max_size=20), st.sampled_from([0.01, 0.5, 1.0]))
+def test_rdu_spends_the_same_budget_as_the_filter(tasks, ratio):
+    sizes, kinds = [size for size, _ in tasks], [kind for _, kind in tasks]
+    quotas = SAMPLERS["rdu"].quotas(sizes, kinds, ratio, np.random.default_rng(0))
+    assert sum(quotas) == sum(share_budget(sizes, ratio, np.random.default_rng(0)))
+    assert all(quota <= size for quota, size in zip(quotas, sizes))
+
+
+def test_predictions_have_settled_when_two_students_agree():
+    scores = np.random.default_rng(0).normal(size=50)
+    assert has_settled([scores, 3 * scores + 1 + 0.01 * scores[::-1]])
+    assert not has_settled([scores, scores + scores[::-1]])
+    assert not has_settled([scores])
