@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test test-engine test-board test-wheel check bench bench-fleet bench-metaschedule bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-engine test-board test-wheel check bench bench-fleet bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -79,6 +79,10 @@ bench-fleet: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
 # RECORDS is the folder of GPU logs that docs/shipped-models.md describes.
 bench-transfer: $(INSTALLED)
 	$(BIN)/python bench/transfer/run.py $(RECORDS)
+
+bench-methods: $(INSTALLED)
+	for table in published validation sequence pruned; do $(BIN)/python bench/transfer/$$table.py $(RECORDS) || exit; done
+	$(BIN)/python bench/speed/cost_models.py
 
 library: $(INSTALLED)
 	$(BIN)/python data/best.py data/cpu-tilings.json.gz

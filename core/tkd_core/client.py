@@ -111,7 +111,7 @@ class Client:
         threads: Optional[int] = None,
         seed: int = 0,
     ) -> str:
-        """Queue an adapting job, and return its id. Later jobs on that kind of board start from its student."""
+        """Queue an adapting job, and return its id. Later jobs on that kind of board start from a distilled student."""
         paths = path_list(networks)
         spec = make_job(
             AdaptJob, names=list(map(model_name, paths)), shapes=shapes or {}, seconds=budget_seconds(minutes),
