@@ -86,6 +86,11 @@ def test_a_model_file_that_only_names_its_devices_recalls_them_from_the_table(mo
     assert {task.group.device.multiprocessors for task in earlier} == {80}
 
 
+def test_another_device_of_the_same_name_is_still_recalled(move):
+    namesakes = [dataclasses.replace(record, device=replace(record.device, name="v100")) for record in move.new]
+    assert {task.group.device.multiprocessors for task in Pool.of(namesakes, move.teacher.info).earlier} == {80}
+
+
 def test_moses_trains_the_winning_half_and_the_rest_only_decays(move):
     lesson = transfer.update(move.teacher, move.target, 0)
     wins = torch.cat([part.flatten() for part in moses.draw_ticket(lesson)])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Iterator, List, Optional, Sequence
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from torch import Tensor
 
 from tkd_core.bundle import FORMAT_VERSION, Architecture, ModelInfo
@@ -92,11 +92,10 @@ class _Blend(CostModel):
 def enrol(model: CostModel, examples: Sequence[Examples]) -> CostModel:
     """A copy that says what it is about to be trained on."""
     info, groups, enrolled = model.info, [task.group for task in examples], copy.deepcopy(model)
-    hardware = {device.name: device for device in (*info.hardware, *(group.device for group in groups))}
     enrolled.info = replace(
         info,
         devices=tuple(sorted({*info.devices, *(group.device.name for group in groups)})),
-        hardware=tuple(hardware[name] for name in sorted(hardware)),
+        hardware=tuple(sorted({*info.hardware, *(group.device for group in groups)}, key=astuple)),
         tasks=tuple(sorted({*info.tasks, *(group.task for group in groups)})),
         fingerprints=tuple(sorted({*info.fingerprints, *filter(None, (group.fingerprint for group in groups))})),
     )

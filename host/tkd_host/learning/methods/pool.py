@@ -32,7 +32,7 @@ class Pool(NamedTuple):
 
 
 def _earlier_devices(teacher: ModelInfo, new: Device) -> List[Device]:
-    """Older model files only name their devices."""
-    described = {device.name: device for device in teacher.hardware}
-    names = [name for name in teacher.devices if name != new.name]
-    return [described.get(name) or replace(new, name=name, **known_limits(name)) for name in names]
+    """Two devices may have one name, and older model files have only the names."""
+    names = sorted({*teacher.devices} - {device.name for device in teacher.hardware})
+    guessed = [replace(new, name=name, **known_limits(name)) for name in names]
+    return [device for device in (*teacher.hardware, *guessed) if device != new]
