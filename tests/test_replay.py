@@ -113,7 +113,9 @@ def test_the_default_teacher_fits_the_logs_and_a_cpu_teacher_is_refused(made_up_
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert "a CPU cost model cannot score GPU programs" in done.stderr
 
-    assert run("tkd_host", *replay).returncode == 0
+    done = run("tkd_host", *replay, "--ratio", 0.03)
+    assert done.returncode == 0
+    assert "has not learned from this device's measurements" in done.stderr
     assert "v100" in Predictor(tmp_path / "student.onnx").info.devices
 
 

@@ -40,8 +40,12 @@ def adapt(
     journal = Journal()
     with _testbed(job, files, history, link, folder, journal) as testbed:
         result, student = adapt_on(testbed, job, history, link, deadline, journal)
-    if not Predictor(student).info.tasks:
+    info = Predictor(student).info
+    if not info.tasks:
         raise InputError(f"{result.trials} measurements gave no student that beats random weights; raise --ratio")
+    if testbed.device.name not in info.devices:
+        unlearned = "no student won, so the result has not learned from this device's measurements; raise --ratio"
+        link.progress(Progress("distilling", result.trials, notice=unlearned))
     return result, student, journal.account(job.names, testbed.device, len(history))
 
 
@@ -83,8 +87,8 @@ def adapt_on(
     quotas = sampler.quotas(list(map(len, pools)), kinds, job.ratio, rng)
     measured = {(record.task, record.identity) for record in history if record.device.may_be(testbed.device)}
     chosen = [[n for n, record in enumerate(pool) if (record.task, record.identity) in measured] for pool in pools]
-    trials = sum(map(len, chosen))
-    if trials > sum(quotas):
+    budget, trials = sum(quotas), sum(map(len, chosen))
+    if trials > budget:
         link.progress(Progress("sampling", notice=f"using all {trials} earlier measurements, which exceed --ratio"))
     students: Set[int] = set()
     rounds, ends_early = Rounds(testbed.device), job.transfer == "moses"
@@ -134,6 +138,8 @@ def adapt_on(
         raise InputError("nothing was measured, so there is no student; give more --minutes")
     if trials < sum(quotas):
         link.progress(Progress("distilling", trials, notice="--minutes ran out before --ratio was reached"))
+    elif sum(quotas) < budget:
+        link.progress(Progress("distilling", trials, notice="some tasks' scores settled before --ratio was reached"))
     student = retrained()
     rounds.write(journal)
     return AdaptResult(len(pools), sum(map(len, pools)), trials, len(students), job.replay), student

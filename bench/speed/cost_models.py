@@ -23,7 +23,7 @@ def train_models(folder: Path) -> Dict[str, List[object]]:
     log, teacher = folder / "lowered" / "records.json", folder / "teacher.safetensors"
     tenset, tlp, student = (folder / f"{name}.onnx" for name in ("tenset", "tlp", "student"))
     train = "-m", "tkd_host", "train", log, "--out"
-    recipes = {
+    recipes: Dict[Path, List[object]] = {
         log: [_HERE / "lowered.py", log.parent],
         tenset: [_HERE / "tenset_mlp.py", log.parent, tenset],
         tlp: [*train, tlp, "--arch", "tlp"],

@@ -15,7 +15,7 @@ from tkd_agent.preparing import distinct_tasks, store_networks
 from tkd_agent.spread import spread_model
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.files import write_file
-from tkd_core.records import by_task, encode_records, read_logs
+from tkd_core.records import Record, by_task, encode_records, read_logs
 
 
 def main(folder: Path) -> None:
@@ -23,7 +23,7 @@ def main(folder: Path) -> None:
     with Workshop(work, "cpu", None, threading.Event()) as workshop:
         tasks = {t.key: t for t in distinct_tasks(workshop, store_networks(["spread"], [spread_model()], {}, work))}
     records = read_logs(sorted(Path(__file__).parents[2].glob("data/*.json.gz"))).records
-    kept = []
+    kept: list[Record] = []
     for number, group in enumerate(tqdm([g for g in by_task(records) if g[0].task in tasks], mininterval=10)):
         path = folder / f"{number:03}.npz"
         if not path.exists():

@@ -111,7 +111,13 @@ def _add_paths(parser: argparse.ArgumentParser) -> None:
 
 def _add_training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prune", action="store_const", const=0.45, default=0.0, help="leave out the 45%% of records that teach least")
+    add(
+        "--prune",
+        action="store_const",
+        const=0.45,
+        default=0.0,
+        help="leave out 45%% of the records, mostly alike ones",
+    )
     add("--prune-share", dest="prune", type=float, default=0.0, metavar="S", help="the same, with another share")
     add("--cache", metavar="DIR", help="keep the logs' features there, for later runs")
     options.add_seed(parser)

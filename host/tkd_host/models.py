@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from pathlib import Path
 from typing import Callable, Iterable, Optional
 
@@ -14,6 +15,7 @@ from tkd_core.errors import InputError
 from tkd_core.files import PathLike, Paths, check_output_file, path_list, refuse_overwriting, write_file
 from tkd_core.jobs import Progress
 from tkd_core.records import Record
+from tkd_host.architectures import TEACHERS
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import read_model, to_bundle
 from tkd_host.logs import stream_records
@@ -59,6 +61,8 @@ def evaluate(
         return evaluate_split(model, path_list(paths), split, prune, cache, seed, progress)
     if prune or cache:
         raise InputError("--prune and --cache are for the training of --split; add it, or leave them out")
+    if model in TEACHERS and not os.path.exists(model):
+        raise InputError(f"{model} is an architecture, not a trained model; add --split, or give a model's file")
     loaded = read_model(model)
     pools = metrics.pools(stream_records(paths))
     figures = metrics.evaluate(lambda pool: score_records(loaded, pool), itertools.chain(*pools), seed)

@@ -39,6 +39,8 @@ def evaluate_split(
     with nullcontext(cache) if cache else TemporaryDirectory(prefix="tkd-") as folder:
         try:
             examples, sources = teaching.read_examples(paths, start.info, Path(folder), progress)
+            if split == "by_target":
+                progress(Progress("reading", notice=f"holding out {teaching.last_device(examples, paths).name}"))
             learned, judged = splits.split(examples, split, seed)
             lesson = transfer.from_scratch(start, teaching.pruned(learned, prune, seed, progress), seed)
             checkpoint = teaching.checkpoint_of(lesson, [*sources, prune, split], Path(folder), ALONE)

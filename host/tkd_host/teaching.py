@@ -13,7 +13,7 @@ from typing import Callable, Iterator, List, Optional, Tuple
 
 from tkd_core import lock
 from tkd_core.bundle import ModelInfo
-from tkd_core.device import Kind
+from tkd_core.device import Device, Kind
 from tkd_core.errors import InputError
 from tkd_core.files import (
     PathLike,
@@ -78,9 +78,10 @@ def train(
         everything, sources = read_examples(paths, start.info, Path(cache or folder), progress)
         examples = pruned(everything, prune, seed, progress)
         lesson = (from_teacher if given else from_scratch)(start, examples, seed)
-        model, last = lesson.model, examples[-1].group.device
+        model = lesson.model
         checkpoint = checkpoint_of(lesson, [*sources, prune, transfer], folder, team)
         if transfer:
+            last = last_device(examples, paths)
             lesson = multitask.jointly(lesson, last)
             progress(Progress("training", notice=f"a head for each device; the model keeps that of {last.name}"))
         run(lesson, checkpoint, team, progress)
@@ -100,6 +101,13 @@ def read_examples(
         cause = "no task has two programs of different latency"
         raise InputError(f"{describe_paths(paths)}: {cause}; give logs of a longer run")
     return examples, [shard.path.name for shard in shards]
+
+
+def last_device(examples: List[Examples], paths: List[PathLike]) -> Device:
+    device, named = examples[-1].group.device, find_logs(paths)[-1].name
+    if named not in (None, device.name):
+        raise InputError(f"the last device, {named}, has no task to rank; give more of its logs, and give them last")
+    return device
 
 
 def pruned(examples: List[Examples], share: float, seed: int, progress: Callable[[Progress], None]) -> List[Examples]:

@@ -91,6 +91,11 @@ def test_another_device_of_the_same_name_is_still_recalled(move):
     assert {task.group.device.multiprocessors for task in Pool.of(namesakes, move.teacher.info).earlier} == {80}
 
 
+def test_only_a_device_that_the_features_tell_apart_is_rehearsed(move):
+    twin = replace(move.teacher.info, devices=("twin",), hardware=(replace(move.new[0].device, name="twin"),))
+    assert (len(move.pool.distinguishable), Pool.of(move.new, twin).distinguishable) == (12, [])
+
+
 def test_moses_trains_the_winning_half_and_the_rest_only_decays(move):
     lesson = transfer.update(move.teacher, move.target, 0)
     wins = torch.cat([part.flatten() for part in moses.draw_ticket(lesson)])

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from tkd_core.features import hardware, primitives
+from tkd_core.metrics import judge
 from tkd_host.architectures import TEACHERS
 from tkd_host.learning import transfer
 from tkd_host.learning.examples import measured_examples
@@ -64,3 +65,14 @@ def test_the_bilstm_reads_the_hardware_and_learns_by_rmse(few_records):
     assert (plan.rmse, plan.ranking, plan.regression) == (1, 0, 0)
     scores, labels, real = torch.tensor([[[0.7, 0.9, 5.0]], [[1.0, 0.5, 0.0]], [[1, 1, 0]]])
     assert root_mean_square_error(scores, labels, real).item() == pytest.approx(math.sqrt((0.09 + 0.16) / 2))
+
+
+@pytest.mark.parametrize("arch", ["mamba", "bilstm"])
+def test_it_learns_to_rank(few_records, arch):
+    start = new_model(replace(TEACHERS[arch], width=32), "cpu", seed=0)
+    examples = measured_examples(few_records[:48], start.info)
+    models = start, transfer.from_scratch(start, examples, 0).run()
+    before, after = (
+        judge((model.score(task.all_features()), 1 / task.labels) for task in examples) for model in models
+    )
+    assert after.tau > max(before.tau, 0) + 0.2

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import tkd_host
 from samples import run
 from tkd_core.device import Device
 from tkd_core.errors import InputError
@@ -70,3 +71,12 @@ def test_the_command_trains_on_one_device_and_is_judged_on_the_other(made_up_gpu
     done = run("tkd_host", "eval", "tiles", "--prune", *logs, "--split", "by_target", "--json")
     assert "kept 28 of 50 records" in done.stderr
     assert json.loads(done.stdout)["pairwise"] < 0.45  # they like opposite blocks
+
+
+def test_a_last_device_with_nothing_to_rank_is_refused_and_not_replaced(made_up_gpus, tmp_path):
+    (tmp_path / "one").write_text((made_up_gpus / "slim" / "00.json").read_text().splitlines()[0])
+    logs = [*(f"{name}={made_up_gpus / name / '00.json'}" for name in ("wide", "slim")), f"nano={tmp_path / 'one'}"]
+    with pytest.raises(InputError, match="nano, has no task"):
+        tkd_host.evaluate("tiles", logs, split="by_target")
+    with pytest.raises(InputError, match="nano, has no task"):
+        tkd_host.train(logs, tmp_path / "model", transfer="multitask")

@@ -20,7 +20,7 @@ class Plan:
     noise: float = 0.0  # added to the features
     ranking: float = 1.0  # LambdaRank
     regression: float = 0.0  # towards twice the logarithm of speed
-    rmse: float = 0.0  # towards the labels themselves
+    rmse: float = 0.0  # towards twice the label
     imitation: float = 0.0  # towards the teacher's scores
     attention: float = DISTILLATION_WEIGHT  # towards the teacher's attention maps
 

@@ -106,7 +106,7 @@ class _Objective(nn.Module):
         if plan.regression:  # LambdaRank learns little from slow programs
             terms.append(plan.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
         if plan.rmse:
-            terms.append(plan.rmse * root_mean_square_error(scores, labels, real))
+            terms.append(plan.rmse * root_mean_square_error(scores / 2, labels, real))
         if trace.penalty is not None:
             terms.append(trace.penalty)
         if self._teacher:

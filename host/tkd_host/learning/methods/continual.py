@@ -34,9 +34,8 @@ def progress(base: CostModel, examples: List[Examples], seed: int) -> Lesson:
 
 
 def compress(base: CostModel, column: CostModel, pool: Pool, seed: int, proceed: Proceed) -> CostModel:
-    shape, lessons = base.info.architecture, transfer.labelled_by(column, pool.here)
-    if not plans.is_published(shape):  # its features tell the devices apart, so it can rehearse the earlier ones
-        lessons += transfer.labelled_by(base, pool.earlier)
+    shape = base.info.architecture
+    lessons = transfer.labelled_by(column, pool.here) + transfer.labelled_by(base, pool.distinguishable)
     folded = copy.deepcopy(base)
     folded.info = column.info
     Lesson(Elastic(folded, importance(base, pool.earlier, seed)), lessons, plans.compress(shape), None, seed).run(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import List, NamedTuple, Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from tkd_core.bundle import ModelInfo
@@ -29,6 +30,12 @@ class Pool(NamedTuple):
             moved = [dataclasses.replace(each, device=chosen[each.task]) for each in programs if each.task in chosen]
             earlier += unmeasured_examples(moved, teacher)
         return cls(here, earlier or here)
+
+    @property
+    def distinguishable(self) -> List[Examples]:
+        """Those of `earlier` that a model can tell from the new device's, and so may score otherwise."""
+        here = {task.group.task: task.all_features() for task in self.here}
+        return [task for task in self.earlier if not np.array_equal(task.all_features(), here[task.group.task])]
 
 
 def _earlier_devices(teacher: ModelInfo, new: Device) -> List[Device]:

@@ -29,7 +29,7 @@ class _BothWays(nn.Module):
 
 
 class BiLstm(Network):
-    """Its score estimates a program's label: the task's best latency over its own."""
+    """It estimates a program's label. Its score is twice that, which near the best falls as the search expects."""
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
@@ -48,5 +48,5 @@ class BiLstm(Network):
 
     def decode(self, rows: Tensor, features: Tensor) -> Trace:
         present, decoded = rows_present(features)[..., None], self.decoder(rows)
-        scores = (self.head(decoded) * present).sum((1, 2)) / present.sum((1, 2)).clamp(min=1)
-        return Trace(scores[None], (rows * present, decoded * present), decoded)
+        labels = (self.head(decoded) * present).sum((1, 2)) / present.sum((1, 2)).clamp(min=1)
+        return Trace(2 * labels[None], (rows * present, decoded * present), decoded)
