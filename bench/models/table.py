@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from tkd_agent.engines.installed import installed_engine
+from tkd_core.report.markup import figure
 from zoo import MODELS
 
 TRIALS = 16
@@ -33,7 +34,7 @@ def outcome(name: str, folder: Path) -> str:
     else:
         result = json.loads((folder / "out" / "result.json").read_text())
         verdict = f"checked, {'tuned' if result['tasks_tuned'] else 'untuned'}"
-        cells = [verdict, *(f"{result[f'{which}_ms']:.3g}" for which in ("latency", "untuned", "onnxruntime"))]
+        cells = [verdict, *(figure(result[f"{which}_ms"]) for which in ("latency", "untuned", "onnxruntime"))]
     title = name + f", `{' '.join(options)}`" * bool(options)
     return f"| {title} | {cells[0]} | {seconds:.0f} | {' | '.join(cells[1:])} |"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 
 from arms import Arm
+from tkd_core.report.markup import figure
 
 
 class Outcome(NamedTuple):
@@ -34,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def _row(outcome: Outcome, name: str, ms: float, *cells: str) -> str:
-    return f"| {name} | {' | '.join(cells or [''] * 3)} | {ms:#.3g} | {ms / outcome.onnxruntime_ms:.2f} |"
+    return f"| {name} | {' | '.join(cells or [''] * 3)} | {figure(ms)} | {ms / outcome.onnxruntime_ms:.2f} |"
 
 
 def tables(outcomes: Sequence[Outcome]) -> str:
@@ -51,7 +52,7 @@ def tables(outcomes: Sequence[Outcome]) -> str:
             _row(outcome, "TVM, untuned", outcome.untuned_ms),
         ]
         for arm, seeds in outcome.medians():
-            spread = f" (seeds: {', '.join(f'{ms:#.3g}' for ms in seeds)})" if len(seeds) > 1 else ""
+            spread = f" (seeds: {', '.join(map(figure, seeds))})" if len(seeds) > 1 else ""
             cells = f"{arm.seconds / 60:.1f}", f"{arm.trials:,}", f"{arm.trials / max(arm.tasks, 1):.0f}"
             lines.append(_row(outcome, f"{arm.tuner}, {arm.label}{spread}", arm.ms, *cells))
         lines.append("")
