@@ -38,7 +38,7 @@ def train_and_judge(ablation: Ablation, run: Run) -> Tuple[int, Evaluation]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shares", nargs="+", type=float, default=[PRUNED, 0.9])
+    parser.add_argument("--shares", nargs="+", type=float, default=[PRUNED])
     runner = Runner(parser)
     ways = [("nothing", 0.0), *((how, share) for share in runner.given.shares for how in ("pruned", "at random"))]
     runs = [Run(*way, seed, fold) for way in ways for seed in SEEDS for fold in FOLDS]

@@ -1,4 +1,4 @@
-"""The published methods, each as its authors combine it, and then their parts on TKD's own features. All replayed."""
+"""The published methods, each as its authors combine it, beside TKD's own. All replayed."""
 
 from __future__ import annotations
 
@@ -19,9 +19,6 @@ ROWS = {
     "Heterogeneous features": ("bilstm, pruned", "finetune", "teacher"),
     "Moses-style": ("tiles", "moses", "teacher"),
     "`tiles`, fine-tuned": ("tiles", "finetune", "teacher"),
-    "`tiles`, `multitask`": ("tiles", "multitask", "teacher"),
-    "`tiles`, `continual`": ("tiles", "continual", "teacher"),
-    "`tiles`, `rdu`": ("tiles", "distill + rdu", "student"),
 }
 
 

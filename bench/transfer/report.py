@@ -8,7 +8,7 @@ from typing import Dict, List, Sequence, Tuple
 
 import numpy as np
 
-from cells import ARCHITECTURES, CHANCE, DEFAULT, FOLDS, METHODS, MODELS, RATIOS, SEEDS, TARGETS, TEACHER, Cell
+from cells import ARCHITECTURES, CHANCE, DEFAULT, FOLDS, METHODS, MODELS, RATIOS, TARGETS, TEACHER, Cell
 from speed import Speed
 from tkd_core.metrics import Evaluation
 
@@ -21,7 +21,7 @@ _ROWS = [(CHANCE, 0.0), (TEACHER, 0.0), *((m, ratio) for ratio in RATIOS for m i
 def by_seed(results: Results, *run: object, folds: Sequence[int] = FOLDS) -> np.ndarray:
     """[seed, figure], over all test tasks of the folds. `run` is a cell's model, target, method and ratio."""
     rows = []
-    for seed in SEEDS:
+    for seed in sorted({cell.seed for cell in results}):
         parts = [figures for cell, figures in results.items() if cell[:5] == (*run, seed) and cell.fold in folds]
         if parts:
             values = [[getattr(part, name) for name in _FIGURES] for part in parts]

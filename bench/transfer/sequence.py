@@ -39,7 +39,7 @@ def meet_in_turn(ablation: Ablation, run: Run) -> Stages:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=["tiles", "mamba"], default=["tiles", "mamba"])
+    parser.add_argument("--models", nargs="+", choices=["tiles", "mamba"], default=["tiles"])
     runner = Runner(parser)
     pairs = list(itertools.product(runner.given.models, ("continual", "finetune")))
     runs = [Run(model, method, seed, fold) for model, method in pairs for seed in SEEDS for fold in FOLDS]

@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+from typing import List
 
 import numpy as np
 
-from cells import DEFAULT, RATIOS, STUDENT, TARGETS, VALIDATION, cells_of
+from cells import DEFAULT, RATIOS, SEEDS, STUDENT, TARGETS, VALIDATION, Cell
 from report import by_seed, spread, table
 from runner import Runner
 
 CANDIDATES = [
     ("tiles", DEFAULT),
-    ("tiles", "distill"),
     ("tiles", "distill + rdu"),
+    ("tiles", "distill"),
     *(("tiles", method + STUDENT) for method in ("continual", "moses", "multitask")),
     ("mamba on tiles", DEFAULT),
     ("bilstm on tiles", DEFAULT),
 ]
-BUDGETS = RATIOS[0], RATIOS[-1]
+# The first two were too close for three seeds. 1% of one fold is too few labels for any student to learn from.
+CLOSEST, MORE_SEEDS, BUDGETS = CANDIDATES[:2], range(8), RATIOS[1:]
+
+
+def row(runner: Runner, model: str, method: str, ratio: float, seeds: range) -> List[str]:
+    runs = itertools.product(TARGETS, seeds, VALIDATION)
+    results = runner.cells([Cell(model, target, method, ratio, seed, fold) for target, seed, fold in runs])
+    figures = np.mean([by_seed(results, model, target, method, ratio, folds=VALIDATION) for target in TARGETS], axis=0)
+    return [f"`{model}`", method, f"{ratio:.0%}", str(len(seeds)), *spread(figures)[::2]]
 
 
 def main() -> None:
     runner = Runner(argparse.ArgumentParser(description=__doc__))
-    runs = [(*candidate, ratio) for candidate in CANDIDATES for ratio in BUDGETS]
-    results = runner.cells([cell for run in runs for cell in cells_of(*run, VALIDATION)])
-    rows = []
-    for model, method in CANDIDATES:
-        seeds = np.array(
-            [[by_seed(results, model, t, method, ratio, folds=VALIDATION) for t in TARGETS] for ratio in BUDGETS]
-        )
-        rows.append([f"`{model}`", method, *(cell for budget in seeds.mean(1) for cell in spread(budget)[::2])])
-    figures = [f"{ratio:.0%}, {figure}" for ratio in BUDGETS for figure in ("top-1", "tau")]
-    print(table("Students on validation tasks, K80 and MI50 together", ["Teacher", "Method", *figures], rows))
+    rows = [row(runner, *candidate, ratio, MORE_SEEDS) for ratio in BUDGETS for candidate in CLOSEST]
+    rows += [row(runner, *candidate, RATIOS[-1], SEEDS) for candidate in CANDIDATES if candidate not in CLOSEST]
+    header = "Teacher", "Method", "Labels", "Seeds", "top-1", "tau"
+    print(table("Students on validation tasks, K80 and MI50 together", header, rows))
 
 
 if __name__ == "__main__":
