@@ -13,6 +13,7 @@ from typing import Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 from tkd_agent import board, cooling
 from tkd_agent.engines.installed import ANSOR, TESTED, installed_engine
+from tkd_core import lock
 from tkd_core.device import is_cuda
 from tkd_core.errors import InputError, Interrupted, TkdError, gist
 from tkd_core.files import lack_of_room, make_writable_folder
@@ -51,7 +52,7 @@ class Doctor:
         checks: List[Tuple[str, Callable[[], str]]] = [
             ("board", self._describe), ("Python", self._python), ("TVM", self._tvm), ("predictor", self._predictor),
             *gpu, ("clocks", self._clocks), ("heat", self._heat), ("state", self._folder), ("key", self._read_key),
-            ("host", self._host), ("kernel", self._kernel),
+            ("host", self._host), ("lock", self._lock), ("kernel", self._kernel),
         ]  # fmt: skip
         if full:
             checks.append(("network", lambda: self._network(progress)))
@@ -150,6 +151,11 @@ class Doctor:
         if welcome.name not in (None, self._name or (self._key and self._key.name)):
             raise InputError(f"the host knows this key as {welcome.name!r}; give that as --name")
         return f"{self._address} lets this board in"
+
+    def _lock(self) -> str:
+        if lock.is_taken():
+            raise _Warning("another TKD process is at work on this machine, so the next checks wait for their turn")
+        return "no other TKD process is at work"
 
     def _kernel(self) -> str:
         from tkd_agent.workers.workshop import Workshop

@@ -22,6 +22,17 @@ def working(stop: Optional[threading.Event] = None) -> ContextManager[None]:
     return _in_turn(fcntl.LOCK_SH, stop or threading.Event())
 
 
+def is_taken() -> bool:
+    """Whether a timing would have to wait."""
+    impatient = threading.Event()
+    impatient.set()
+    try:
+        with timing(impatient):
+            return False
+    except Interrupted:
+        return True
+
+
 @contextmanager
 def _in_turn(mode: int, stop: threading.Event) -> Iterator[None]:
     """Whoever waits holds a second lock, so that a stream of short work cannot keep a timing out for ever."""

@@ -24,6 +24,12 @@ def test_timing_excludes_all_else(impatient, held, wanted):
         pass
 
 
+def test_a_taken_lock_is_seen_without_waiting():
+    with lock.working():
+        assert lock.is_taken()
+    assert not lock.is_taken()
+
+
 def test_work_is_shared_and_released(impatient):
     entered = []
     with lock.working(), lock.working(impatient):
