@@ -127,13 +127,28 @@ def test_a_library_of_the_other_engine_is_named(tmp_path):
     assert (done.returncode, f"is the '{other}' engine's" in done.stderr) == (2, True)
 
 
-def test_a_model_that_tvm_misreads_fails_before_a_long_search(tmp_path):
+def test_an_operator_that_tvm_misreads_is_named_before_a_long_search(tmp_path):
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["a"]),
         helper.make_node("Constant", [], ["sizes"], value_ints=[1, 1, 4, 4]),
-        helper.make_node("Resize", ["a", "", "", "sizes"], ["y"], mode="linear", antialias=1),
+        helper.make_node("Resize", ["a", "", "", "sizes"], ["b"], "shrink", mode="linear", antialias=1),
+        helper.make_node("Relu", ["b"], ["y"]),
     ]
     (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 1, 16, 16)}, {"w": (16, 16)}, opset=18))
     done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--minutes", 5, cwd=tmp_path)
     assert (done.returncode, "differs from ONNX Runtime" in done.stderr) == (1, True), done.stderr
+    assert "the Resize operator 'shrink' fails by itself" in done.stderr
     assert not (tmp_path / "out" / "records.json").exists()
+
+
+@pytest.mark.engine
+def test_an_operator_that_tvm_cannot_compile_is_named(tmp_path):
+    unknown = {"mode": "linear", "coordinate_transformation_mode": "half_pixel_symmetric"}
+    nodes = [
+        helper.make_node("Relu", ["x"], ["a"]),
+        helper.make_node("Constant", [], ["scales"], value_floats=[1.0, 1.0, 1.5, 1.5]),
+        helper.make_node("Resize", ["a", "", "scales"], ["y"], "grow", **unknown),
+    ]
+    (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 1, 8, 8)}, opset=19))
+    done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--trials", 0, cwd=tmp_path)
+    assert (done.returncode, "the Resize operator 'grow' fails by itself" in done.stderr) == (1, True), done.stderr

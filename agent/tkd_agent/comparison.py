@@ -34,7 +34,7 @@ class Comparison(Struct, frozen=True):
     libraries: List[Verdict]
 
 
-def _reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Callable, List[np.ndarray]]:
+def run_reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Callable, List[np.ndarray]]:
     """Inputs, a call that runs ONNX Runtime on them, and its outputs. A NaN proves nothing, so they are avoided."""
     signed, given = sample_inputs(network.inputs, seed), load_arrays(network.samples) if network.samples else {}
     small = {name: np.asarray(abs(np.tanh(x)), x.dtype) if x.dtype.kind == "f" else x for name, x in signed.items()}
@@ -59,7 +59,7 @@ def _reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Calla
 
 def try_reference(engine: Engine, network: Network, seed: int) -> None:
     """A model that cannot be checked at the end is refused at the start."""
-    _, again, outputs = _reference(network, 1, seed)
+    _, again, outputs = run_reference(network, 1, seed)
     if not judge(again(), outputs)[1]:
         raise InputError(
             f"{network.name} gives other outputs at every run, so no library can be checked; "
@@ -68,7 +68,7 @@ def try_reference(engine: Engine, network: Network, seed: int) -> None:
 
 
 def is_correct(engine: Engine, network: Network, library: str, seed: int) -> bool:
-    inputs, _, expected = _reference(network, 1, seed)
+    inputs, _, expected = run_reference(network, 1, seed)
     return judge(engine.load(library)(inputs), expected, network.dtype is not None)[1]
 
 
@@ -76,7 +76,7 @@ def compare(
     engine: Engine, network: Network, libraries: List[str], threads: int, seed: int, gpu: bool = False
 ) -> Comparison:
     """The expected outputs are always the CPU provider's. Beside a `gpu` library, CUDA's is timed, if it works."""
-    (inputs, reference, expected), provider = _reference(network, threads, seed), CPU_PROVIDER
+    (inputs, reference, expected), provider = run_reference(network, threads, seed), CPU_PROVIDER
     if gpu:
         with suppress(Exception):
             on_gpu = partial(open_session(network.path, threads, cuda=True).run, None, inputs)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tkd_agent.arrays import fit, parse_array, require_inputs, save_arrays
+from tkd_agent.blame import Broken
 from tkd_agent.engines import Engine, Extraction, Task
 from tkd_agent.network import Model, Network
 from tkd_agent.shapes import check_names, is_open, settle
@@ -77,7 +78,7 @@ def compile_untuned(builder: Worker, network: Network, device: Device) -> Path:
     untuned = network.kept(device, "untuned.so")
     if not untuned.exists():
         draft = untuned.with_suffix(".draft.so")
-        with must(f"compile {network.name}"):
+        with must(f"compile {network.name}", Broken):
             builder.call(Engine.compile, network, device, None, str(draft), timeout=GRAPH_SECONDS)
         draft.replace(untuned)
     return untuned

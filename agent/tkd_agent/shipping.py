@@ -8,13 +8,13 @@ from typing import Callable, List, Sequence, Tuple
 
 from msgspec.structs import replace
 
+from tkd_agent.blame import Broken, Misread
 from tkd_agent.comparison import Comparison, Verdict, compare, is_correct
 from tkd_agent.engines import Decision, Engine
 from tkd_agent.network import Network
 from tkd_agent.preparing import GRAPH_SECONDS
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_agent.workers.workshop import Workshop, must
-from tkd_core.errors import TkdError
 
 Tell = Callable[[str], None]
 
@@ -49,7 +49,7 @@ def check(workshop: Workshop, network: Network, libraries: Sequence[Path], seed:
         facts = workshop.device.cores, seed, workshop.device.kind == "gpu"
         return runner.call(compare, network, list(map(str, some)), *facts, timeout=GRAPH_SECONDS)
 
-    with workshop.runner() as runner, must("run the compiled network"):
+    with workshop.runner() as runner, must("run the compiled network", Broken):
         try:
             return run(libraries)
         except CallFailed as failure:
@@ -69,7 +69,7 @@ def choose_library(network: Network, comparison: Comparison, tell: Tell) -> int:
     if not correct:
         error = verdicts[-1].max_abs_error
         how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
-        raise TkdError(
+        raise Misread(
             f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
             + "; leave out --dtype" * bool(network.dtype)
         )

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Optional, Sequence, Tuple
 
+from tkd_agent.blame import naming_the_operator
 from tkd_agent.comparison import try_reference
 from tkd_agent.engines import Extraction
 from tkd_agent.journal import Journal
@@ -44,7 +45,8 @@ def tune(
         journal.notices.append(notice)
         link.progress(Progress("", notice=notice))
 
-    with Workshop(folder, job.target, job.threads, link.stop, journal) as workshop:
+    workshop = Workshop(folder, job.target, job.threads, link.stop, journal)
+    with workshop, naming_the_operator(workshop, network, job.seed):
         device = workshop.device
         link.begin(device)
         with workshop.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
@@ -81,8 +83,8 @@ def tune(
         link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms))
         journal.turn_to("checking")
         comparison = check(workshop, network, libraries, job.seed, tell)
+        shipped = choose_library(network, comparison, tell)
 
-    shipped = choose_library(network, comparison, tell)
     tensorrt_ms = _time_tensorrt(network, link, tell) if device.kind == "gpu" else None
     ways = [
         next(way for way in ways if way.name == decision.ways[choice]) for choice, ways in extraction.choices.items()

@@ -3,7 +3,7 @@ import pytest
 from onnx import helper
 
 from samples import onnx_model
-from tkd_agent.comparison import _reference, judge
+from tkd_agent.comparison import judge, run_reference
 from tkd_agent.preparing import store_networks
 from tkd_core.errors import InputError
 
@@ -31,7 +31,7 @@ def logarithms(count, folder):
 
 
 def test_the_reference_is_made_of_numbers_or_the_model_is_refused(tmp_path):
-    inputs, _, (output,) = _reference(logarithms(1, tmp_path), 1, 0)
+    inputs, _, (output,) = run_reference(logarithms(1, tmp_path), 1, 0)
     np.testing.assert_allclose(output, np.log(inputs["x0"]), atol=1e-5, equal_nan=False)
     with pytest.raises(InputError, match="no finite output"):
-        _reference(logarithms(2, tmp_path), 1, 0)
+        run_reference(logarithms(2, tmp_path), 1, 0)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from samples import onnx_model, tiny_network
-from tkd_agent.comparison import _reference, try_reference
+from tkd_agent.comparison import run_reference, try_reference
 from tkd_agent.preparing import store_to_tune
 from tkd_core.errors import InputError
 from tkd_core.jobs import TuneJob
@@ -36,7 +36,7 @@ def test_shapes_come_by_input_by_dimension_or_for_all(tmp_path, shapes):
 
 def test_real_data_gives_its_shape_and_is_what_the_check_runs(tmp_path):
     data = np.arange(6.0).reshape(2, 3)
-    inputs, _, (output,) = _reference(store(tmp_path, TEXT, b=data), 1, 0)
+    inputs, _, (output,) = run_reference(store(tmp_path, TEXT, b=data), 1, 0)
     np.testing.assert_allclose(output, inputs["a:0"] + data + inputs["c"], atol=1e-5)
 
 
@@ -60,7 +60,7 @@ def test_a_wrong_shape_or_sample_is_named(tmp_path, shapes, samples, words):
 
 def test_an_opset_that_onnx_runtime_lacks_is_converted(tmp_path):
     old = onnx_model([helper.make_node("Add", ["x", "x"], ["y"], broadcast=1)], {"x": (4,)}, opset=6)
-    inputs, _, (output,) = _reference(store(tmp_path, old), 1, 0)
+    inputs, _, (output,) = run_reference(store(tmp_path, old), 1, 0)
     np.testing.assert_allclose(output, 2 * inputs["x"])
 
 

@@ -9,15 +9,18 @@ import sys
 import threading
 import traceback
 from functools import partial
-from typing import Any, List, Optional, get_type_hints
+from typing import Any, Callable, Dict, List, Optional, get_type_hints
 
 import msgspec
 
-from tkd_agent import comparison
+from tkd_agent.comparison import compare, is_correct, run_and_time, try_reference
 from tkd_agent.engines import Engine, load_engine
+from tkd_agent.excerpts import cut_out
 from tkd_core.errors import TkdError, gist
 
-_FUNCTIONS = {name: getattr(comparison, name) for name in ("compare", "is_correct", "try_reference", "run_and_time")}
+_FUNCTIONS: Dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (compare, cut_out, is_correct, run_and_time, try_reference)
+}
 
 
 class Request(msgspec.Struct):

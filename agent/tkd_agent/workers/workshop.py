@@ -10,7 +10,7 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, TypeVar
+from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, Type, TypeVar
 
 from msgspec.structs import replace
 
@@ -165,9 +165,9 @@ class Workshop:
 
 
 @contextmanager
-def must(action: str) -> Iterator[None]:
+def must(action: str, fault: Type[TkdError] = TkdError) -> Iterator[None]:
     """For the calls that a job cannot go on without."""
     try:
         yield
     except CallFailed as failure:
-        raise TkdError(f"could not {action}: {failure}") from None
+        raise fault(f"could not {action}: {failure}") from None

@@ -1,0 +1,65 @@
+"""When TVM fails on a whole network, finds an operator on which it fails alone."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from typing import Iterator, List, Optional
+
+from tkd_agent.comparison import is_correct
+from tkd_agent.engines import Engine
+from tkd_agent.excerpts import cut_out
+from tkd_agent.network import Network
+from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
+from tkd_agent.workers.workshop import Workshop
+from tkd_core.errors import InputError, TkdError
+
+_SECONDS = 60  # after which no further operator is tried
+
+
+class Broken(TkdError):
+    """Not even the untuned library compiles and runs."""
+
+
+class Misread(TkdError):
+    """Not even the untuned library agrees with ONNX Runtime."""
+
+
+@contextmanager
+def naming_the_operator(workshop: Workshop, network: Network, seed: int) -> Iterator[None]:
+    try:
+        yield
+    except (Broken, Misread) as fault:
+        culprit = _find_culprit(workshop, network, seed, type(fault))
+        if culprit is None:
+            raise
+        raise TkdError(f"{fault}; {culprit} fails by itself too, so export the model without it") from None
+
+
+def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) -> Optional[str]:
+    """Only one that fails in the same way counts."""
+    end = time.monotonic() + _SECONDS
+    culprits: List[str] = []
+
+    def cut(builder: Worker, folder: str) -> List[Network]:
+        return builder.call(cut_out, network, seed, folder, timeout=_SECONDS)
+
+    def try_alone(builder: Worker, excerpt: Network) -> None:
+        if not culprits and time.monotonic() < end and _fault_of(builder, workshop, excerpt, seed) is fault:
+            culprits.append(excerpt.name)
+
+    with suppress(CallFailed, InputError, OSError), tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
+        workshop.share_out(try_alone, workshop.share_out(cut, [folder])[0])
+    return culprits[0] if culprits else None
+
+
+def _fault_of(builder: Worker, workshop: Workshop, excerpt: Network, seed: int) -> Optional[type]:
+    library = f"{excerpt.path}.so"
+    try:
+        builder.call(Engine.compile, excerpt, workshop.device, None, library, timeout=_SECONDS)
+        return None if builder.call(is_correct, excerpt, library, seed, timeout=_SECONDS) else Misread
+    except (CallTimedOut, InputError):  # which says nothing of the operator in its network
+        return None
+    except CallFailed:
+        return Broken
