@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 
@@ -19,9 +20,16 @@ from sample_board import write_tx2
 from samples import ENGINE, onnx_model, run
 
 NAME, INPUT = "<img src=x onerror=document.title=1> [a].onnx", "</td><script>alert(1)</script>/in:0"
+FULL_LINKER = """#!/bin/sh
+case "$*" in *.onnx.*) echo "ld: No space left on device" >&2; exit 1;; esac
+exec {real} "$@"
+"""
 IN_PYTHON = f"""
-import numpy
+import numpy, pytest
 from tkd_agent.running import load_library
+from tkd_core.errors import InputError
+with pytest.raises(InputError, match="give a dict"):
+    load_library("out")(numpy.ones(3))
 outputs = load_library("out")({{"ids": numpy.load("ids.npy"), {INPUT!r}: numpy.ones((2, 5, 48))}})
 numpy.savez("outputs.npz", *outputs)
 """
@@ -152,3 +160,20 @@ def test_an_operator_that_tvm_cannot_compile_is_named(tmp_path):
     (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 1, 8, 8)}, opset=19))
     done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--trials", 0, cwd=tmp_path)
     assert (done.returncode, "the Resize operator 'grow' fails by itself" in done.stderr) == (1, True), done.stderr
+    assert "is shipped" not in done.stderr
+
+
+def test_a_failing_linker_is_not_blamed_on_an_operator(tmp_path):
+    (tmp_path / "g++").write_text(FULL_LINKER.format(real=shutil.which("g++")))
+    (tmp_path / "g++").chmod(0o755)
+    (tmp_path / "net.onnx").write_bytes(onnx_model([helper.make_node("Relu", ["x"], ["y"])], {"x": (8,)}))
+    environment = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--trials", 0, cwd=tmp_path, env=environment)
+    assert (done.returncode, "No space left" in done.stderr, "by itself" in done.stderr) == (1, True, False), (
+        done.stderr
+    )
+
+
+def test_a_library_is_asked_for_by_its_folder(tuned):
+    done = run("tkd_agent", "run", "out/model.so", cwd=tuned)
+    assert (done.returncode, "give the folder" in done.stderr) == (2, True)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Iterator, List, Optional
 
 from tkd_agent.comparison import is_correct
 from tkd_agent.engines import Engine
 from tkd_agent.excerpts import cut_out
+from tkd_agent.link import Link
 from tkd_agent.network import Network
 from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
 from tkd_agent.workers.workshop import Workshop
-from tkd_core.errors import InputError, TkdError
+from tkd_core.errors import InputError, Interrupted, TkdError
+from tkd_core.jobs import Progress
 
 _SECONDS = 60  # after which no further operator is tried
 
@@ -27,10 +30,11 @@ class Misread(TkdError):
 
 
 @contextmanager
-def naming_the_operator(workshop: Workshop, network: Network, seed: int) -> Iterator[None]:
+def naming_the_operator(workshop: Workshop, network: Network, seed: int, link: Link) -> Iterator[None]:
     try:
         yield
     except (Broken, Misread) as fault:
+        link.progress(Progress("looking for the operator at fault"))
         culprit = _find_culprit(workshop, network, seed, type(fault))
         if culprit is None:
             raise
@@ -39,18 +43,26 @@ def naming_the_operator(workshop: Workshop, network: Network, seed: int) -> Iter
 
 def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) -> Optional[str]:
     """Only one that fails in the same way counts."""
-    end = time.monotonic() + _SECONDS
+    end = lru_cache(lambda: time.monotonic() + _SECONDS)  # from the first try, after any wait for the lock
     culprits: List[str] = []
 
     def cut(builder: Worker, folder: str) -> List[Network]:
         return builder.call(cut_out, network, seed, folder, timeout=_SECONDS)
 
     def try_alone(builder: Worker, excerpt: Network) -> None:
-        if not culprits and time.monotonic() < end and _fault_of(builder, workshop, excerpt, seed) is fault:
+        if not culprits and time.monotonic() < end() and _fault_of(builder, workshop, excerpt, seed) is fault:
             culprits.append(excerpt.name)
 
-    with suppress(CallFailed, InputError, OSError), tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
-        workshop.share_out(try_alone, workshop.share_out(cut, [folder])[0])
+    try:
+        with tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
+            control, *excerpts = workshop.share_out(cut, [folder])[0]
+            workshop.share_out(try_alone, excerpts)
+            if culprits and workshop.share_out(lambda one, _: _fault_of(one, workshop, control, seed), [None])[0]:
+                return None  # the machine is at fault
+    except Interrupted:
+        raise
+    except (CallFailed, TkdError, OSError):  # the user needs the first fault, not this one
+        return None
     return culprits[0] if culprits else None
 
 

@@ -70,6 +70,8 @@ def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[
         raise InputError(f"cannot load {folder / LIBRARY} ({gist(error)}); copy it again") from None
 
     def run(inputs: Mapping[str, np.ndarray]) -> List[np.ndarray]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"the inputs have no names; give a dict with the keys {list(result.inputs)}")
         fitted = fit({name: np.asarray(value) for name, value in inputs.items()}, result.inputs)
         if missing := result.inputs.keys() - fitted.keys():
             raise InputError(f"input {min(missing)!r} has no data; give every input of the model")

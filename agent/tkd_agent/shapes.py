@@ -37,7 +37,10 @@ def settle(declared: Declared, given: Shapes) -> Shapes:
         dimensions = shape if declared[name] is None else declared[name] or ()
         if len(shape) != len(dimensions) or any(isinstance(d, int) and d != s for d, s in zip(dimensions, shape)):
             wrong = ",".join(map(str, shape))
-            raise InputError(f"the shape {wrong} does not fit input {name!r}, which takes {_pattern(dimensions)}")
+            raise InputError(
+                f"the shape {wrong} does not fit input {name!r}, which takes {_pattern(dimensions)}; "
+                f"give --shape {name}={_pattern(dimensions)}"
+            )
         sizes.update((size, found) for size, found in zip(dimensions, shape) if size != _UNNAMED)
     sizes.update((name, shape[0]) for name, shape in given.items() if len(shape) == 1 and name not in declared)
     return {name: shapes[name] if name in shapes else _fill(name, declared[name], sizes) for name in declared}

@@ -38,6 +38,7 @@ def compile_tuned(workshop: Workshop, network: Network, decision: Decision, tell
     try:
         return [tuned], workshop.share_out(compile_to, [tuned])[0]
     except CallFailed as failure:
+        workshop.catch_up()  # the untuned one may fail too
         tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
         return [], 0
 

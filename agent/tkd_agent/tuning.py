@@ -46,7 +46,7 @@ def tune(
         link.progress(Progress("", notice=notice))
 
     workshop = Workshop(folder, job.target, job.threads, link.stop, journal)
-    with workshop, naming_the_operator(workshop, network, job.seed):
+    with workshop, naming_the_operator(workshop, network, job.seed, link):
         device = workshop.device
         link.begin(device)
         with workshop.runner() as runner, must(f"run {network.name} in ONNX Runtime"):

@@ -34,8 +34,9 @@ def error_for(exit_code: int, message: str) -> TkdError:
 
 
 def gist(error: BaseException) -> str:
-    """One line of a library's error. TVM puts the cause after a long trace."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    """One line of a library's error. TVM puts the cause after a long trace, and a linker's before its command."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("Command line:", "collect2:"))]
     return (lines[-1] if lines else type(error).__name__)[:400]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Optional, Tuple, Type, TypeVar
 
@@ -42,6 +43,8 @@ def report_paths(out: Path, tuning: bool) -> Tuple[Path, Path]:
 
 
 def read_result(folder: Path) -> TuneResult:
+    if os.path.isfile(folder):
+        raise InputError(f"{folder} is a file; give the folder that `tkd tune` wrote")
     return _read(folder / RESULT, TuneResult, RESULT_VERSION, "a tuning result")
 
 

@@ -125,6 +125,7 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> Parser:
     parser = Parser(prog="tkd", description="Tune ONNX models with TVM in minutes, with a distilled cost model.")
+    parser.epilog = "To run a tuned library: tkd-agent run DIR"
     command = add_commands(parser)
 
     tune = command(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from tkd_core.errors import InputError
 from tkd_core.files import PathLike, write_file
 from tkd_core.report.page import render
 from tkd_core.results import Report, read_report, read_result, report_paths
@@ -14,6 +15,8 @@ def report(out: PathLike) -> Path:
     """`out` is a tuning job's folder or an adapting job's student. Returns the page's path."""
     tuning = os.path.isdir(out)
     facts, page = report_paths(Path(out), tuning)
+    if not tuning and not os.path.exists(facts):
+        raise InputError(f"{out} has no report; give the --out of `tkd tune` or `tkd adapt`")
     found = Report(tuned=read_result(Path(out))) if tuning and not os.path.exists(facts) else read_report(facts)
     write_file(page, render(found))
     return page

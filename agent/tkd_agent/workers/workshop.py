@@ -90,10 +90,9 @@ class Workshop:
                 self.probe_seconds = (time.monotonic() - start) / 3
                 self._time_probes(runner, _FAR)
         except CallFailed as failure:
-            cause = failure.cause.partition(" -o ")[0]  # the linker's command line is long
             needs = "nvcc, the right to use the GPU" if is_cuda(self._target) else "a C compiler"
             raise InputError(
-                f"the agent cannot run a trivial kernel for {self._target!r} ({cause}); it needs {needs}, "
+                f"the agent cannot run a trivial kernel for {self._target!r} ({failure.cause}); it needs {needs}, "
                 "and a target that its own machine runs: to tune for a board, run the agent on the board"
             ) from None
 

@@ -28,7 +28,7 @@ def choose_device(wanted: str, threads: int, parse: Callable[[str], Any], write:
     try:
         target = parse(text)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"TVM does not know the target {text!r} ({gist(error)}); use --target cpu") from None
+        raise InputError(f"TVM does not know the target {text!r} ({gist(error)}); use --target cpu or cuda") from None
     if is_cuda(text):
         return _describe_gpu(str(target.attrs["arch"]), write(target), threads)
     if target.kind.name != "llvm":
