@@ -62,7 +62,7 @@ def _predictions(account: Account) -> Element:
         "predictions",
         "Predicted against measured",
         f"Each of these {len(points):,} programs is set against the others of its task and round, and was scored "
-        f"before it was measured. The correlation is {correlation:.2f}. It is low among programs that were all "
+        f"before it was measured. The correlation is {correlation:.2f}. It tends to be lower where all were "
         "picked for their high scores.",
         chart.svg,
     )
