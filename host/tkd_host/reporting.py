@@ -15,8 +15,11 @@ def report(out: PathLike) -> Path:
     """`out` is a tuning job's folder or an adapting job's student. Returns the page's path."""
     tuning = os.path.isdir(out)
     facts, page = report_paths(Path(out), tuning)
-    if not tuning and not os.path.exists(facts):
+    if os.path.exists(facts):
+        found = read_report(facts)
+    elif tuning:
+        found = Report(tuned=read_result(Path(out)))
+    else:
         raise InputError(f"{out} has no report; give the --out of `tkd tune` or `tkd adapt`")
-    found = Report(tuned=read_result(Path(out))) if tuning and not os.path.exists(facts) else read_report(facts)
     write_file(page, render(found))
     return page

@@ -66,7 +66,10 @@ def inputs(tmp_path, tiny):
         ("tune text.onnx --out out", "not an ONNX model; export"),
         ("tune absent.onnx --out out", "cannot read absent.onnx"),
         ("tune dynamic.onnx --out out", "'batch' of input 'x' has no size; add --shape x=<batch>,8,12,12"),
-        ("tune dynamic.onnx --out out --shape x=1,9,12,12", "; give --shape x=<batch>,8,12,12"),
+        (
+            "tune dynamic.onnx --out out --shape x=1,9,12,12",
+            "does not fit input 'x', which takes <batch>,8,12,12; give --shape x=<batch>,8,12,12",
+        ),
         ("report tiny.onnx", "has no report; give the --out"),
         ("tune tiny.onnx --out out --shape y=1", "not an input"),
         ("tune tiny.onnx --out out --shape x=0", "such as x=1,3,224,224"),
