@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 import time
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Iterator, List, Optional
 
 from tkd_agent.comparison import is_correct
@@ -43,21 +42,19 @@ def naming_the_operator(workshop: Workshop, network: Network, seed: int, link: L
 
 def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) -> Optional[str]:
     """Only one that fails in the same way counts."""
-    end = lru_cache(lambda: time.monotonic() + _SECONDS)  # from the first try, after any wait for the lock
+    starts: List[float] = []  # of the tries, so that a wait for the lock does not count
     culprits: List[str] = []
 
-    def cut(builder: Worker, folder: str) -> List[Network]:
-        return builder.call(cut_out, network, seed, folder, timeout=_SECONDS)
-
     def try_alone(builder: Worker, excerpt: Network) -> None:
-        if not culprits and time.monotonic() < end() and _fault_of(builder, workshop, excerpt, seed) is fault:
+        starts.append(time.monotonic())
+        if not culprits and starts[-1] - starts[0] < _SECONDS and _fault_of(builder, workshop, excerpt, seed) is fault:
             culprits.append(excerpt.name)
 
     try:
         with tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
-            control, *excerpts = workshop.share_out(cut, [folder])[0]
+            control, *excerpts = workshop.build(lambda one: one.call(cut_out, network, seed, folder, timeout=_SECONDS))
             workshop.share_out(try_alone, excerpts)
-            if culprits and workshop.share_out(lambda one, _: _fault_of(one, workshop, control, seed), [None])[0]:
+            if culprits and workshop.build(lambda one: _fault_of(one, workshop, control, seed)) is not None:
                 return None  # the machine is at fault
     except Interrupted:
         raise

@@ -31,12 +31,12 @@ def rehearse(workshop: Workshop, network: Network, untuned: Path, decide: Callab
 def compile_tuned(workshop: Workshop, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
     """The library, unless it fails, and how many tasks have their program in it."""
 
-    def compile_to(builder: Worker, path: Path) -> int:
-        return builder.call(Engine.compile, network, workshop.device, decision, str(path), timeout=GRAPH_SECONDS)
+    def compile_with(builder: Worker) -> int:
+        return builder.call(Engine.compile, network, workshop.device, decision, str(tuned), timeout=GRAPH_SECONDS)
 
     tuned = network.kept(workshop.device, "tuned.so")
     try:
-        return [tuned], workshop.share_out(compile_to, [tuned])[0]
+        return [tuned], workshop.build(compile_with)
     except CallFailed as failure:
         workshop.catch_up()  # the untuned one may fail too
         tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")

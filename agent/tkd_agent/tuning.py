@@ -117,7 +117,7 @@ def tune(
 
 def _extract(workshop: Workshop, network: Network, tell: Tell) -> Extraction:
     try:
-        return workshop.share_out(lambda builder, _: extract(builder, network, workshop.device), [None])[0]
+        return workshop.build(lambda builder: extract(builder, network, workshop.device))
     except CallFailed as failure:
         workshop.catch_up()  # what TVM cannot compile at all is an error
         tell(f"no task could be extracted ({failure}), so the untuned library is shipped")

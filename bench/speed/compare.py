@@ -34,7 +34,7 @@ def time_in_turn(contest: Contest, arms: List[Arm]) -> Outcome:
     shapes = {name: tuple(shape) for name, shape in contest.shapes.items()}
     (network,) = store_networks([contest.name], [contest.model.read_bytes()], shapes, work)
     with Workshop(work, "cpu", None, threading.Event()) as workshop:
-        (untuned,) = workshop.share_out(lambda builder, _: compile_untuned(builder, network, workshop.device), [None])
+        untuned = workshop.build(lambda builder: compile_untuned(builder, network, workshop.device))
         paths = [str(Path(library).resolve()) for library in [str(untuned), *(arm.library for arm in arms)]]
         with workshop.runner() as runner:
             turns = [runner.call(compare, network, paths, workshop.device.cores, 0, timeout=900) for _ in range(_TURNS)]

@@ -133,6 +133,10 @@ class Workshop:
         with lock.working(self.stop), ThreadPoolExecutor(self.builders) as pool:
             return list(pool.map(lend, items))
 
+    def build(self, work: Callable[[Worker], Result]) -> Result:
+        """Do `work` with one builder."""
+        return self.share_out(lambda builder, _: work(builder), [None])[0]
+
     def meanwhile(self, work: Callable[[Worker], Result]) -> Future[Result]:
         """Takes one builder from the others until `work` is done. Nothing is timed before then."""
         held = ExitStack()
