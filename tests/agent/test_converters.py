@@ -36,6 +36,19 @@ CASES = {
             node("GridSample", ["image", "grid"], ["y"], mode="linear"),
         ],
     ),
+    **{
+        f"GridSample of {image} by {grid}": (
+            20,
+            [
+                node("Constant", [], ["shape"], value_ints=[1, 6, 7, 2]),
+                node("Reshape", ["x", "shape"], ["reshaped"]),
+                node("Tanh", ["reshaped"], ["a"]),
+                node("Neg", ["a"], ["minus_a"]),
+                node("GridSample", [image, grid], ["y"]),
+            ],
+        )
+        for image, grid in (("a", "a"), ("a", "minus_a"), ("minus_a", "a"))
+    },
     "GroupNormalization": (21, [node("GroupNormalization", ["x", "scale", "bias"], ["y"], num_groups=2)]),
     "RMSNormalization": (23, [node("RMSNormalization", ["x", "row"], ["y"])]),
 }

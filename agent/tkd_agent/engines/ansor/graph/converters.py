@@ -53,7 +53,8 @@ def _gelu(stock: Converter, inputs: Any, attributes: Attributes, weights: Any) -
 
 
 def _grid_sample(stock: Converter, inputs: Any, attributes: Attributes, weights: Any) -> Any:
-    """Opset 20 renamed its modes."""
+    """Opset 20 renamed its modes. TVM aborts if it inlines what both the image and the grid are made of."""
+    inputs = importer.onnx_input([relay.annotation.stop_fusion(each) for each in inputs])
     mode = attributes.get("mode", b"linear")
     return stock(inputs, {**attributes, "mode": b"bi" + mode if mode in (b"linear", b"cubic") else mode}, weights)
 
