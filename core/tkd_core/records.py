@@ -41,13 +41,13 @@ _FAILED_COST = 1e10
 _NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl", ".npy", ".npz", "report.json"
 _VERSION, _THROTTLED = '"v0.6"}', '"v0.6+throttled"}'  # Ansor aborts on an unknown key, and takes any version
 _PART = 512  # records
-_REMEMBERED = 1 << 19  # lines of one file, among which a repeat is found
+_REMEMBERED = 1 << 19  # lines of one file, and of those before it, among which a repeat is found
 _SEAMS = re.compile(
     r'(?=\{"i": ?\[)|(?=\[\d+,\[\[\[\[")|(?=# tkd \{)|(?<=\})(?=\ufeff?#)'
 )  # where a line's end is missing
 
 # Why a line is skipped. Each completes "lines that are".
-_DAMAGED, _REPEATED = "not tuning records", "repeats"
+_DAMAGED, REPEATED = "not tuning records", "repeats"
 _AUTOTVM = re.compile(r'\{"input": ?\[|\{"i": ?\["')
 
 
@@ -193,16 +193,37 @@ def record_from_line(device: Device, computation: Optional[Computation], line: s
     return Record(device, task.key, computation, steps, _latency(parsed.r.costs, parsed.r.error), line)
 
 
+class Repeats:
+    """The lines that some files have held, in bounded memory. Two measurements differ in their costs or their time."""
+
+    def __init__(self) -> None:
+        self._earlier: Set[int] = set()
+        self._own: Set[int] = set()
+
+    def begin_file(self) -> None:
+        self._earlier.update(islice(self._own, _REMEMBERED - len(self._earlier)))
+        self._own = set()
+
+    def has_met(self, line: str, record: Record) -> bool:
+        key = hash((line, record.task, record.device))  # a line of MetaSchedule's has only its task's number
+        if key in self._own or key in self._earlier:
+            return True
+        if len(self._own) < _REMEMBERED:
+            self._own.add(key)
+        return False
+
+
 class _Parser:
     """Of one file, a part at a time."""
 
-    def __init__(self, source: str, name: Optional[str] = None, file: Optional[Path] = None) -> None:
-        self._source, self._name, self._drop_repeats = source, name, file is not None
+    def __init__(
+        self, source: str, name: Optional[str] = None, file: Optional[Path] = None, repeats: Optional[Repeats] = None
+    ) -> None:
+        self._source, self._name, self._repeats = source, name, repeats
         self._database = metaschedule.Database(file)
         self._limits = known_limits(name) if name else {}
         self._devices: Dict[str, Device] = {}
         self._computations: Dict[str, Optional[Computation]] = {}
-        self._seen: Set[int] = set()
         self._skipped: Counter[str] = Counter()
 
     def parts(self, lines: Iterable[str], size: Optional[int]) -> Iterator[Log]:
@@ -238,20 +259,14 @@ class _Parser:
                 return self._skip(line, _DAMAGED)
             return [record for piece in pieces for record in self._read(piece, whole=False)]
         # MetaSchedule writes no time of day, so two failures of one program are alike.
-        may_repeat = self._drop_repeats and (record.latency or not metaschedule.RECORD.match(line))
-        return self._skip(line, _REPEATED) if may_repeat and self._is_repeat(line) else [record]
+        may_repeat = record.latency or not metaschedule.RECORD.match(line)
+        if may_repeat and self._repeats and self._repeats.has_met(line, record):
+            return self._skip(line, REPEATED)
+        return [record]
 
     def _skip(self, line: str, cause: str) -> List[Record]:
         self._skipped["AutoTVM's" if _AUTOTVM.match(line) else cause] += 1
         return []
-
-    def _is_repeat(self, line: str) -> bool:
-        """Two measurements of one program differ in their costs or their time."""
-        if hash(line) in self._seen:
-            return True
-        if len(self._seen) < _REMEMBERED:
-            self._seen.add(hash(line))
-        return False
 
     def _note(self, text: str) -> None:
         check_version(f"the log {self._source}", msgspec.json.decode(text, type=_Versioned).version, NOTE_VERSION)
@@ -301,14 +316,17 @@ def parse_log(lines: Iterable[str], source: str) -> Log:
     return next(_Parser(source).parts(lines, None))
 
 
-def read_parts(file: Path, source: str, name: Optional[str] = None) -> Iterator[Log]:
+def read_parts(file: Path, source: str, name: Optional[str] = None, repeats: Optional[Repeats] = None) -> Iterator[Log]:
     """One file, plain or gzipped, in bounded memory. `name` says which device measured it, whatever its notes say."""
-    return _Parser(source, name, file).parts(text_lines(file), _PART)
+    repeats = repeats or Repeats()
+    repeats.begin_file()
+    return _Parser(source, name, file, repeats).parts(text_lines(file), _PART)
 
 
 def read_logs(paths: Iterable[PathLike]) -> Log:
     """Each path is a file or a folder of them, and stands for one device."""
-    parts = [part for path in map(Path, paths) for file in log_files(path) for part in read_parts(file, str(path))]
+    files, repeats = [(file, str(path)) for path in map(Path, paths) for file in log_files(path)], Repeats()
+    parts = [part for file, source in files for part in read_parts(file, source, repeats=repeats)]
     return Log([record for part in parts for record in part.records], sum((part.skipped for part in parts), Counter()))
 
 

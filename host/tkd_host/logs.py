@@ -12,7 +12,7 @@ import msgspec
 
 from tkd_core.errors import InputError
 from tkd_core.files import Paths, path_list
-from tkd_core.records import Log, Record, log_files, read_parts
+from tkd_core.records import Log, Record, Repeats, log_files, read_parts
 
 # TenSet's layout: the first holds a folder for each device, and the second programs with no results.
 _MEASURED, _UNMEASURED = "measure_records", "to_measure_programs"
@@ -33,8 +33,8 @@ class LogFile(NamedTuple):
     source: str  # the path that the user gave for it
     name: Optional[str]  # of its device
 
-    def parts(self) -> Iterator[Log]:
-        return read_parts(*self)
+    def parts(self, repeats: Optional[Repeats] = None) -> Iterator[Log]:
+        return read_parts(*self, repeats)
 
 
 def _named(paths: Paths) -> Iterator[Tuple[Optional[str], Path]]:
@@ -90,9 +90,10 @@ class _Reading:
         self.mixture: Optional[str] = None
         self._kinds: set[str] = set()
 
-    def parts(self, source: Optional[str] = None) -> Iterator[List[Record]]:
+    def parts(self, source: Optional[str] = None, files_apart: bool = False) -> Iterator[List[Record]]:
+        repeats = None if files_apart else Repeats()
         for log in find_logs(self.paths):
-            for part in log._replace(source=source or log.source).parts():
+            for part in log._replace(source=source or log.source).parts(repeats):
                 self.records += len(part.records)
                 self.skipped += part.skipped
                 self._kinds |= {record.device.kind for record in part.records if record.latency}
@@ -115,10 +116,13 @@ class _Reading:
             _log.warning("note: %s", self.mixture)
 
 
-def stream_records(paths: Paths, *, one_source: bool = False) -> Iterator[Record]:
-    """In order, and never all in memory. Logs with none are refused. `one_source` makes bare paths one device."""
+def stream_records(paths: Paths, *, one_source: bool = False, files_apart: bool = False) -> Iterator[Record]:
+    """In order, and never all in memory. Logs with none are refused.
+
+    `one_source` makes bare paths one device. `files_apart` keeps a record that an earlier file has too.
+    """
     reading = _Reading(paths)
-    for records in reading.parts(describe_paths(reading.paths) if one_source else None):
+    for records in reading.parts(describe_paths(reading.paths) if one_source else None, files_apart):
         if reading.mixture:
             raise InputError(reading.mixture)
         yield from records

@@ -40,7 +40,7 @@ def export(model: PathLike, out: PathLike) -> None:
 
 def score(model: PathLike, paths: Paths) -> np.ndarray:
     """A score for each record, in order. Higher is faster, within one task."""
-    return score_records(read_model(model), stream_records(paths))
+    return score_records(read_model(model), stream_records(paths, files_apart=True))
 
 
 def evaluate(

@@ -94,9 +94,10 @@ def read_examples(
 ) -> Tuple[List[Examples], List[object]]:
     """With names for all that they were made from."""
     shards = featurize_logs(find_logs(paths), info, cache, _Countdown("reading", progress))
-    if skipped := sum((Counter(shard.summary.skipped) for shard in shards), Counter()):
+    skipped: Counter[str] = sum((Counter(shard.summary.skipped) for shard in shards), Counter())
+    examples = cached_examples(shards, info, skipped)
+    if skipped:
         progress(Progress("reading", notice=f"skipped {describe_skipped(skipped)}"))
-    examples = cached_examples(shards, info)
     if not examples:
         cause = "no task has two programs of different latency"
         raise InputError(f"{describe_paths(paths)}: {cause}; give logs of a longer run")

@@ -48,6 +48,13 @@ def test_a_record_has_its_tasks_loops_and_its_traces_tiles(kind):
     assert decode_records(encode_records(log.records)) == log.records
 
 
+def test_a_backup_that_has_no_workloads_does_not_take_the_place_of_the_records(tmp_path):
+    shutil.copytree(SAMPLES / "cpu", tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / RECORDS, tmp_path / "backup.json.gz")
+    described = [record.line for record in read_logs([tmp_path]).records if record.computation]
+    assert described == [record.line for record in read_logs([SAMPLES / "cpu"]).records]
+
+
 def test_a_pipeline_of_fetches_counts_against_shared_memory():
     records = read_logs([SAMPLES / "gpu"]).records
     piped = next(r for r in records if "software_pipeline_stage" in r.line)

@@ -21,7 +21,7 @@ from tkd_host.learning.course import SHIPPED_TEACHERS
 from tkd_host.learning.examples import cached_examples, measured_examples
 from tkd_host.learning.storage import digest, read_model
 from tkd_host.learning.transfer import new_model
-from tkd_host.logs import find_logs
+from tkd_host.logs import find_logs, stream_records
 
 
 @pytest.fixture
@@ -37,6 +37,25 @@ def test_the_cache_gives_what_memory_does_even_of_a_task_in_two_files(tmp_path, 
     cached = cached_examples(featurize_logs(find_logs(tmp_path / "logs"), info, tmp_path / "cache"), info)
     for ours, theirs in zip(cached, measured_examples(few_records, info), strict=True):
         assert ours.group == theirs.group
+        np.testing.assert_allclose(ours.labels, theirs.labels, rtol=1e-5)
+        np.testing.assert_allclose(ours.all_features(), theirs.all_features(), rtol=1e-3, atol=1e-4)
+
+
+def test_records_that_an_earlier_file_has_count_once(tmp_path, few_records):
+    logs = tmp_path / "logs"
+    logs.mkdir()
+    for name, part in (("a", few_records[:30]), ("a.bak", few_records[:30]), ("b", few_records[20:])):
+        (logs / name).write_bytes(encode_records(part))
+    assert read_logs([logs]).records == list(stream_records(logs)) == few_records
+    assert tkd_host.summarize(logs).skipped_lines == 40
+    assert tkd_host.summarize([f"one={logs / 'a'}", f"other={logs / 'a.bak'}"]).records == 60
+    assert len(tkd_host.score(SHIPPED_TEACHERS["cpu"], logs)) == len(few_records) + 40
+
+    info, heard = new_model(TEACHERS["tiles"], "cpu", seed=0).info, []
+    cached, _ = teaching.read_examples([logs], info, tmp_path / "cache", heard.append)
+    copies = sum(bool(record.latency) for record in few_records[:30] + few_records[20:30])
+    assert f"skipped {copies} lines that are repeats" in [progress.notice for progress in heard]
+    for ours, theirs in zip(cached, measured_examples(few_records, info), strict=True):
         np.testing.assert_allclose(ours.labels, theirs.labels, rtol=1e-5)
         np.testing.assert_allclose(ours.all_features(), theirs.all_features(), rtol=1e-3, atol=1e-4)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
+from collections import Counter
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from tkd_core.bundle import ModelInfo
 from tkd_core.device import Device
-from tkd_core.records import Record, by_task
+from tkd_core.records import REPEATED, Record, by_task
 from tkd_host.cache import Group, Shard, program_numbers
 
 _BANDS, _BALANCE = 4, 0.75  # bands of latency in a doubling, and how far their sizes are evened out
@@ -85,9 +86,15 @@ class _Cached:
     """One task's programs, which may lie in several shards."""
 
     def __init__(self, pieces: Sequence[Tuple[Shard, np.ndarray]], shape: Tuple[int, ...]) -> None:
-        self.entries = np.concatenate([entries for _, entries in pieces])
+        entries = np.concatenate([own for _, own in pieces])
+        owners = np.repeat(np.arange(len(pieces)), [len(own) for _, own in pieces])
+        # One program with one latency, which an earlier file has too, is a copy of that record.
+        measurements = entries["program"].astype(np.uint64) << np.uint64(32) | entries["latency"].view(np.uint32)
+        _, firsts, kinds = np.unique(measurements, return_index=True, return_inverse=True)
+        original = owners == owners[firsts][kinds]
+        self.entries, self.copies = entries[original], int((~original).sum())
         self._shards = [shard for shard, _ in pieces]
-        self._ends = np.cumsum([len(entries) for _, entries in pieces])
+        self._ends = np.cumsum(np.bincount(owners[original]))
         self._shape = shape
 
     def features(self, positions: np.ndarray) -> np.ndarray:
@@ -99,8 +106,8 @@ class _Cached:
         return features
 
 
-def cached_examples(shards: Sequence[Shard], info: ModelInfo) -> List[Examples]:
-    """Only the tasks that have something to rank."""
+def cached_examples(shards: Sequence[Shard], info: ModelInfo, skipped: Optional[Counter[str]] = None) -> List[Examples]:
+    """Only the tasks that have something to rank. Copies of another shard's records are counted in `skipped`."""
     tasks: Dict[Tuple[Device, str], Tuple[Group, List[Tuple[Shard, np.ndarray]]]] = {}
     for shard in shards:
         entries = shard.entries()
@@ -112,6 +119,8 @@ def cached_examples(shards: Sequence[Shard], info: ModelInfo) -> List[Examples]:
     for key in list(tasks):
         group, pieces = tasks.pop(key)
         cached = _Cached(pieces, shape)
+        if cached.copies and skipped is not None:
+            skipped[REPEATED] += cached.copies
         if np.ptp(cached.entries["latency"]) > 0:
             examples.append(examples_of(group, cached.entries["latency"], cached.features, cached.entries["program"]))
     return examples
