@@ -16,6 +16,7 @@ from tkd_agent.testbeds.replay import Replay
 from tkd_core.errors import InputError
 from tkd_core.jobs import AdaptJob
 from tkd_core.records import read_logs
+from tkd_core.results import read_report
 from tkd_host.learning.course import SHIPPED_TEACHERS, Course
 from tkd_host.learning.storage import digest, read_model
 from tkd_host.logs import stream_records
@@ -58,11 +59,15 @@ def test_the_report_shows_the_filters_choices_and_each_rounds_accuracy(adapted, 
     assert sum(column.rect["height"] > 5 for column in browser.find_elements("css selector", "#filter .chosen")) > 3
 
 
-def test_a_second_run_asks_for_no_more_labels(adapted):
+def test_a_second_run_asks_for_no_more_labels_and_keeps_the_reports_rounds(adapted):
     folder, logs, options = adapted.folder, adapted.logs, adapted.options
-    before = (folder / "student.records.json").read_bytes()
+    before, first = (folder / "student.records.json").read_bytes(), read_report(folder / "student.report.json").account
     assert run("tkd_host", "adapt", "--replay", *logs[:10], *options, "--seed", 1, cwd=folder).returncode == 0
     assert (folder / "student.records.json").read_bytes() == before
+    second = read_report(folder / "student.report.json").account
+    assert (len(second.rounds), second.rounds, second.predictions) == (3, first.rounds, first.predictions)
+    assert second.earlier_trials > first.earlier_trials
+    assert "an earlier run's" in second.notices[-1]
 
 
 def test_the_student_owes_nothing_to_a_latency_that_was_not_asked_for(adapted, tmp_path, monkeypatch):

@@ -17,13 +17,13 @@ from typing import List, Optional, Sequence
 import msgspec
 
 from tkd_core.account import Account
-from tkd_core.errors import InputError, check_version
+from tkd_core.errors import InputError, TkdError, check_version
 from tkd_core.files import check_output_file, make_writable_folder, read_file, write_file
 from tkd_core.jobs import AdaptResult, Job, TuneResult
 from tkd_core.limits import DATABASE_BYTES
 from tkd_core.records import LogWriter, Record, decode_records
 from tkd_core.report.page import render
-from tkd_core.results import DATABASE, DATABASE_FILES, LIBRARY, RECORDS, RESULT, Report, report_paths
+from tkd_core.results import DATABASE, DATABASE_FILES, LIBRARY, RECORDS, RESULT, Report, read_report, report_paths
 
 _CLOCK_VERSION = 1
 
@@ -128,8 +128,21 @@ class Workspace:
 
     def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
         write_file(self.outputs[0], bundle)
-        self._write_report(Report(adapted=result, account=account))
+        self._write_report(Report(adapted=result, account=account and self._with_earlier_rounds(result, account)))
         return result
+
+    def _with_earlier_rounds(self, result: AdaptResult, account: Account) -> Account:
+        """A run that measured nothing has no rounds: those of the last report chose its programs."""
+        with suppress(TkdError):
+            last = read_report(self._report[0])
+            same = last.adapted and (last.adapted.pool, last.adapted.trials) == (result.pool, result.trials)
+            if same and last.account and not account.rounds:
+                notice = "this run measured nothing, so the rounds and predictions are an earlier run's"
+                notices = [*account.notices, notice]
+                return msgspec.structs.replace(
+                    account, rounds=last.account.rounds, predictions=last.account.predictions, notices=notices
+                )
+        return account
 
     def _write_report(self, report: Report) -> None:
         for path, content in zip(self._report, (msgspec.json.encode(report) + b"\n", render(report))):
