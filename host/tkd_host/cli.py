@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
 from typing import Any, Optional, Sequence
@@ -12,6 +13,7 @@ from typing import Any, Optional, Sequence
 import tkd_host
 from tkd_core import options
 from tkd_core.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.errors import InputError
 from tkd_core.protocol import DEFAULT_ADDRESS
 from tkd_host import fleet_cli
 
@@ -123,8 +125,25 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     options.add_seed(parser)
 
 
+def _gives_prune_a_share(word: str, after: str) -> bool:
+    is_share = re.fullmatch(r"\d*\.?\d+%?", after) and not os.path.exists(after)
+    return word.startswith("--prune=") or (word == "--prune" and bool(is_share))
+
+
+class _Parser(Parser):
+    """It knows the remedy for two slips that argparse would only call invalid."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = list(args or ())
+        if words and words[0] in ("run", "doctor"):
+            raise InputError(f"{words[0]} is the agent's command; use `tkd-agent {words[0]}`")
+        if words and words[0] in ("train", "eval") and any(map(_gives_prune_a_share, words, [*words[1:], ""])):
+            raise InputError("--prune takes no share; give one from 0 to 1 with --prune-share")
+        return super().parse_args(args, namespace)
+
+
 def _parser() -> Parser:
-    parser = Parser(prog="tkd", description="Tune ONNX models with TVM in minutes, with a distilled cost model.")
+    parser = _Parser(prog="tkd", description="Tune ONNX models with TVM in minutes, with a distilled cost model.")
     parser.epilog = "To run a tuned library: tkd-agent run DIR"
     command = add_commands(parser)
 
