@@ -1,4 +1,4 @@
-"""What defines the Mamba and the BiLSTM cost models."""
+"""What defines the Mamba, BiLSTM and TLP cost models."""
 
 import itertools
 import math
@@ -14,9 +14,24 @@ from tkd_host.architectures import TEACHERS
 from tkd_host.learning import transfer
 from tkd_host.learning.examples import measured_examples
 from tkd_host.learning.losses import root_mean_square_error
+from tkd_host.learning.networks import layers, tlp
 from tkd_host.learning.networks.bilstm import _BothWays, _reversal
 from tkd_host.learning.networks.mamba import selective_scan
 from tkd_host.learning.transfer import new_model, seeded
+
+
+def test_tlp_learns_from_distinct_rows_what_it_would_from_all(few_records, monkeypatch):
+    model = new_model(TEACHERS["tlp"], "cpu", seed=0).double()
+    features = torch.from_numpy(measured_examples(few_records, model.info)[0].all_features()).double()
+    assert len(layers.distinct_rows(features)[0]) < features.any(2).sum() / 2
+
+    def scores_and_gradients():
+        scores = model(features)
+        return scores, *torch.autograd.grad(scores.square().sum(), list(model.parameters()))
+
+    shared = scores_and_gradients()
+    monkeypatch.setattr(tlp, "distinct_rows", lambda rows: (rows, layers.unchanged))
+    torch.testing.assert_close(shared, scores_and_gradients())
 
 
 def test_the_scan_matches_a_plain_loop():

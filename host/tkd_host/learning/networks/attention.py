@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tkd_core.bundle import ModelInfo
 from tkd_host.learning.model import Network, Trace, rows_present
+from tkd_host.learning.networks.layers import Spread, unchanged
 
 _MASKED = -1e4  # low enough for a softmax, and finite, so that a program with no rows still gets a score
 
@@ -22,9 +23,9 @@ class SelfAttention(nn.Module):
         self.heads, self.head_width = heads, width // heads
         self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
 
-    def attend(self, rows: Tensor, bias: Tensor) -> Tensor:
+    def attend(self, rows: Tensor, bias: Tensor, spread: Spread = unchanged) -> Tensor:
         query, key, value = (
-            project(rows).reshape(-1, int(rows.shape[1]), self.heads, self.head_width).transpose(1, 2)
+            spread(project(rows)).reshape(-1, int(bias.shape[1]), self.heads, self.head_width).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
         weights = (query @ key.transpose(2, 3) * self.head_width**-0.5 + bias[:, None, None, :]).softmax(-1)

@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
-from typing import List
+from typing import Callable, List, Tuple
 
 import torch
 from torch import Tensor, nn
+
+Spread = Callable[[Tensor], Tensor]  # from distinct rows to [program, row, width]
+
+
+def unchanged(rows: Tensor) -> Tensor:
+    return rows
+
+
+def distinct_rows(features: Tensor) -> Tuple[Tensor, Spread]:
+    """A task's programs share most of their steps, so a layer that reads one row at a time need see each only once."""
+    if torch.jit.is_tracing() or not features.is_cpu:  # a graph keeps plain operators, and a GPU need not wait
+        return features, unchanged
+    distinct, places = features.flatten(0, 1).unique(dim=0, return_inverse=True)
+    return distinct, lambda rows: rows.index_select(0, places).unflatten(0, features.shape[:2])
 
 
 def mlp(*widths: int) -> nn.Sequential:

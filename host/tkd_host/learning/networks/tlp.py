@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tkd_core.bundle import ModelInfo
 from tkd_host.learning.model import Network, Trace, rows_present
 from tkd_host.learning.networks.attention import SelfAttention, padding_bias
-from tkd_host.learning.networks.layers import mlp
+from tkd_host.learning.networks.layers import distinct_rows, mlp
 
 
 class Tlp(Network):
@@ -25,8 +25,9 @@ class Tlp(Network):
         self.head = nn.Linear(width // 4, 1)
 
     def encode(self, features: Tensor) -> Tensor:
-        rows = self.embed(features)
-        return rows + self.attention.attend(rows, padding_bias(features))
+        distinct, spread = distinct_rows(features)
+        rows = self.embed(distinct)
+        return spread(rows) + self.attention.attend(rows, padding_bias(features), spread)
 
     def decode(self, rows: Tensor, features: Tensor) -> Trace:
         encoded, present = rows, rows_present(features)[..., None]
