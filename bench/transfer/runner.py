@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -13,8 +14,12 @@ import msgspec
 import torch
 from tqdm import tqdm
 
-from cells import Ablation, Cell
+from cells import SOURCE, TARGETS, Ablation, Cell
+from tkd_core.files import write_file
 from tkd_core.metrics import Evaluation
+
+# For the workers. glibc would hand a training step's memory back to the kernel, and fault it in again for the next.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def _read(path: Path, key: Any, result: Any) -> Dict[Any, Any]:
@@ -23,6 +28,15 @@ def _read(path: Path, key: Any, result: Any) -> Dict[Any, Any]:
     if whole != lines:
         path.write_bytes(b"".join(whole))
     return dict(msgspec.json.decode(line, type=Tuple[key, result]) for line in whole)
+
+
+def _digest(records: Path) -> bytes:
+    """Names count, because they put a log in its fold."""
+    logs = sorted(file for device in (SOURCE, *TARGETS) for file in (records / device).glob("*.json.gz"))
+    digest = hashlib.sha256()
+    for file in [records / "folds.json", *logs]:
+        digest.update(os.fsencode(file.relative_to(records)) + b"\0" + file.read_bytes())
+    return digest.hexdigest().encode()
 
 
 def _begin_worker() -> None:
@@ -42,6 +56,11 @@ class Runner:
         if not (given.records / "folds.json").exists():
             parser.error(f"{given.records} has no folds.json; docs/shipped-models.md says what the folder holds")
         given.out.mkdir(parents=True, exist_ok=True)
+        stamp, digest = given.out / "records.sha256", _digest(given.records)
+        begun = any(file.suffix in (".jsonl", ".safetensors") for file in given.out.iterdir())
+        if begun and not (stamp.exists() and stamp.read_bytes() == digest):
+            parser.error(f"{given.out} has results of other or unknown records; move it away, or give another --out")
+        write_file(stamp, digest)
         self.ablation = Ablation(given.records, given.out)
 
     def teachers(self, wanted: Iterable[Tuple[str, int]]) -> None:
@@ -62,6 +81,7 @@ class Runner:
         return {key: results[key] for key in keys}
 
     def _in_parallel(self, work: Callable[..., Any], items: Sequence[Any], what: str) -> Iterator[Tuple[Any, Any]]:
+        os.environ.update(_KEEP_MEMORY)
         pool = ProcessPoolExecutor(self.given.jobs, multiprocessing.get_context("spawn"), _begin_worker)
         try:
             futures = {pool.submit(work, item): item for item in items}
