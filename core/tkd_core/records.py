@@ -201,12 +201,16 @@ class Repeats:
         self._own: Set[int] = set()
 
     def begin_file(self) -> None:
-        self._earlier.update(islice(self._own, _REMEMBERED - len(self._earlier)))
+        self._earlier.update(islice(self._own - self._earlier, _REMEMBERED - len(self._earlier)))
         self._own = set()
 
-    def has_met(self, line: str, record: Record) -> bool:
-        key = hash((line, record.task, record.device))  # a line of MetaSchedule's has only its task's number
-        if key in self._own or key in self._earlier:
+    def in_earlier_file(self, record: Record) -> bool:
+        return bool(self._earlier) and hash((record.line, record.device)) in self._earlier
+
+    def in_this_file(self, record: Record) -> bool:
+        """And from now on it is."""
+        key = hash((record.line, record.device))
+        if key in self._own:
             return True
         if len(self._own) < _REMEMBERED:
             self._own.add(key)
@@ -233,7 +237,10 @@ class _Parser:
             with without_collection():
                 part = self._describe(list(islice(records, size)))
                 sound = list(filter(_is_sound, part))
-            log, self._skipped = Log(sound, self._skipped + Counter({_DAMAGED: len(part) - len(sound)})), Counter()
+            # Only now, because an earlier file's records help to describe their task in this one too.
+            new = [record for record in sound if not (self._repeats and self._repeats.in_earlier_file(record))]
+            dropped = Counter({_DAMAGED: len(part) - len(sound), REPEATED: len(sound) - len(new)})
+            log, self._skipped = Log(new, self._skipped + dropped), Counter()
             full = len(part) == size
             yield log
 
@@ -260,7 +267,7 @@ class _Parser:
             return [record for piece in pieces for record in self._read(piece, whole=False)]
         # MetaSchedule writes no time of day, so two failures of one program are alike.
         may_repeat = record.latency or not metaschedule.RECORD.match(line)
-        if may_repeat and self._repeats and self._repeats.has_met(line, record):
+        if may_repeat and self._repeats and self._repeats.in_this_file(record):
             return self._skip(line, REPEATED)
         return [record]
 

@@ -151,3 +151,15 @@ def test_the_public_logs_give_their_strides_away(device, name, image):
     log = read_logs([gpu_logs(f"{device}/{name}.json.gz")])
     assert log.skipped_lines == 0
     assert {record.computation[0].reads[0].shape for record in log.records} == {image}
+
+
+def test_a_backup_does_not_change_what_a_logs_newer_records_compute(sampled, tmp_path):
+    lines = [log_line(program, 0.001) for program in dict.fromkeys(sampled.programs)]
+    for last in range(len(lines)):  # one program alone may imply another computation than all do
+        older = lines[:last] + lines[last + 1 :]
+        (tmp_path / "log.bak").unlink(missing_ok=True)
+        (tmp_path / "log.json").write_text("".join([*older, lines[last]]))
+        alone = read_logs([tmp_path]).records
+        (tmp_path / "log.bak").write_text("".join(older))
+        both = read_logs([tmp_path])
+        assert (both.records[-1], both.skipped_lines) == (alone[-1], len(older))
