@@ -128,21 +128,21 @@ class Workspace:
 
     def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
         write_file(self.outputs[0], bundle)
-        self._write_report(Report(adapted=result, account=account and self._with_earlier_rounds(result, account)))
+        reported, records = self.state / "reported", hashlib.sha256("\n".join(sorted(self._lines)).encode()).digest()
+        with suppress(TkdError):
+            if account and not account.rounds and read_file(reported) == records:
+                account = self._with_earlier_rounds(account)
+        self._write_report(Report(adapted=result, account=account))
+        write_file(reported, records)
         return result
 
-    def _with_earlier_rounds(self, result: AdaptResult, account: Account) -> Account:
-        """A run that measured nothing has no rounds: those of the last report chose its programs."""
-        with suppress(TkdError):
-            last = read_report(self._report[0])
-            same = last.adapted and (last.adapted.pool, last.adapted.trials) == (result.pool, result.trials)
-            if same and last.account and not account.rounds:
-                notice = "this run measured nothing, so the rounds and predictions are an earlier run's"
-                notices = [*account.notices, notice]
-                return msgspec.structs.replace(
-                    account, rounds=last.account.rounds, predictions=last.account.predictions, notices=notices
-                )
-        return account
+    def _with_earlier_rounds(self, account: Account) -> Account:
+        """A run that measured nothing has no rounds: those of the last report of its records chose them."""
+        last = read_report(self._report[0]).account
+        if not last or not last.rounds:
+            return account
+        notices = [*account.notices, "this run measured nothing, so the rounds and predictions are an earlier run's"]
+        return msgspec.structs.replace(account, rounds=last.rounds, predictions=last.predictions, notices=notices)
 
     def _write_report(self, report: Report) -> None:
         for path, content in zip(self._report, (msgspec.json.encode(report) + b"\n", render(report))):

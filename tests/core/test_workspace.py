@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from tkd_core.account import Account, Round
 from tkd_core.errors import InputError, Interrupted
-from tkd_core.jobs import TuneJob
+from tkd_core.jobs import AdaptResult, TuneJob
 from tkd_core.records import encode_records, read_logs
+from tkd_core.results import read_report
 from tkd_core.workspace import Workspace
 
 JOB = TuneJob(names=("model",))
@@ -50,3 +52,23 @@ def test_refused_input_leaves_no_folder(tmp_path):
     with pytest.raises(InputError), Workspace.for_tuning(tmp_path / "out"):
         raise InputError("no")
     assert not list(tmp_path.iterdir())
+
+
+def adapt(folder, records, rounds=()):
+    with Workspace.for_adapting(folder / "student.onnx") as workspace:
+        workspace.add(records)
+        workspace.ship_student(AdaptResult(1, 50, 5, 1), b"student", Account(rounds=list(rounds)))
+    return read_report(folder / "student.report.json").account
+
+
+def test_a_report_keeps_earlier_rounds_only_of_the_same_records(tmp_path, records):
+    rounds = [Round([5] * 10, [0] * 9 + [5])]
+    adapt(tmp_path, records[:5], rounds)
+    assert adapt(tmp_path, []).rounds == adapt(tmp_path, []).rounds == rounds
+
+    (tmp_path / "student.records.json").unlink()
+    with pytest.raises(Interrupted), Workspace.for_adapting(tmp_path / "student.onnx") as workspace:
+        workspace.add(records[5:10])
+        raise Interrupted
+    assert adapt(tmp_path, []) == Account()
+    assert adapt(tmp_path, []) == Account()  # nor does it speak of rounds that it has not kept
