@@ -63,7 +63,7 @@ def check(workshop: Workshop, network: Network, libraries: Sequence[Path], seed:
             raise
 
 
-def choose_library(network: Network, comparison: Comparison, tell: Tell) -> int:
+def choose_library(network: Network, comparison: Comparison, tell: Tell, converged: bool = False) -> int:
     """The faster of those that are correct. The first is the untuned one."""
     verdicts = comparison.libraries
     correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
@@ -76,6 +76,7 @@ def choose_library(network: Network, comparison: Comparison, tell: Tell) -> int:
         )
     shipped = min(correct, key=lambda number: verdicts[number].ms)
     if shipped != len(verdicts) - 1 and verdicts[-1].ms:
-        why = "is slower; give it more --minutes" if verdicts[-1].correct else "differs from ONNX Runtime"
+        slower = "is slower" if converged else "is slower; give it more --minutes"
+        why = slower if verdicts[-1].correct else "differs from ONNX Runtime"
         tell(f"the untuned library is shipped, because the tuned one {why}")
     return shipped

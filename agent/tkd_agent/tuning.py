@@ -71,7 +71,8 @@ def tune(
         if time.monotonic() + closing() > end and link.leads:
             needed = time.monotonic() - start + closing()
             tell(f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
-        if search.run(job.trials, end, closing) and extraction.tasks:
+        converged = search.run(job.trials, end, closing)
+        if converged and extraction.tasks:
             tell("every task has converged, or was tuned before on this device, so the search ends early")
         link.progress(Progress("compiling", search.trials, closing(), search.latency_ms))
         decision = search.decide(end - compiling())
@@ -83,7 +84,7 @@ def tune(
         link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms))
         journal.turn_to("checking")
         comparison = check(workshop, network, libraries, job.seed, tell)
-        shipped = choose_library(network, comparison, tell)
+        shipped = choose_library(network, comparison, tell, converged)
 
     tensorrt_ms = _time_tensorrt(network, link, tell) if device.kind == "gpu" else None
     ways = [
