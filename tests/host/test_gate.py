@@ -68,6 +68,15 @@ def test_an_unknown_key_no_key_and_another_hosts_key_are_refused(site, keys, mon
     Client(site.address, keys["ann"]).close()
 
 
+def test_a_refusal_that_comes_before_the_first_request_is_still_told(site, keys):
+    public, secret = new_pair()
+    refused = site.connect(replace(keys["ann"], public=public, secret=secret))
+    wait_until(lambda: not refused._socket.getsockopt(zmq.EVENTS) & zmq.POLLOUT, seconds=30)
+    refused._socket.setsockopt(zmq.SNDTIMEO, 5000)  # so that a wait with no end fails
+    with pytest.raises(InputError, match="does not allow the key"):
+        refused.ask(m.Ping(), m.Welcome)
+
+
 def test_revoking_takes_effect_on_an_open_connection(site, keys):
     left, right = site.board("left", keys["left"]), site.board("right", keys["right"])
     assert tkd_keys(site, "revoke", "left") == 0

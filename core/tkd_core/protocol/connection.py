@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 import uuid
+from contextlib import suppress
 from typing import Callable, Dict, List, Optional, Tuple, Type, TypeVar
 
 import zmq
@@ -99,7 +100,8 @@ class Connection:
 
     def _attempt(self, request: m.Message, data: bytes) -> frames.Letter:
         self._requests += 1
-        self._socket.send_multipart(frames.encode(replace(request, id=self._requests), data))
+        with suppress(zmq.Again):  # a socket that has been refused would wait for ever, and its monitor says why
+            self._socket.send_multipart(frames.encode(replace(request, id=self._requests), data), zmq.NOBLOCK)
         try:
             return self._reply()
         except BaseException:
