@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test test-engine test-board test-wheel check bench bench-fleet bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -51,6 +51,9 @@ check: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+gpu-check: $(INSTALLED)
+	$(BIN)/python bench/gpu/pack.py
+
 bench: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/speed/rates.py $< --out build/bench
 
@@ -60,7 +63,7 @@ bench-speed: $(INSTALLED)
 bench-metaschedule: build/resnet18.onnx
 	$(MAKE) install ENGINE=metaschedule
 	.venv-metaschedule/bin/python bench/speed/compare_metaschedule.py
-	.venv-metaschedule/bin/python bench/fleet/orin_limits.py $<
+	.venv-metaschedule/bin/python bench/gpu/orin_limits.py $<
 
 bench-models: $(INSTALLED)
 	$(BIN)/pip install --quiet -c constraints.txt transformers
@@ -73,8 +76,15 @@ bench-fleet: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
 	$(BIN)/python bench/fleet/faults.py
 	$(BIN)/python bench/fleet/load.py
 	$(BIN)/python bench/fleet/idle.py $(filter %.onnx,$^)
-	$(BIN)/python bench/fleet/tx2_job.py $(filter %.onnx,$^)
-	$(BIN)/python bench/fleet/tx2_limits.py $(filter %.onnx,$^)
+
+# OpenVINO's dependencies include usage reporting, and it runs without them.
+bench-native: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps -c constraints.txt openvino
+	$(BIN)/python bench/native/measure.py
+
+bench-gpu: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
+	$(BIN)/python bench/gpu/compile.py
+	$(BIN)/python bench/gpu/opencl_jobs.py $(filter %.onnx,$^) --out build/opencl-$(ENGINE)
 
 # RECORDS is the folder of GPU logs that docs/shipped-models.md describes.
 bench-transfer: $(INSTALLED)

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 NEED = {
     "ansor": ["core/test_gpu_programs.py", "agent/test_gpu.py", "agent/test_student.py"],
     "metaschedule": ["agent/test_metaschedule.py"],
-    "either": [f"agent/test_{name}.py" for name in ("assembly", "converters", "measuring")],
+    "either": [f"agent/test_{name}.py" for name in ("assembly", "converters", "gpu_text", "measuring")],
 }
 collect_ignore = [
     file for need, files in NEED.items() if not ENGINE or need not in (ENGINE, "either") for file in files

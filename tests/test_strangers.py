@@ -164,8 +164,8 @@ def test_an_operator_that_tvm_cannot_compile_is_named(tmp_path):
 
 
 def test_a_failing_linker_is_not_blamed_on_an_operator(tmp_path):
-    (tmp_path / "g++").write_text(FULL_LINKER.format(real=shutil.which("g++")))
-    (tmp_path / "g++").chmod(0o755)
+    (tmp_path / "cc").write_text(FULL_LINKER.format(real=shutil.which("cc")))
+    (tmp_path / "cc").chmod(0o755)
     (tmp_path / "net.onnx").write_bytes(onnx_model([helper.make_node("Relu", ["x"], ["y"])], {"x": (8,)}))
     environment = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--trials", 0, cwd=tmp_path, env=environment)

@@ -33,5 +33,6 @@ install 'tkd[host]'
 echo "The main job"
 env/bin/tkd tune tiny.onnx --out out --trials 8
 env/bin/tkd-agent run out
+cc "$root/examples/native/run.c" -Iout -Lout -lmodel -Wl,-rpath,"$PWD/out" -o run && ./run
 grep -q 'Schedule from' out/report.html
 env/bin/tkd export env/lib/python*/site-packages/tkd_host/shipped/cpu-teacher.safetensors --out teacher.onnx

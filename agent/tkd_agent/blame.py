@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Iterator, List, Optional
 
 from tkd_agent.comparison import is_correct
-from tkd_agent.engines import Engine
 from tkd_agent.excerpts import cut_out
+from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.link import Link
 from tkd_agent.network import Network
 from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
@@ -66,7 +66,7 @@ def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) 
 def _fault_of(builder: Worker, workshop: Workshop, excerpt: Network, seed: int) -> Optional[type]:
     library = f"{excerpt.path}.so"
     try:
-        builder.call(Engine.compile, excerpt, workshop.device, None, library, timeout=_SECONDS)
+        builder.call(build_untuned, excerpt, workshop.device, library, timeout=_SECONDS)
         return None if builder.call(is_correct, excerpt, library, seed, timeout=_SECONDS) else Misread
     except (CallTimedOut, InputError):  # which says nothing of the operator in its network
         return None

@@ -71,6 +71,7 @@ def _tune(arguments: Namespace) -> None:
             model=arguments.model,
             without=arguments.without,
             dtype=arguments.dtype,
+            name=arguments.name,
             inputs=dict(arguments.input),
             progress=progress,
             **options.job_options(arguments),
@@ -114,7 +115,7 @@ def _parser() -> Parser:
 
     doctor = command("doctor", _doctor, "check this board, and say how to mend it", "--full")
     _add_service_options(doctor, needs_host=False)
-    doctor.add_argument("--target", help="cpu or cuda (default: cuda on a Jetson)")
+    doctor.add_argument("--target", help="cpu, cuda or opencl (default: cuda on a Jetson)")
     doctor.add_argument("--full", action="store_true", help="also tune a tiny network, and check its outputs")
 
     tune = command("tune", _tune, "tune with one fixed student and no host", "model.onnx --out out --minutes 10")

@@ -11,8 +11,8 @@ import numpy as np
 from msgspec import Struct
 
 from tkd_agent.arrays import Arrays, load_arrays, sample_inputs
-from tkd_agent.engines import Engine
-from tkd_agent.network import Network
+from tkd_agent.measure.libraries import open_library
+from tkd_agent.network import Inputs, Network
 from tkd_agent.timing import time_in_turn
 from tkd_core.errors import InputError, gist
 from tkd_core.runtime import CPU_PROVIDER, CUDA_PROVIDER, open_session
@@ -26,6 +26,7 @@ class Verdict(Struct, frozen=True):
     ms: float
     max_abs_error: Optional[float]  # None if the outputs have other shapes, or NaN in other places
     correct: bool
+    outputs: Inputs = {}
 
 
 class Comparison(Struct, frozen=True):
@@ -57,7 +58,7 @@ def run_reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Ca
     return inputs, partial(session.run, None, inputs), outputs
 
 
-def try_reference(engine: Engine, network: Network, seed: int) -> None:
+def try_reference(network: Network, seed: int) -> None:
     """A model that cannot be checked at the end is refused at the start."""
     _, again, outputs = run_reference(network, 1, seed)
     if not judge(again(), outputs)[1]:
@@ -67,32 +68,33 @@ def try_reference(engine: Engine, network: Network, seed: int) -> None:
         )
 
 
-def is_correct(engine: Engine, network: Network, library: str, seed: int) -> bool:
+def is_correct(network: Network, library: str, seed: int) -> bool:
     inputs, _, expected = run_reference(network, 1, seed)
-    return judge(engine.load(library)(inputs), expected, network.dtype is not None)[1]
+    return judge(open_library(library)(inputs), expected, network.dtype is not None)[1]
 
 
-def compare(
-    engine: Engine, network: Network, libraries: List[str], threads: int, seed: int, gpu: bool = False
-) -> Comparison:
-    """The expected outputs are always the CPU provider's. Beside a `gpu` library, CUDA's is timed, if it works."""
+def compare(network: Network, libraries: List[str], threads: int, seed: int, cuda: bool = False) -> Comparison:
+    """The expected outputs are always the CPU provider's. With `cuda`, that provider is timed, if it works."""
     (inputs, reference, expected), provider = run_reference(network, threads, seed), CPU_PROVIDER
-    if gpu:
+    if cuda:
         with suppress(Exception):
             on_gpu = partial(open_session(network.path, threads, cuda=True).run, None, inputs)
             on_gpu()
             reference, provider = on_gpu, CUDA_PROVIDER
-    calls = {path: partial(engine.load(path), inputs) for path in libraries}
+    calls = {path: partial(open_library(path), inputs) for path in libraries}
+    found = {path: call() for path, call in calls.items()}  # first, since a driver may compile at a first launch
     seconds = time_in_turn({**calls, "": reference})
-    converted = network.dtype is not None
-    verdicts = [Verdict(seconds[path] * 1e3, *judge(call(), expected, converted)) for path, call in calls.items()]
+    verdicts = []
+    for path, arrays in found.items():
+        outputs = {name: (array.dtype.name, array.shape) for name, array in zip(network.outputs, arrays)}
+        verdicts.append(Verdict(seconds[path] * 1e3, *judge(arrays, expected, network.dtype is not None), outputs))
     return Comparison(seconds[""] * 1e3, provider, verdicts)
 
 
-def run_and_time(engine: Engine, library: str, names: List[str], arrays: str) -> float:
+def run_and_time(library: str, names: List[str], arrays: str) -> float:
     """Reads the inputs from the .npz file `arrays`, writes the outputs over them, and returns milliseconds."""
     with np.load(arrays) as stored:
-        call = partial(engine.load(library), dict(zip(names, stored.values())))
+        call = partial(open_library(library), dict(zip(names, stored.values())))
     np.savez(arrays, *call())
     return time_in_turn({library: call}, seconds=2.0)[library] * 1e3
 

@@ -14,7 +14,7 @@ from typing import Callable, Iterator, List, NamedTuple, Optional, Tuple
 from tkd_agent import board, cooling
 from tkd_agent.engines.installed import ANSOR, TESTED, installed_engine
 from tkd_core import lock
-from tkd_core.device import is_cuda
+from tkd_core.device import backend_of, kind_of
 from tkd_core.errors import InputError, Interrupted, TkdError, gist
 from tkd_core.files import lack_of_room, make_writable_folder
 from tkd_core.jobs import Progress
@@ -48,7 +48,8 @@ class Doctor:
         self._key: Optional[Key] = None
 
     def examine(self, full: bool, progress: Callable[[Progress], None]) -> Iterator[Finding]:
-        gpu = [("CUDA", self._cuda), ("GPU access", self._gpu_access)] if is_cuda(self._target) else []
+        on_cuda = backend_of(self._target) == "cuda"
+        gpu = [("CUDA", self._cuda), ("GPU access", self._gpu_access)] if on_cuda else []
         checks: List[Tuple[str, Callable[[], str]]] = [
             ("board", self._describe), ("Python", self._python), ("TVM", self._tvm), ("predictor", self._predictor),
             *gpu, ("clocks", self._clocks), ("heat", self._heat), ("state", self._folder), ("key", self._read_key),
@@ -91,14 +92,13 @@ class Doctor:
         from tkd_agent.predictor import Predictor, wants_cuda
         from tkd_core.bundle import SHIPPED_STUDENTS
 
-        predictor = Predictor(SHIPPED_STUDENTS["gpu" if is_cuda(self._target) else "cpu"], cuda=wants_cuda())
+        predictor = Predictor(SHIPPED_STUDENTS[kind_of(self._target)], cuda=wants_cuda())
         return f"the shipped student gives its check scores, on the {predictor.provider}"
 
     def _cuda(self) -> str:
-        nvcc = shutil.which("nvcc")
-        if nvcc is None:
-            raise InputError("nvcc is not on the PATH; add /usr/local/cuda/bin, as the unit in deploy/ does")
-        return f"{nvcc}{f', version {self._board.cuda}' if self._board.cuda else ''}"
+        from tkd_agent.runtime import nvrtc
+
+        return f"NVRTC {'.'.join(map(str, nvrtc.version()))}"
 
     def _gpu_access(self) -> str:
         patterns = "nvmap", "nvhost-ctrl", "nvhost-ctrl-gpu", "nvhost-gpu", "nvhost-as-gpu", "nvidiactl"

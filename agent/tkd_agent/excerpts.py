@@ -10,14 +10,13 @@ import numpy as np
 
 from tkd_agent.arrays import Arrays, save_arrays
 from tkd_agent.comparison import run_reference
-from tkd_agent.engines import Engine
 from tkd_agent.network import Network
 from tkd_core.runtime import open_session
 
 _MOST = 48
 
 
-def cut_out(engine: Engine, network: Network, seed: int, folder: str) -> List[Network]:
+def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
     """A control that any working TVM passes, then the network's own, each named for its operator."""
     import onnx
 
@@ -39,7 +38,8 @@ def cut_out(engine: Engine, network: Network, seed: int, folder: str) -> List[Ne
         name = f"the {node.op_type} operator {node.name or node.output[0]!r}"
         types = {name: (array.dtype.name, array.shape) for name, array in given.items()}
         # With no `dtype`: a value may overflow it and do the network no harm, as an attention mask's does.
-        excerpts.append(Network(name, str(path), types, samples=str(path.with_suffix(".npz"))))
+        outputs = tuple(filter(None, node.output))
+        excerpts.append(Network(name, str(path), types, outputs, samples=str(path.with_suffix(".npz"))))
 
     ones = np.ones(4, np.float32)
     add(onnx.helper.make_node("Neg", ["x"], ["y"]), {"x": ones, "y": -ones}, {"x": ones})

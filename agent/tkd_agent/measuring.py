@@ -10,7 +10,8 @@ from typing import Callable, Dict, Iterable, Iterator, List, Optional, Sequence,
 
 from tkd_agent.board import is_throttled
 from tkd_agent.cooling import cool_down
-from tkd_agent.engines import Engine, Fixture, Kernel, Task
+from tkd_agent.engines import Compiler, Fixture, Kernel, Task
+from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.workers.worker import CallFailed, CallTimedOut, Worker
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.errors import TkdError
@@ -46,8 +47,6 @@ class Measurer:
         self._quickest: Dict[str, float] = {}  # the same, as really timed when the machine was at its best
         self._failures, self._last_failure = 0, ""
         self._build_seconds: List[float] = []
-        # Time limits follow the machine: a board builds ten times slower than a server.
-        self._build_limit = max(15.0, 100 * workshop.probe_seconds)
         for record in history:
             self.note(record)
 
@@ -111,12 +110,12 @@ class Measurer:
             start, item = time.monotonic(), by_name[name]
             if start >= deadline:
                 return
-            path, limit = self._workshop.new_kernel_path(), self._build_limit
+            path, limit = self._workshop.new_kernel_path(), self._workshop.build_limit
             try:
                 if isinstance(item, Fixture):
-                    self._kernels[name] = builder.call(Engine.build_fixture, item, device, path, timeout=limit)
+                    self._kernels[name] = builder.call(Compiler.build_fixture, item, device, path, timeout=limit)
                 else:
-                    self._kernels[name] = builder.call(Engine.build, item[0], device, item[1], path, timeout=limit)
+                    self._kernels[name] = builder.call(Compiler.build, item[0], device, item[1], path, timeout=limit)
                 self._build_seconds.append(time.monotonic() - start)
             except CallFailed as failure:
                 failed[name] = self._failed(failure, Outcome.BUILD_FAILED, Outcome.BUILD_TIMEOUT)
@@ -156,11 +155,12 @@ class Measurer:
 
     def _time(self, runner: Worker, names: List[str], points: int, race: bool) -> List[Timed]:
         kernels = [self._kernels[name] for name in names]
-        limit = self._build_limit / (5 if race else 1) + len(kernels) * points / 2e7
+        limit = self._workshop.build_limit / (5 if race else 1) + len(kernels) * points / 2e7
+        limit += self._workshop.compiling_seconds(len(kernels))
         timed: List[Timed] = []
         try:
             if kernels:
-                timed += runner.call(Engine.time_kernels, kernels, self._footprint, race, timeout=limit)
+                timed += runner.call(time_kernels, kernels, self._footprint, race, timeout=limit)
         except CallFailed as failure:
             if len(names) > 1:  # find the one at fault
                 return [self._time(runner, [name], points, race)[0] for name in names]

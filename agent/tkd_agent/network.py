@@ -6,14 +6,16 @@ import hashlib
 import math
 import os
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 from msgspec import Struct
 
+from tkd_agent.graph.executable import Argument, Executable, Step
 from tkd_agent.shapes import Declared
 from tkd_core.device import Device
 from tkd_core.errors import InputError, gist
+from tkd_core.native import DEFAULT_NAME
 from tkd_core.networks import external_tensors, parse_network
 
 _OLDEST_OPSET, _CONVERTED_OPSET = 7, 13  # ONNX Runtime promises nothing for an older one
@@ -29,14 +31,34 @@ class Network(Struct, frozen=True):
     name: str
     path: str
     inputs: Inputs
+    outputs: Tuple[str, ...]
     dtype: Optional[str] = None  # that it is converted to
     sized: Tuple[str, ...] = ()  # the inputs whose shapes the model leaves open
     samples: Optional[str] = None  # a file of the user's data for some inputs
+    library: str = DEFAULT_NAME  # the name of its library's files and functions
 
     def kept(self, device: Device, suffix: str) -> Path:
         """Where something that was slow to make for this device lies, for a run that resumes."""
         made_for = device.target + (self.dtype or "")
         return Path(f"{self.path}.{hashlib.sha256(made_for.encode()).hexdigest()[:8]}.{suffix}")
+
+    def executable(
+        self,
+        tensors: List[Argument],
+        inputs: Mapping[str, int],
+        outputs: List[int],
+        steps: List[Step],
+        weight: Callable[[int], np.ndarray],
+    ) -> Executable:
+        """With the model's own inputs in their order, though TVM may have dropped one that nothing reads."""
+        tensors, numbers = list(tensors), {}
+        for name, (dtype, shape) in self.inputs.items():
+            numbers[name] = inputs.get(name, len(tensors))
+            if name not in inputs:
+                tensors.append(Argument(dtype, shape))
+        if len(outputs) != len(self.outputs):
+            raise ValueError(f"TVM gives {len(outputs)} outputs, and the model has {len(self.outputs)}")
+        return Executable(tensors, numbers, list(zip(self.outputs, outputs)), steps, weight)
 
 
 class Model:
@@ -51,6 +73,7 @@ class Model:
         inputs = [value for value in model.graph.input if value.name not in weights]
         for value in model.graph.output:
             self._dtype("output", value)
+        self.outputs = tuple(value.name for value in model.graph.output)
         self._dtypes = {value.name: self._dtype("input", value) for value in inputs}
         self.declared: Declared = {value.name: _dimensions(value.type.tensor_type) for value in inputs}
         if (plain := self._plain(model)) is not model:

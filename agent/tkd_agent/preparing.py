@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from tkd_agent.arrays import fit, parse_array, require_inputs, save_arrays
 from tkd_agent.blame import Broken
-from tkd_agent.engines import Engine, Extraction, Task
+from tkd_agent.engines import Compiler, Extraction, Task
+from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.network import Model, Network
 from tkd_agent.shapes import check_names, is_open, settle
 from tkd_agent.workers.worker import Worker
@@ -43,7 +44,7 @@ def store_to_tune(job: TuneJob, files: Sequence[bytes], folder: Path) -> Network
     path = f"{network.path}.samples.npz" if samples else None
     if path:
         save_arrays(Path(path), fit(samples, network.inputs))
-    return replace(network, dtype=job.dtype, samples=path)
+    return replace(network, dtype=job.dtype, samples=path, library=job.name)
 
 
 def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
@@ -52,14 +53,15 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
     digest.update(msgspec.json.encode(inputs))
     path = folder.resolve() / f"{digest.hexdigest()[:16]}.onnx"
     write_file(path, model.content)
-    return Network(model.name, str(path), inputs, sized=tuple(name for name in inputs if is_open(model.declared[name])))
+    sized = tuple(name for name in inputs if is_open(model.declared[name]))
+    return Network(model.name, str(path), inputs, model.outputs, sized=sized)
 
 
 def extract(builder: Worker, network: Network, device: Device) -> Extraction:
     kept = network.kept(device, "extraction.json")
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(kept.read_bytes(), type=Extraction)
-    extraction = builder.call(Engine.extract, network, device, timeout=GRAPH_SECONDS)
+    extraction = builder.call(Compiler.extract, network, device, timeout=GRAPH_SECONDS)
     write_file(kept, msgspec.json.encode(extraction))
     return extraction
 
@@ -75,10 +77,10 @@ def distinct_tasks(workshop: Workshop, networks: Sequence[Network]) -> List[Task
 
 
 def compile_untuned(builder: Worker, network: Network, device: Device) -> Path:
-    untuned = network.kept(device, "untuned.so")
+    untuned = network.kept(device, f"untuned.{network.library}.so")
     if not untuned.exists():
         draft = untuned.with_suffix(".draft.so")
         with must(f"compile {network.name}", Broken):
-            builder.call(Engine.compile, network, device, None, str(draft), timeout=GRAPH_SECONDS)
+            builder.call(build_untuned, network, device, str(draft), timeout=GRAPH_SECONDS)
         draft.replace(untuned)
     return untuned

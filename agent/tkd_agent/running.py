@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import tempfile
@@ -14,13 +15,16 @@ import numpy as np
 
 from tkd_agent.arrays import Arrays, fit, parse_array, sample_inputs
 from tkd_agent.comparison import run_and_time
-from tkd_agent.engines import Engine, load_engine
+from tkd_agent.engines import Compiler, load_compiler
 from tkd_agent.engines.installed import installed_engine
 from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.measure.libraries import native_name, open_library
+from tkd_agent.runtime.binding import WRONG_PROCESSOR, Library, RuntimeFailure
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
-from tkd_core.errors import InputError, gist
-from tkd_core.files import PathLike, check_output_file, read_file, refuse_overwriting, write_file
+from tkd_core.device import kind_of
+from tkd_core.errors import InputError, TkdError, gist
+from tkd_core.files import PathLike, check_output_file, read_file, refuse_overwriting, unreadable, write_file
 from tkd_core.jobs import TuneResult
 from tkd_core.limits import NETWORK_BYTES
 from tkd_core.results import LIBRARY, RECORDS, RESULT, read_result
@@ -33,21 +37,23 @@ def run_library(
 ) -> Tuple[float, List[np.ndarray]]:
     """The latency in milliseconds, and the outputs. An input with no file gets seeded data."""
     result = read_result(folder)
-    _require_engine(folder, result)
+    library = _sound_library(folder, result)
     given = {name: parse_array(name, read_file(path, NETWORK_BYTES)) for name, path in files.items()}
     inputs = {**_seeded(folder, result, seed), **fit(given, result.inputs)}
     if save:
-        refuse_overwriting(save, [*files.values(), *(folder / name for name in (LIBRARY, RECORDS, RESULT))])
+        refuse_overwriting(save, [*files.values(), library, *(folder / name for name in (LIBRARY, RECORDS, RESULT))])
         check_output_file(save)
+    environment = thread_environment(_threads(result))
+    if name := native_name(library):
+        _open_native(library, name, result).close()  # it says why, if it cannot run here
     with tempfile.TemporaryDirectory() as scratch:
         arrays = Path(scratch, "arrays.npz")
         np.savez(arrays, *inputs.values())
-        environment = thread_environment(_threads(result))
         with closing(Worker(environment, Path(scratch, "log"), threading.Event())) as worker, lock.timing():
             try:
-                ms = worker.call(run_and_time, _library(folder), list(inputs), str(arrays), timeout=3600)
+                ms = worker.call(run_and_time, str(library.resolve()), list(inputs), str(arrays), timeout=3600)
             except CallFailed as failure:
-                raise _refusal(worker, folder, result, failure) from None
+                raise _refusal(worker, library, result, failure) from None
         if save:
             write_file(save, arrays.read_bytes())
         with np.load(arrays) as outputs:
@@ -58,40 +64,77 @@ def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[
     """A function from the model's inputs, by name, to its outputs. It runs in this process."""
     folder = Path(folder)
     result = read_result(folder)
-    _require_engine(folder, result)
-    for name, value in thread_environment(_threads(result)).items():
-        os.environ.setdefault(name, value)
-    engine = load_engine()
-    if engine.describe_device("cpu", result.threads).target != result.target:
-        run_library(folder, {})  # an instruction that this processor lacks would kill the caller
-    try:
-        network = engine.load(_library(folder))
-    except Exception as error:  # TVM's
-        raise InputError(f"cannot load {folder / LIBRARY} ({gist(error)}); copy it again") from None
+    library, threads = _sound_library(folder, result), _threads(result)
+    name = native_name(library)
+    network = _open_native(library, name, result) if name else _open_in_tvm(library, result, threads)
 
-    def run(inputs: Mapping[str, np.ndarray]) -> List[np.ndarray]:
+    def converted(inputs: Mapping[str, np.ndarray]) -> Arrays:
         if not isinstance(inputs, Mapping):
             raise InputError(f"the inputs have no names; give a dict with the keys {list(result.inputs)}")
         fitted = fit({name: np.asarray(value) for name, value in inputs.items()}, result.inputs)
         if missing := result.inputs.keys() - fitted.keys():
             raise InputError(f"input {min(missing)!r} has no data; give every input of the model")
-        return network(fitted)
+        return fitted
+
+    def run(inputs: Mapping[str, np.ndarray]) -> List[np.ndarray]:
+        try:
+            if isinstance(network, Library) and network.takes(inputs):
+                return network.run(inputs)
+            return network(converted(inputs))
+        except RuntimeFailure as failure:
+            raise TkdError(f"{library} failed as it ran: {failure}") from None
 
     return run
 
 
-def _require_engine(folder: Path, result: TuneResult) -> None:
-    if result.engine != (engine := installed_engine()):
+def _sound_library(folder: Path, result: TuneResult) -> Path:
+    """Loading a damaged library could kill the process, or give wrong numbers."""
+    path = folder / Path(result.library or LIBRARY).name
+    if path.name == LIBRARY and not native_name(path) and result.engine != (engine := installed_engine()):
         raise InputError(
-            f"{folder / LIBRARY} is the {result.engine!r} engine's, and this Python has the TVM of {engine!r}; "
+            f"{path} is the {result.engine!r} engine's, and this Python has the TVM of {engine!r}; "
             "run it where it was tuned, or tune the model again here"
         )
+    if not os.path.isfile(path):
+        if result.library_sha256 is None or not os.path.isfile(folder / LIBRARY):
+            raise InputError(f"{folder} has no {path.name}; copy the whole folder that `tkd tune` wrote")
+        path = folder / LIBRARY  # the same bytes, and all that a script for TVM may have copied
+    if result.library_sha256 and result.library_sha256 != _digest(path):
+        raise InputError(f"{path} is damaged, or is not the library that {RESULT} describes; copy both again")
+    return path
 
 
-def _library(folder: Path) -> str:
-    if not os.path.isfile(folder / LIBRARY):
-        raise InputError(f"{folder} has no {LIBRARY}; copy the whole folder that `tkd tune` wrote")
-    return str((folder / LIBRARY).resolve())
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while part := file.read(1 << 20):
+                digest.update(part)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return digest.hexdigest()
+
+
+def _open_native(library: Path, name: str, result: TuneResult) -> Library:
+    try:
+        return Library(library, name)
+    except (OSError, RuntimeFailure) as failure:
+        if isinstance(failure, RuntimeFailure) and failure.status != WRONG_PROCESSOR:
+            raise InputError(f"cannot run {library}: {failure}") from None
+        raise InputError(
+            f"{library} was built for another machine, {result.target!r} ({failure}); tune the model again here"
+        ) from None
+
+
+def _open_in_tvm(library: Path, result: TuneResult, threads: int) -> Callable[[Arrays], List[np.ndarray]]:
+    for name, value in thread_environment(threads).items():
+        os.environ.setdefault(name, value)
+    if load_compiler().describe_device("cpu", result.threads).target != result.target:
+        run_library(library.parent, {})  # an instruction that this processor lacks would kill the caller
+    try:
+        return open_library(library.resolve())
+    except Exception as error:  # TVM's
+        raise InputError(f"cannot load {library} ({gist(error)}); copy it again") from None
 
 
 def _seeded(folder: Path, result: TuneResult, seed: int) -> Arrays:
@@ -103,17 +146,21 @@ def _seeded(folder: Path, result: TuneResult, seed: int) -> Arrays:
 
 def _threads(result: TuneResult) -> int:
     cores = choose_threads(None)
-    if result.threads > cores:
+    if result.threads > cores and kind_of(result.target) == "cpu":
         _log.warning("note: the library was tuned for %d threads, and runs on the %d here", result.threads, cores)
     return max(min(result.threads, cores), 1)
 
 
-def _refusal(worker: Worker, folder: Path, result: TuneResult, failure: CallFailed) -> InputError:
-    """Only a failure proves a mismatch: most libraries use far less than their processor has."""
-    here = worker.call(Engine.describe_device, "cpu", max(result.threads, 1), timeout=60)
+def _refusal(worker: Worker, library: Path, result: TuneResult, failure: CallFailed) -> InputError:
+    """Of a library for TVM, only a failure proves a mismatch: most use far less than their processor has."""
+    if native_name(library):
+        return InputError(f"cannot run {library} ({failure.cause}); check the inputs' values, or tune the model again")
+    if kind_of(result.target) == "gpu":
+        return InputError(f"cannot run {library} ({failure.cause}); it needs a GPU, and a TVM that was built with CUDA")
+    here = worker.call(Compiler.describe_device, "cpu", max(result.threads, 1), timeout=60)
     if here.target == result.target:
-        return InputError(f"cannot run {folder / LIBRARY} ({failure.cause}); copy it again, or tune the model again")
+        return InputError(f"cannot run {library} ({failure.cause}); copy it again, or tune the model again")
     return InputError(
-        f"{folder / LIBRARY} was built for another machine, {result.target!r}, and this {here.name} cannot run it "
+        f"{library} was built for another machine, {result.target!r}, and this {here.name} cannot run it "
         f"({failure.cause}); tune the model again here"
     )

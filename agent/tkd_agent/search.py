@@ -10,7 +10,7 @@ from typing import Callable, Collection, Dict, List, Optional, Sequence, Set, Tu
 import numpy as np
 from msgspec.structs import replace
 
-from tkd_agent.engines import Decision, Engine, Extraction, Leads, Proposal, Way
+from tkd_agent.engines import Compiler, Decision, Extraction, Leads, Proposal, Way
 from tkd_agent.library import SHIPPED_LIBRARY, Library
 from tkd_agent.link import Link, Loan, StudentFiles, Team, report_all
 from tkd_agent.measuring import Measurer, Trial
@@ -200,7 +200,7 @@ class Search:
         def ask(builder: Worker, item: Tuple[TaskState, Leads]) -> Proposal:
             task, leads = item[0].task, item[1]
             try:
-                return builder.call(Engine.search, task, device, student, leads, timeout=seconds)
+                return builder.call(Compiler.search, task, device, student, leads, timeout=seconds)
             except CallFailed as failure:
                 self._journal.fail("search failed", failure.cause)
                 self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))

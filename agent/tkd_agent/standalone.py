@@ -12,9 +12,10 @@ from tkd_agent.predictor import Predictor
 from tkd_agent.tuning import tune
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.console import stop_on_signals
-from tkd_core.device import Device, Kind, is_cuda
+from tkd_core.device import Device, kind_of
 from tkd_core.files import PathLike, make_writable_folder, read_file
 from tkd_core.jobs import Progress, Shapes, TuneResult, less_spent, tuning_job
+from tkd_core.native import DEFAULT_NAME
 from tkd_core.networks import tuning_files
 from tkd_core.records import Record
 from tkd_core.workspace import Workspace
@@ -66,10 +67,10 @@ def tune_alone(
     without: Sequence[str] = (),
     dtype: Optional[str] = None,
     inputs: Optional[Mapping[str, PathLike]] = None,
+    name: str = DEFAULT_NAME,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
-    workspace = Workspace.for_tuning(Path(out))
     job = tuning_job(
         network,
         minutes=minutes,
@@ -81,8 +82,9 @@ def tune_alone(
         without=without,
         dtype=dtype,
         inputs=inputs,
+        name=name,
     )
-    kind: Kind = "gpu" if is_cuda(target) else "cpu"
+    workspace, kind = Workspace.for_tuning(Path(out), job.name), kind_of(target)
     files, student = tuning_files(network, inputs), model or SHIPPED_STUDENTS[kind]
     Predictor(student).info.require_kind(kind)
     with stop_on_signals() as stop, workspace:

@@ -17,6 +17,7 @@ from tkd_core.errors import Interrupted, TkdError
 from tkd_core.jobs import Shapes
 
 _LIMIT_SECONDS = 1200  # it tunes too
+_WORKSPACE_MIB = 1024
 _MEDIAN = re.compile(r"\] Latency: .*?median = ([0-9]+\.?[0-9]*) ms")  # with the copies in and out, as ours is
 
 
@@ -26,10 +27,16 @@ def find_trtexec() -> Optional[str]:
     )
 
 
+def _workspace(trtexec: str) -> List[str]:
+    """Up to TensorRT 8.2 it has only 16 MiB unless told, which rules out its fastest kernels. Later it takes all."""
+    usage = subprocess.run([trtexec, "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60).stdout
+    return [] if b"--memPoolSize" in usage else [f"--workspace={_WORKSPACE_MIB}"]
+
+
 def _command(trtexec: str, network: Network, shapes: Shapes) -> List[str]:
     sized = ",".join(f"'{name}':{'x'.join(map(str, shape))}" for name, shape in shapes.items())
     half = ["--fp16"] * (network.dtype == "float16")
-    return [trtexec, f"--onnx={network.path}", *half, *[f"--shapes={sized}"] * bool(sized)]
+    return [trtexec, f"--onnx={network.path}", *_workspace(trtexec), *half, *[f"--shapes={sized}"] * bool(sized)]
 
 
 def time_tensorrt(trtexec: str, network: Network, shapes: Shapes, stop: threading.Event) -> float:
@@ -40,7 +47,7 @@ def time_tensorrt(trtexec: str, network: Network, shapes: Shapes, stop: threadin
             process = subprocess.Popen(
                 _command(trtexec, network, shapes), stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
             raise TkdError(f"trtexec does not start ({error})") from None
         with process:
             try:

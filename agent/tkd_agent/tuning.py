@@ -11,8 +11,10 @@ from typing import Optional, Sequence, Tuple
 from tkd_agent.blame import naming_the_operator
 from tkd_agent.comparison import try_reference
 from tkd_agent.engines import Extraction
+from tkd_agent.graph.executable import CUDA
 from tkd_agent.journal import Journal
 from tkd_agent.link import Link
+from tkd_agent.measure.libraries import native_name
 from tkd_agent.network import Network
 from tkd_agent.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
 from tkd_agent.search import Search
@@ -22,9 +24,12 @@ from tkd_agent.workers.worker import CallFailed
 from tkd_agent.workers.workshop import Workshop, must
 from tkd_core import lock
 from tkd_core.account import Account
-from tkd_core.errors import Interrupted, TkdError
+from tkd_core.device import backend_of
+from tkd_core.errors import InputError, Interrupted, TkdError
 from tkd_core.jobs import Progress, TuneJob, TuneResult
+from tkd_core.native import library_file
 from tkd_core.records import Record
+from tkd_core.results import LIBRARY, with_library
 
 _FINAL_SECONDS = 0.1  # for each task's finalists
 _CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
@@ -48,6 +53,8 @@ def tune(
     workshop = Workshop(folder, job.target, job.threads, link.stop, journal)
     with workshop, naming_the_operator(workshop, network, job.seed, link):
         device = workshop.device
+        if job.dtype and workshop.gpu and not workshop.gpu.has_half:
+            raise InputError(f"{workshop.gpu.name} has no half precision; leave out --dtype")
         link.begin(device)
         with workshop.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
             runner.call(try_reference, network, job.seed, timeout=GRAPH_SECONDS)
@@ -62,7 +69,7 @@ def tune(
             rehearse(workshop, network, untuned.result(), lambda: search.decide(-math.inf), job.seed)
 
         def compiling() -> float:
-            builds = 0.7 * extraction.kernels + extraction.weight_bytes / _BYTES_A_BUILD
+            builds = extraction.kernels / workshop.builders + extraction.weight_bytes / _BYTES_A_BUILD
             return builds * search.measurer.mean_build_seconds + _CHECK_SECONDS
 
         def closing() -> float:
@@ -86,7 +93,12 @@ def tune(
         comparison = check(workshop, network, libraries, job.seed, tell)
         shipped = choose_library(network, comparison, tell, converged)
 
-    tensorrt_ms = _time_tensorrt(network, link, tell) if device.kind == "gpu" else None
+    if not native_name(libraries[shipped]):
+        tell(
+            f"{network.name} has a step that only TVM can run, such as one whose size depends on the data, "
+            f"so it gets {LIBRARY} and no {library_file(job.name)}"
+        )
+    tensorrt_ms = _time_tensorrt(network, link, tell) if backend_of(device.target) == CUDA else None
     ways = [
         next(way for way in ways if way.name == decision.ways[choice]) for choice, ways in extraction.choices.items()
     ]
@@ -108,12 +120,14 @@ def tune(
         inputs=network.inputs,
         dtype=job.dtype,
         tensorrt_ms=tensorrt_ms,
+        outputs=comparison.libraries[shipped].outputs,
     )
     journal.mark(search.trials, search.latency_ms)
     account = journal.account(
         job.names, device, search.earlier_trials, search.parts(decision), workshop.peak.operations
     )
-    return result, libraries[shipped].read_bytes(), account
+    library = libraries[shipped].read_bytes()
+    return with_library(result, library), library, account
 
 
 def _extract(workshop: Workshop, network: Network, tell: Tell) -> Extraction:

@@ -22,6 +22,7 @@ from tkd_core.jobs import (
     tuning_job,
 )
 from tkd_core.limits import COST_MODEL_BYTES
+from tkd_core.native import DEFAULT_NAME
 from tkd_core.networks import read_network, tuning_files
 from tkd_core.protocol import DEFAULT_ADDRESS, frames
 from tkd_core.protocol import messages as m
@@ -87,11 +88,12 @@ class Client:
         dtype: Optional[str] = None,
         threads: Optional[int] = None,
         seed: int = 0,
+        name: str = DEFAULT_NAME,
     ) -> str:
         """Queue a tuning job, and return its id."""
         spec = tuning_job(
             network, minutes=minutes, trials=trials, shapes=shapes, inputs=inputs,
-            target=target, dtype=dtype, threads=threads, seed=seed,
+            target=target, dtype=dtype, threads=threads, seed=seed, name=name,
         )  # fmt: skip
         files = tuning_files(network, inputs)
         return self.submit(spec, files, cost_model=read_cost_model(model), device=device, alone=alone)

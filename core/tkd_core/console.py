@@ -142,9 +142,9 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
 
 
 def print_tuned(result: TuneResult, folder: object) -> None:
-    from tkd_core.device import is_cuda  # with msgspec, which --help would wait for
+    from tkd_core.device import kind_of  # with msgspec, which --help would wait for
 
-    shipped, on_gpu = "tuned" if result.tasks_tuned else "shipped", is_cuda(result.target)
+    shipped, on_gpu = "tuned" if result.tasks_tuned else "shipped", kind_of(result.target) == "gpu"
     reference = "ORT on the CPU" if on_gpu and "CUDA" not in result.onnxruntime_provider else "ONNX Runtime"
     print(f"{shipped:14}{result.latency_ms:9.3f} ms")
     others = {"untuned": result.untuned_ms, reference: result.onnxruntime_ms, "TensorRT": result.tensorrt_ms}
@@ -155,6 +155,9 @@ def print_tuned(result: TuneResult, folder: object) -> None:
         f"{result.trials} trials in {result.seconds:.0f} s; {result.tasks_tuned} of {result.tasks} tasks tuned; "
         f"largest difference from ONNX Runtime {result.max_abs_error:.2g}"
     )
-    how = "on tvm.cuda()" if on_gpu else f"with TVM_NUM_THREADS={result.threads}"
-    print(f"{folder}/model.so is built for {result.target}; run it {how}")
+    if result.library in (None, "model.so"):
+        how = "on tvm.cuda()" if on_gpu else f"with TVM_NUM_THREADS={result.threads}"
+        print(f"{folder}/model.so is built for {result.target}; run it {how}")
+    else:
+        print(f"{folder}/{result.library} is built for {result.target}; TVM loads it as model.so")
     print(f"{folder}/report.html shows where the time goes")

@@ -8,6 +8,8 @@ from typing import Literal, Sequence
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from tkd_core.errors import InputError
+
 Kind = Literal["cpu", "gpu"]
 
 _AVX512 = re.compile(r"avx512|cascadelake|cooperlake|icelake|sapphirerapids|znver[45]|x86-64-v4")
@@ -44,8 +46,22 @@ class Device(Struct, frozen=True):
         return self == (other if self.platform and other.platform else replace(other, platform=self.platform))
 
 
-def is_cuda(target: str) -> bool:
-    return target.split()[:1] == ["cuda"]
+def backend_of(target: str) -> str:
+    """The runtime's back end for a --target: cpu, cuda or opencl."""
+    first, *_ = [*target.split(), ""]
+    return first if first in ("cuda", "opencl") else "cpu"
+
+
+def kind_of(target: str) -> Kind:
+    return "cpu" if backend_of(target) == "cpu" else "gpu"
+
+
+def cuda_architecture(target: str) -> int:
+    """62 for `cuda -arch=sm_62`."""
+    found = re.search(r"-arch=sm_(\d+)", target)
+    if not found:
+        raise InputError(f"{target!r} names no architecture; give --target cuda, or one such as 'cuda -arch=sm_62'")
+    return int(found[1])
 
 
 def device_from_target(name: str, target: str, hardware: Sequence[int] = ()) -> Device:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tkd_core.errors import InputError
 from tkd_core.files import PathLike
+from tkd_core.native import DEFAULT_NAME, check_name
 
 RESULT_VERSION = 1
 DEFAULT_MINUTES = 5.0
@@ -51,6 +52,7 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
     without: Tuple[str, ...] = ()
     dtype: Optional[str] = None  # None: the model's own
     samples: Tuple[str, ...] = ()  # the inputs whose .npy files follow the model
+    name: str = DEFAULT_NAME  # of the library's files and functions
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,6 +62,7 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
             raise InputError(f"--trials is {self.trials}; give 0 or more")
         if self.dtype not in (None, "float16"):
             raise InputError(f"--dtype is {self.dtype!r}; give float16, or leave it out for the model's own")
+        check_name(self.name)
         for name in self.without:
             if name not in TECHNIQUES:
                 raise InputError(f"--without names {name!r}; choose from {', '.join(TECHNIQUES)}")
@@ -157,6 +160,11 @@ class TuneResult(Struct, frozen=True):
     version: int = RESULT_VERSION
     dtype: Optional[str] = None  # that it was converted to
     tensorrt_ms: Optional[float] = None
+    # A result from before the native runtime has none of these.
+    outputs: Dict[str, Tuple[str, Tuple[int, ...]]] = {}
+    library: Optional[str] = None  # the name of its file
+    library_bytes: Optional[int] = None
+    library_sha256: Optional[str] = None
 
 
 class AdaptResult(Struct, frozen=True):

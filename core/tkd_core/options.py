@@ -47,7 +47,7 @@ def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> No
     add = parser.add_argument
     add("--minutes", type=float, metavar="M", help=f"the time for the whole command (default: {minutes_default})")
     add("--shape", type=_shape, action="append", default=[], metavar="x=1,3,224,224", help="an input's sizes; repeats")
-    add("--target", default="cpu", help="cpu, cuda, or a TVM target that the agent's machine runs (default: cpu)")
+    add("--target", default="cpu", help="cpu, cuda, opencl, or a TVM target that the agent runs (default: cpu)")
     add("--threads", type=int, metavar="N", help="for the library (default: every core that the agent may use)")
     add_seed(parser)
 
@@ -63,7 +63,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def add_tune_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("network", metavar="MODEL.onnx")
-    parser.add_argument("--out", required=True, metavar="DIR", help="for model.so, its records and its report")
+    parser.add_argument("--out", required=True, metavar="DIR", help="for the library, its records and its report")
+    parser.add_argument("--name", default="model", help="det gives libdet.so, det.h and det_run (default: model)")
     parser.add_argument(
         "--trials",
         type=int,

@@ -38,7 +38,7 @@ from tkd_core.text import text_lines
 NOTE_VERSION = 1
 _NOTE = "# tkd "
 _FAILED_COST = 1e10
-_NOT_LOGS = ".so", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl", ".npy", ".npz", "report.json"
+_NOT_LOGS = ".so", ".h", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl", ".npy", ".npz", "report.json"
 _VERSION, _THROTTLED = '"v0.6"}', '"v0.6+throttled"}'  # Ansor aborts on an unknown key, and takes any version
 _PART = 512  # records
 _REMEMBERED = 1 << 19  # lines of one file, and of those before it, among which a repeat is found

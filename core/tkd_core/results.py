@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
 import json
 import os
 from pathlib import Path
@@ -15,6 +17,7 @@ from tkd_core.errors import InputError, check_version
 from tkd_core.files import read_file
 from tkd_core.jobs import RESULT_VERSION, AdaptResult, TuneResult
 from tkd_core.limits import SMALL_FILE_BYTES
+from tkd_core.native import attachments, library_file, name_among
 
 LIBRARY, RECORDS, RESULT = "model.so", "records.json", "result.json"
 DATABASE, DATABASE_FILES = "database", ("database_workload.json", "database_tuning_record.json")  # MetaSchedule's
@@ -40,6 +43,16 @@ def report_paths(out: Path, tuning: bool) -> Tuple[Path, Path]:
     """Of the facts and of the page, for a command's --out."""
     folder, stem = (out, "report") if tuning else (out.parent, f"{out.stem}.report")
     return folder / f"{stem}.json", folder / f"{stem}.html"
+
+
+def with_library(result: TuneResult, library: bytes) -> TuneResult:
+    name = name_among(attachments(io.BytesIO(library)))
+    return msgspec.structs.replace(
+        result,
+        library=library_file(name) if name else LIBRARY,
+        library_bytes=len(library),
+        library_sha256=hashlib.sha256(library).hexdigest(),
+    )
 
 
 def read_result(folder: Path) -> TuneResult:

@@ -8,11 +8,9 @@ import io
 import os
 import shutil
 import time
-import zipfile
-import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
 import msgspec
 
@@ -20,10 +18,20 @@ from tkd_core.account import Account
 from tkd_core.errors import InputError, TkdError, check_version
 from tkd_core.files import check_output_file, make_writable_folder, read_file, write_file
 from tkd_core.jobs import AdaptResult, Job, TuneResult
-from tkd_core.limits import DATABASE_BYTES
+from tkd_core.native import DEFAULT_NAME, attachments, header_file, library_file, name_among
 from tkd_core.records import LogWriter, Record, decode_records
 from tkd_core.report.page import render
-from tkd_core.results import DATABASE, DATABASE_FILES, LIBRARY, RECORDS, RESULT, Report, read_report, report_paths
+from tkd_core.results import (
+    DATABASE,
+    DATABASE_FILES,
+    LIBRARY,
+    RECORDS,
+    RESULT,
+    Report,
+    read_report,
+    report_paths,
+    with_library,
+)
 
 _CLOCK_VERSION = 1
 
@@ -47,8 +55,9 @@ class Workspace:
         self.digest: Optional[str] = None  # of the job and its models
 
     @classmethod
-    def for_tuning(cls, folder: Path) -> Workspace:
-        return cls(folder / RECORDS, folder / ".tkd", [folder / LIBRARY, folder / RESULT], report_paths(folder, True))
+    def for_tuning(cls, folder: Path, name: str = DEFAULT_NAME) -> Workspace:
+        products = [folder / file for file in (LIBRARY, library_file(name), header_file(name), RESULT)]
+        return cls(folder / RECORDS, folder / ".tkd", products, report_paths(folder, True))
 
     @classmethod
     def for_adapting(cls, bundle: Path) -> Workspace:
@@ -118,12 +127,16 @@ class Workspace:
         folder = self.log.parent
         for path in (folder / RESULT, *self._report):
             path.unlink(missing_ok=True)
-        write_file(folder / LIBRARY, library)
+        attached = attachments(io.BytesIO(library))
+        if not name_among(attached):
+            _remove_native_library(folder)
+        elif result.library is None:  # an older host passes on none of its facts
+            result = with_library(result, library)
+        _write_library(folder, library, attached)
         self._writer.append(self.log, [])
         result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
         self._write_report(Report(tuned=result, account=account))
-        _unpack_database(library, folder / DATABASE)
         return result
 
     def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
@@ -155,15 +168,27 @@ class Workspace:
             )
 
 
-def _unpack_database(library: bytes, folder: Path) -> None:
-    """The MetaSchedule engine's libraries end with one. Without, an earlier database stays: its records still hold."""
-    with suppress(zipfile.BadZipFile, EOFError, KeyError, RuntimeError, ValueError, zlib.error):
-        archive = zipfile.ZipFile(io.BytesIO(library))
-        contents = {name: archive.open(name).read(DATABASE_BYTES + 1) for name in DATABASE_FILES}
-        if max(map(len, contents.values())) <= DATABASE_BYTES:
-            make_writable_folder(folder)
-            for name, content in contents.items():
-                write_file(folder / name, content)
+def _write_library(folder: Path, library: bytes, attached: Dict[str, bytes]) -> None:
+    """One file has both names, for C and for TVM. Its header, and MetaSchedule's database, come from its end."""
+    write_file(folder / LIBRARY, library)
+    if name := name_among(attached):
+        write_file(folder / header_file(name), attached[header_file(name)])
+        (folder / library_file(name)).unlink(missing_ok=True)
+        try:
+            os.link(folder / LIBRARY, folder / library_file(name))
+        except OSError:  # such as on a memory card's FAT
+            write_file(folder / library_file(name), library)
+    if attached.keys() >= {*DATABASE_FILES}:  # without, an earlier database stays: its records still hold
+        make_writable_folder(folder / DATABASE)
+        for file in DATABASE_FILES:
+            write_file(folder / DATABASE / file, attached[file])
+
+
+def _remove_native_library(folder: Path) -> None:
+    """Of the run before, which would otherwise pass for this one's."""
+    if name := name_among(attachments(folder / LIBRARY)):
+        for file in (library_file(name), header_file(name)):
+            (folder / file).unlink(missing_ok=True)
 
 
 def _open_log(path: Path) -> List[Record]:

@@ -26,6 +26,7 @@ from tkd_core.jobs import (
     tuning_job,
 )
 from tkd_core.metrics import pools
+from tkd_core.native import DEFAULT_NAME
 from tkd_core.networks import read_network, tuning_files
 from tkd_core.protocol import frames
 from tkd_core.protocol.messages import Outcome
@@ -54,9 +55,10 @@ def tune(
     alone: bool = False,
     dtype: Optional[str] = None,
     inputs: Optional[Mapping[str, PathLike]] = None,
+    name: str = DEFAULT_NAME,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
-    """Tune an ONNX model, and write model.so, its records, its result and its report in the folder `out`."""
+    """Tune an ONNX model, and write its library, its records, its result and its report in the folder `out`."""
     job = tuning_job(
         network,
         minutes=minutes,
@@ -68,8 +70,9 @@ def tune(
         without=without,
         dtype=dtype,
         inputs=inputs,
+        name=name,
     )
-    with Workspace.for_tuning(Path(out)) as workspace:
+    with Workspace.for_tuning(Path(out), name) as workspace:
         where = _Where(host, device, key, alone)
         with _finished(job, tuning_files(network, inputs), model, workspace, where, progress) as (outcome, library):
             assert outcome.tuned

@@ -1,15 +1,17 @@
 """Whole networks, from ONNX to a library that matches ONNX Runtime, by a real worker."""
 
+import re
 import threading
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
-from samples import ENGINE, onnx_model
+from samples import ENGINE, onnx_model, tiny_network
 from tkd_agent.comparison import compare, run_and_time
-from tkd_agent.engines import Decision, Engine
+from tkd_agent.engines import Compiler, Decision
 from tkd_agent.preparing import extract, store_networks
+from tkd_agent.shipping import compile_tuned
 from tkd_agent.workers.workshop import Workshop
 
 pytestmark = pytest.mark.engine
@@ -36,14 +38,14 @@ class Compiled:
             for choice, ways in self.extraction.choices.items()
         }
         programs = {
-            task.key: self.worker.call(Engine.sample, task, self.device, pick + 1, pick, timeout=120)[-1]
+            task.key: self.worker.call(Compiler.sample, task, self.device, pick + 1, pick, timeout=120)[-1]
             for task in self.extraction.tasks
             if any(task.key in each.tasks for each in ways.values())
         }
         decision = Decision({choice: each.name for choice, each in ways.items()}, programs)
-        path = self.workshop.new_kernel_path()
-        self.worker.call(Engine.compile, self.network, self.device, decision, path, timeout=300)
-        return path
+        (path,), applied = compile_tuned(self.workshop, self.network, decision, pytest.fail)
+        assert applied == len(programs)
+        return str(path.replace(self.workshop.new_kernel_path()))
 
     def is_correct(self, *libraries):
         verdicts = self.worker.call(compare, self.network, list(libraries), 1, 0, timeout=120).libraries
@@ -157,10 +159,25 @@ def test_quantised_and_half_precision_operators_and_weights_that_cannot_be_packe
     model = onnx_model(nodes, {"x": (16, 16), "vector": (64,)}, {"square": (16, 16), "matrix": (64, 32)})
     compiled = Compiled(workshop, with_outputs(model, "twice", "d"))
     for task in compiled.extraction.tasks:
-        (program,) = compiled.worker.call(Engine.sample, task, compiled.device, 1, 0, timeout=60)
-        compiled.worker.call(Engine.build, task, compiled.device, program, workshop.new_kernel_path(), timeout=60)
+        (program,) = compiled.worker.call(Compiler.sample, task, compiled.device, 1, 0, timeout=60)
+        compiled.worker.call(Compiler.build, task, compiled.device, program, workshop.new_kernel_path(), timeout=60)
     assert len(compiled.extraction.tasks) == 2
     assert compiled.is_correct(compiled.library())
+
+
+def test_a_program_that_cannot_be_built_costs_only_its_own_task(workshop):
+    compiled, notes = Compiled(workshop, tiny_network()), []
+    direct = [
+        task
+        for task in compiled.extraction.tasks
+        if any(task.key in w[0].tasks for w in compiled.extraction.choices.values())
+    ]
+    programs = {t.key: compiled.worker.call(Compiler.sample, t, compiled.device, 2, 0, timeout=60)[0] for t in direct}
+    programs[direct[0].key] = re.sub(r'\["SP", ?', '["SP",9', programs[direct[0].key]).replace('"Split"', '"Torn"')
+    (path,), applied = compile_tuned(workshop, compiled.network, Decision({}, programs), notes.append)
+    assert (len(programs), applied) == (2, 1)
+    assert [note[:31] for note in notes] == ["1 of the chosen programs failed"]
+    assert compiled.is_correct(str(path))
 
 
 def test_vector_functions_are_accurate_everywhere(workshop, tmp_path):

@@ -74,18 +74,23 @@ def test_trtexec_gets_the_jobs_shapes_and_precision_and_its_failure_is_named(tx2
     script, model = tx2 / "usr/src/tensorrt/bin/trtexec", tmp_path / "a model.onnx"
     script.parent.mkdir(parents=True)
     script.write_text(f"""#!/bin/sh
+[ "$1" != --help ] || exec cat {tmp_path}/usage
 printf '%s\\n' "$@" > {tmp_path}/arguments
 test -e "${{1#--onnx=}}" || {{ echo '[E] Failed to parse onnx file'; exit 1; }}
 echo '[12:00:00] [I] End-to-End Host Latency: min = 9 ms, max = 9 ms, mean = 9 ms, median = 9.5 ms'
 echo '[12:00:00] [I] Latency: min = 4.1 ms, max = 5 ms, mean = 4.4 ms, median = 4.25 ms, percentile(99%) = 5 ms'
 """)
     script.chmod(0o755)
-    arguments = find_trtexec(), Network("a", str(model), {}, "float16"), {"x:0": (1, 3)}, threading.Event()
+    (tmp_path / "usage").write_text("--workspace=N  --memPoolSize=poolspec")
+    arguments = find_trtexec(), Network("a", str(model), {}, (), "float16"), {"x:0": (1, 3)}, threading.Event()
     with pytest.raises(TkdError, match="Failed to parse"):
         time_tensorrt(*arguments)
     model.write_bytes(tiny_network())
     assert time_tensorrt(*arguments) == 4.25
     assert (tmp_path / "arguments").read_text().splitlines() == [f"--onnx={model}", "--fp16", "--shapes='x:0':1x3"]
+    (tmp_path / "usage").write_text("--workspace=N  Set workspace size in megabytes (default = 16)")  # up to 8.2
+    time_tensorrt(*arguments)
+    assert "--workspace=1024" in (tmp_path / "arguments").read_text().splitlines()
 
 
 def test_a_cuda_provider_that_is_asked_for_and_absent_is_named(monkeypatch):

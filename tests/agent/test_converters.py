@@ -6,7 +6,8 @@ from onnx import helper
 
 from samples import onnx_model
 from tkd_agent.comparison import is_correct
-from tkd_agent.engines import load_engine
+from tkd_agent.engines import load_compiler
+from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.preparing import store_networks
 from tkd_core.errors import InputError
 
@@ -55,10 +56,10 @@ CASES = {
 
 
 def check(folder, model):
-    engine, library = load_engine(), str(folder / "model.so")
+    engine, library = load_compiler(), str(folder / "model.so")
     (network,) = store_networks(["net"], [model], {}, folder)
-    engine.compile(network, engine.describe_device("cpu", 1), None, library)
-    return is_correct(engine, network, library, 0)
+    build_untuned(network, engine.describe_device("cpu", 1), library)
+    return is_correct(network, library, 0)
 
 
 @pytest.mark.parametrize(("opset", "nodes"), CASES.values(), ids=CASES)
@@ -73,7 +74,7 @@ def test_an_operator_gives_onnx_runtimes_outputs(tmp_path, opset, nodes):
 
 def test_a_convolution_of_one_channel_has_a_task(tmp_path):
     model = onnx_model([node("Conv", ["x", "w"], ["y"])], {"x": (1, 1, 9, 9)}, {"w": (1, 1, 3, 3)})
-    engine, (network,) = load_engine(), store_networks(["net"], [model], {}, tmp_path)
+    engine, (network,) = load_compiler(), store_networks(["net"], [model], {}, tmp_path)
     assert engine.extract(network, engine.describe_device("cpu", 1)).tasks
 
 

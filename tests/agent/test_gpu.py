@@ -1,29 +1,32 @@
-"""What the CUDA path does with no GPU: real TVM, sketches, lowering and verifier."""
+"""What Ansor's search does for a TX2, with no GPU: real TVM, sketches, lowering and verifier."""
 
 import json
+import re
 import threading
+from pathlib import Path
 
-import numpy as np
 import pytest
 import tvm
 from msgspec.structs import replace
+from onnx import helper
 
-import stand_in
 from sample_board import GPU_BRAKE
-from samples import tiny_network
+from samples import onnx_model, tiny_network
 from tkd_agent.board import read_board
-from tkd_agent.engines import Decision, Engine, Leads, load_engine
+from tkd_agent.engines import Decision, Leads, load_compiler
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
 from tkd_agent.engines.shared import proposing
-from tkd_agent.engines.shared.gpu_stopwatch import DeviceStopwatch, context_is_alive
+from tkd_agent.graph.assembly import build_order, list_orders
 from tkd_agent.measuring import Measurer
 from tkd_agent.preparing import distinct_tasks, store_networks
-from tkd_agent.workers import worker
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.records import by_task, encode_records, program_steps
+from tx2_limits import fits_a_tx2
+
+MATMUL = helper.make_node("MatMul", ["x", "w"], ["y"])
 
 
 @pytest.fixture
@@ -38,12 +41,12 @@ def network(tmp_path):
 
 @pytest.fixture
 def convolution(network, device):
-    return load_engine().extract(network, device).tasks[0]
+    return load_compiler().extract(network, device).tasks[0]
 
 
 def verdict(task, device, program):
     dag = search_task(task, device).compute_dag
-    return stand_in.verifies(kernels.lower_program(dag, read_state(program), False, device.target, "main")[0])
+    return fits_a_tx2(kernels.lower_program(dag, read_state(program), False, device, "main")[0])
 
 
 def with_tiles(program, tiles):
@@ -55,7 +58,7 @@ def with_tiles(program, tiles):
 
 
 def test_only_programs_that_verify_are_proposed_and_no_other_can_be_built(convolution, device, tmp_path):
-    engine = load_engine()
+    engine = load_compiler()
     proposal = engine.search(convolution, device, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=3))
     assert [verdict(convolution, device, candidate.program) for candidate in proposal.best] == [True] * 3
 
@@ -71,7 +74,7 @@ def test_only_programs_that_verify_are_proposed_and_no_other_can_be_built(convol
 
 
 def test_a_block_that_would_run_out_of_a_tx2s_registers_is_avoided(convolution, device):
-    (program,) = load_engine().sample(convolution, device, 1, 0)
+    (program,) = load_compiler().sample(convolution, device, 1, 0)
     steps = program_steps(with_tiles(program, [[1, 4, 1, 2], [1, 12, 1, 1], [1, 12, 1, 1], [1, 1, 1, 16]]))
     roomy = replace(device, shared_bytes=1 << 20)
     assert not proposing.likely_to_launch(AnsorEvolution(convolution, roomy), [steps])[0]
@@ -79,63 +82,39 @@ def test_a_block_that_would_run_out_of_a_tx2s_registers_is_avoided(convolution, 
 
 
 def test_a_copy_in_vectors_of_over_16_bytes_is_avoided(convolution, device):
-    steps = program_steps(*load_engine().sample(convolution, device, 1, 0))
+    steps = program_steps(*load_compiler().sample(convolution, device, 1, 0))
     fetch = next(step for step in steps if step[0] == "SP" and step[4] == [1])
     for lanes, likely in ((4, True), (8, False)):
         fetch[4] = [lanes]
         assert proposing.likely_to_launch(AnsorEvolution(convolution, device), [steps])[0] == likely
 
 
-def test_a_task_whose_program_is_invalid_gets_tvms_own_schedule(network, convolution, device, tmp_path, monkeypatch):
-    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "compiled"))
-    tvm.register_func("target.build.cuda", stand_in.compile_kernels, override=True)
-    try:
-        (program,) = load_engine().sample(convolution, device, 1, 0)
-        for chosen, applied in ((program, 1), (with_tiles(program, [[1, n, 1, 1] for n in (8, 12, 12, 2)]), 0)):
-            decision = Decision({}, {convolution.key: chosen})
-            assert load_engine().compile(network, device, decision, str(tmp_path / "model.so")) == applied
-    finally:
-        tvm._ffi.registry.remove_global_func("target.build.cuda")
-    assert (tmp_path / "compiled").read_text().splitlines() == ["sm_62 valid"] * 2
-
-
 def test_half_precision_has_tasks_of_its_own(network, convolution, device):
-    half = load_engine().extract(replace(network, dtype="float16"), device).tasks[0]
+    half = load_compiler().extract(replace(network, dtype="float16"), device).tasks[0]
     assert half.key != convolution.key
     assert {argument.dtype for argument in half.arguments} == {"float16"}
-    assert verdict(half, device, *load_engine().sample(half, device, 1, 0))
+    assert verdict(half, device, *load_compiler().sample(half, device, 1, 0))
 
 
-def test_the_devices_stopwatch_and_context_check_work_on_a_cpu(tmp_path):
-    engine = load_engine()
-    probes = engine.build_probes(engine.describe_device("cpu", 1), str(tmp_path / "probe"))
-    watch = DeviceStopwatch(probes.copying, tvm.cpu())
-    assert min(watch.sample(), watch.sample()) > 0
-    np.testing.assert_allclose(watch._arguments[1].numpy(), 1.01)
-    assert context_is_alive(tvm.cpu())
-
-
-def test_a_worker_whose_context_is_dead_is_replaced(tmp_path):
-    """With no CUDA in this TVM, every call to the GPU fails, as it does in a dead context."""
-    if tvm.cuda().exist:
-        pytest.skip("this GPU works")
-    engine = load_engine()
-    kernel = engine.build_probes(engine.describe_device("cpu", 1), str(tmp_path / "probe")).copying
-    runner = worker.Worker({}, tmp_path / "log", threading.Event(), gpu=True)
-    try:
-        with pytest.raises(worker.CallFailed):
-            runner.call(Engine.time_kernels, [replace(kernel, gpu=True)], 0, True, timeout=60)
-        assert runner.pid is None
-        assert runner.call(Engine.time_kernels, [kernel], 0, True, timeout=60)
-    finally:
-        runner.close()
+@pytest.mark.parametrize("lanes", [3, 5, 6])
+def test_a_fetch_of_halves_has_only_vectors_that_opencl_has(device, lanes, tmp_path):
+    (network,) = store_networks(["product"], [onnx_model([MATMUL], {"x": (8, 60)}, {"w": (60, 16)})], {}, tmp_path)
+    network, device = replace(network, dtype="float16"), replace(device, target="opencl")
+    (task,) = load_compiler().extract(network, device).tasks
+    program = json.loads(with_tiles(*load_compiler().sample(task, device, 1, 0), [[1, 2, 1, 1], [1, 2, 1, 1]]))
+    for step in (step for step in program[1][1] if step[0] == "SP" and len(step[4]) < 4):
+        step[4] = [lanes] if len(step[4]) == 1 else [60, 1]
+    orders = list_orders(network, device, Decision({}, {task.key: json.dumps(program)}))
+    (order,) = (order for order in orders if order.program)
+    text = Path(build_order(network, device, order, str(tmp_path)).code.path).read_text()
+    assert set(re.findall(r"vload(\d+)", text)) == ({"3"} if lanes == 3 else set())
 
 
 def test_what_is_timed_under_a_brake_is_marked_and_still_an_ansor_record(tx2, network, tmp_path):
     (tx2 / GPU_BRAKE).write_text("1")
     with Workshop(tmp_path, "cpu", 1, threading.Event()) as workshop:
         task = distinct_tasks(workshop, [network])[0]
-        (program,) = load_engine().sample(task, workshop.device, 1, 0)
+        (program,) = load_compiler().sample(task, workshop.device, 1, 0)
         records = list(Measurer(workshop).measure([(task, program)]))
     assert ([record.throttled for record in records], by_task(records)) == ([True], [])
     (tmp_path / "log").write_bytes(encode_records(records))

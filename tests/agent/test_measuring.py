@@ -9,11 +9,13 @@ import threading
 import psutil
 import pytest
 
-from samples import ENGINE, is_gone, tiny_network
-from tkd_agent.engines import Engine, Kernel
+from samples import is_gone, tiny_network
+from tkd_agent.engines import Compiler, Kernel
+from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.measuring import FINALISTS, Measurer
 from tkd_agent.preparing import distinct_tasks, store_networks
 from tkd_agent.workers import worker as worker_module
+from tkd_agent.workers.serve import is_ready
 from tkd_agent.workers.worker import CallFailed, CallTimedOut
 from tkd_agent.workers.workshop import Workshop
 from tkd_core.records import Outcome, make_record
@@ -53,19 +55,19 @@ def misbehaving_kernel(folder, name, body):
 def test_a_bad_worker_is_replaced(runner, tmp_path, body, error, words, timeout):
     old = psutil.Process(runner.pid)
     with pytest.raises(error, match=words):
-        runner.call(Engine.time_kernels, [misbehaving_kernel(tmp_path, "bad.so", body)], 0, True, timeout=timeout)
+        runner.call(time_kernels, [misbehaving_kernel(tmp_path, "bad.so", body)], 0, True, timeout=timeout)
     assert is_gone(old)
-    assert runner.call(Engine.name, timeout=60) == ENGINE
+    assert runner.call(is_ready, timeout=60)
 
 
 def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner):
     pid = runner.pid
     with pytest.raises(CallFailed):
-        runner.call(Engine.time_kernels, [Kernel("absent.so", ())], 0, True, timeout=60)
+        runner.call(time_kernels, [Kernel("absent.so", ())], 0, True, timeout=60)
     assert runner.pid == pid
     os.kill(pid, signal.SIGKILL)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-    assert runner.call(Engine.name, timeout=60) == ENGINE
+    assert runner.call(is_ready, timeout=60)
 
 
 def test_the_device_is_this_cpu_with_all_its_cores(workshop):
@@ -78,7 +80,9 @@ def test_the_device_is_this_cpu_with_all_its_cores(workshop):
 @pytest.fixture(scope="module")
 def trials(workshop):
     tasks = distinct_tasks(workshop, store_networks(["tiny"], [tiny_network()], {}, workshop.folder))
-    samples = workshop.share_out(lambda w, task: w.call(Engine.sample, task, workshop.device, 6, 0, timeout=60), tasks)
+    samples = workshop.share_out(
+        lambda w, task: w.call(Compiler.sample, task, workshop.device, 6, 0, timeout=60), tasks
+    )
     return [[(task, program) for program in programs] for task, programs in zip(tasks, samples)]
 
 

@@ -1,7 +1,6 @@
 """What only the MetaSchedule engine does: its traces, its database, its public cost model, and real CUDA."""
 
 import json
-import shutil
 import zipfile
 
 import numpy as np
@@ -10,14 +9,14 @@ import tvm
 from msgspec.structs import replace
 from tvm import te, topi
 from tvm.s_tir import meta_schedule
-from tvm.support import nvcc
 
 from samples import tiny_network
-from tkd_agent.engines import Decision, Leads, load_engine
+from tkd_agent.engines import Decision, Leads, load_compiler
 from tkd_agent.engines.metaschedule import StudentModel, quick_builder
 from tkd_agent.engines.metaschedule.evolution import evolution_of, make_context
 from tkd_agent.engines.metaschedule.targets import parse_target, write_target
 from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
+from tkd_agent.graph.assembly import build_order, link_tuned, list_orders
 from tkd_agent.preparing import store_networks
 from tkd_agent.tiling.space import Space, Staging
 from tkd_agent.tiling.steps import read_tiling, write_steps
@@ -26,7 +25,7 @@ from tkd_core.errors import InputError
 from tkd_core.records import program_steps, read_logs
 
 pytestmark = pytest.mark.engine
-engine = load_engine()
+engine = load_compiler()
 CPU = engine.describe_device("cpu", 1)
 
 
@@ -91,7 +90,8 @@ def test_evolution_starts_from_a_tiling_and_climbs_the_students_scores(convoluti
 def test_stock_tvm_applies_a_librarys_database_and_tkd_reads_it_back(network, convolution, tmp_path):
     for pick, program in enumerate(engine.sample(convolution, CPU, 2, 0)):  # a trace, and a tiling
         decision, folder = Decision({}, {convolution.key: program}, {convolution.key: 0.25}), tmp_path / str(pick)
-        assert engine.compile(network, CPU, decision, str(tmp_path / f"{pick}.so")) == 1
+        kernels = [build_order(network, CPU, order, str(tmp_path)) for order in list_orders(network, CPU, decision)]
+        link_tuned(network, CPU, decision, kernels, str(tmp_path / f"{pick}.so"))
         zipfile.ZipFile(tmp_path / f"{pick}.so").extractall(folder)
         database, module = (
             meta_schedule.database.JSONDatabase(work_dir=str(folder)),
@@ -124,16 +124,9 @@ def test_the_student_guides_somebodys_own_search(tmp_path):
     ] * 2
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
-def test_nvcc_compiles_probes_a_pick_and_a_whole_network_for_an_orin(network, tmp_path):
+def test_a_pick_for_an_orin_is_checked_against_its_limits(network):
     orin = engine.describe_device("cuda -arch=sm_87", 1)
     task = engine.extract(network, orin).tasks[0]
     (pick,) = engine.search(task, orin, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=1)).best
+    assert evolution_of(task, orin).is_valid(pick.program)
     assert not evolution_of(task, replace(orin, shared_bytes=4)).is_valid(pick.program)
-    sources = []  # where there is no driver, TVM writes CUDA and leaves it uncompiled
-    tvm.register_global_func("tvm_callback_cuda_postproc", lambda code, _: sources.append(code) or code, override=True)
-    assert engine.build_probes(orin, str(tmp_path / "probe")).arithmetic.gpu
-    assert engine.compile(network, orin, Decision({}, {task.key: pick.program}), str(tmp_path / "model.so")) == 1
-    assert (len(sources), "__shared__" in sources[-1]) == (3, True)
-    with parse_target(orin.target):
-        assert all(nvcc.compile_cuda(source, "cubin", compiler="nvcc").startswith(b"\x7fELF") for source in sources)

@@ -67,7 +67,7 @@ def test_an_opset_that_onnx_runtime_lacks_is_converted(tmp_path):
 def test_what_cannot_be_built_or_checked_is_refused_before_any_work(tmp_path):
     noisy = onnx_model([helper.make_node("RandomNormalLike", ["x"], ["y"])], {"x": (9,)})
     with pytest.raises(InputError, match="other outputs at every run"):
-        try_reference(None, store(tmp_path, noisy), 0)
+        try_reference(store(tmp_path, noisy), 0)
 
     model = onnx.load_from_string(tiny_network())
     model.graph.input[0].type.tensor_type.elem_type = TensorProto.STRING

@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Callable, Dict, List, Optional, Protocol, Tuple
+from typing import Callable, Dict, List, NamedTuple, Optional, Protocol, Tuple
 
 import numpy as np
 from msgspec import Struct
 
 from tkd_agent.engines.installed import ANSOR, import_tvm, installed_engine
+from tkd_agent.graph.executable import Argument, Code, Executable, Platform
 from tkd_agent.network import Network
+from tkd_agent.runtime.binding import Limits
 from tkd_core.computation import Computation
 from tkd_core.device import Device
 
 ENTRY = "tkd_kernel"  # the function in a Kernel's library
 UNTILED_FILL = 0.1  # a guess, for a Task with no tilings
 
-LoadedNetwork = Callable[[Dict[str, np.ndarray]], List[np.ndarray]]
+Packer = Callable[[np.ndarray], np.ndarray]  # puts weights in the layout that a program reads
 
 
-class Argument(Struct, frozen=True, array_like=True):
-    dtype: str
-    shape: Tuple[int, ...]
-    constant: bool = False
-
-    @property
-    def size(self) -> int:
-        """In bytes."""
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+class NeedsTvm(Exception):
+    """The network has a step that only TVM's own runtime can take."""
 
 
 class Task(Struct, frozen=True, cache_hash=True):
@@ -116,6 +111,8 @@ class Proposal(Struct, frozen=True):
 
 
 class Kernel(Struct, frozen=True):
+    """A library of one kernel and the runtime, which can be timed."""
+
     path: str
     arguments: Tuple[Argument, ...]
     gpu: bool = False
@@ -130,13 +127,23 @@ class Probes(Struct, frozen=True):
     copying: Kernel  # reads and writes activations
 
 
-class Engine(Protocol):
+class Lowered(NamedTuple):
+    """A kernel for a network's library."""
+
+    code: Code
+    positions: Optional[List[int]] = None  # of its inputs among the function's, if they are in another order
+    packers: Dict[int, Packer] = {}  # noqa: RUF012 (by the positions of its inputs)
+
+
+class Compiler(Protocol):
+    """What an engine does with TVM. It writes kernels, and never runs one: the runtime does."""
+
     def name(self) -> str: ...
 
-    def is_sound(self) -> bool:
-        """False once a failure has left this process unable to run anything."""
+    def describe_device(self, target: str, threads: int, gpu: Optional[Limits] = None) -> Device:
+        """`gpu` is what its driver says, for a target that has one."""
 
-    def describe_device(self, target: str, threads: int) -> Device: ...
+    def platform(self, device: Device) -> Platform: ...
 
     def extract(self, network: Network, device: Device) -> Extraction: ...
 
@@ -153,26 +160,33 @@ class Engine(Protocol):
     def build_probes(self, device: Device, path: str) -> Probes:
         """Their paths begin with `path`."""
 
-    def time_kernels(self, kernels: List[Kernel], footprint: int, race: bool) -> List[List[float]]:
-        """Seconds a call. They take turns, and in a `race` the slower ones drop out early.
+    def lower(self, function: str, tuned: Optional[Tuple[Task, str]], device: Device, name: str, stem: str) -> Lowered:
+        """One of a plan's functions, with its task's program or else its fixed schedule, as the kernel `name`.
 
-        A kernel meets its weights again only after `footprint` bytes of other weights, as it would in the network.
+        The paths of the files that it writes begin with `stem`.
         """
 
-    def compile(self, network: Network, device: Device, decision: Optional[Decision], path: str) -> int:
-        """Write the library, untuned if there is no `decision`. Returns how many of its programs were applied."""
+    def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
+        """The whole network, with TVM's own passes and schedules. It may raise NeedsTvm."""
 
-    def load(self, path: str) -> LoadedNetwork: ...
+    def export_for_tvm(self, network: Network, device: Device, path: str) -> None:
+        """Writes the untuned library as stock TVM would, for a network that needs TVM's runtime."""
+
+    def describe_for_tvm(self, inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
+        """Writes the files which, linked into a native library, let TVM's executor load it and call the runtime."""
+
+    def attach_schedules(self, library: str, measured: List[Tuple[Task, str, float]], device: Device) -> None:
+        """Adds the programs, each with its seconds, to the library's archive, if stock TVM has a use for them."""
 
 
 @lru_cache  # it registers operators, which a process can do once
-def load_engine() -> Engine:
+def load_compiler() -> Compiler:
     name = installed_engine()
     import_tvm()
     if name == ANSOR:
-        from tkd_agent.engines.ansor.engine import AnsorEngine
+        from tkd_agent.engines.ansor.compiler import AnsorCompiler
 
-        return AnsorEngine()
-    from tkd_agent.engines.metaschedule.engine import MetaScheduleEngine
+        return AnsorCompiler()
+    from tkd_agent.engines.metaschedule.compiler import MetaScheduleCompiler
 
-    return MetaScheduleEngine()
+    return MetaScheduleCompiler()

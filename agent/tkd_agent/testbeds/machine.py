@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator, List, Sequence
 
-from tkd_agent.engines import Engine, Task
+from tkd_agent.engines import Compiler, Task
 from tkd_agent.measuring import Measurer
 from tkd_agent.network import Network
 from tkd_agent.preparing import distinct_tasks
@@ -35,7 +35,7 @@ class Machine:
     def _sample(self, builder: Worker, task: Task) -> List[Record]:
         seconds = 900 if self.device.kind == "gpu" else 120  # each is lowered for the verifier
         try:
-            programs = builder.call(Engine.sample, task, self.device, POOL, self._seed, timeout=seconds)
+            programs = builder.call(Compiler.sample, task, self.device, POOL, self._seed, timeout=seconds)
         except CallFailed:
             return []  # one task that cannot be sampled takes nothing from the others
         return [unmeasured_record(self.device, task.computation, program) for program in programs]

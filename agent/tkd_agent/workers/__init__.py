@@ -1,1 +1,1 @@
-"""Long-lived processes that hold the engine, so that its hangs, crashes and leaks never reach the agent."""
+"""Long-lived processes that compile or run kernels, so that no hang, crash or leak reaches the agent."""

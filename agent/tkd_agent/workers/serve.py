@@ -8,23 +8,35 @@ import queue
 import sys
 import threading
 import traceback
-from functools import partial
 from typing import Any, Callable, Dict, List, Optional, get_type_hints
 
 import msgspec
 
 from tkd_agent.comparison import compare, is_correct, run_and_time, try_reference
-from tkd_agent.engines import Engine, load_engine
+from tkd_agent.engines import Compiler, load_compiler
 from tkd_agent.excerpts import cut_out
+from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
+from tkd_agent.measure.stopwatch import time_kernels, try_kernel
+from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
+from tkd_agent.runtime.gpus import find_gpu
 from tkd_core.errors import TkdError, gist
 
+
+def is_ready() -> bool:
+    return True
+
+
 _FUNCTIONS: Dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (compare, cut_out, is_correct, run_and_time, try_reference)
-}
+    function.__name__: function
+    for function in (
+        is_ready, build_order, build_untuned, link_tuned, list_orders, cut_out,
+        find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference,
+    )
+}  # fmt: skip
 
 
 class Request(msgspec.Struct):
-    function: str  # a method of the engine, or a function that takes the engine first
+    function: str  # one of the functions above, or a method of the compiler, which is loaded when it is first needed
     arguments: List[Any]
 
 
@@ -37,15 +49,17 @@ class Reply(msgspec.Struct):
 
 def _answer(request: Request) -> bytes:
     try:
-        declared = _FUNCTIONS.get(request.function) or getattr(Engine, request.function)
-        types = [hint for name, hint in get_type_hints(declared).items() if name not in ("engine", "return")]
-        call = getattr(load_engine(), request.function, None) or partial(declared, load_engine())
-        return msgspec.json.encode(Reply(call(*map(msgspec.convert, request.arguments, types))))
+        declared = _FUNCTIONS.get(request.function) or getattr(Compiler, request.function)
+        types = [hint for name, hint in get_type_hints(declared).items() if name != "return"]
+        call = _FUNCTIONS.get(request.function) or getattr(load_compiler(), request.function)
+        arguments = [msgspec.convert(value, kind, str_keys=True) for value, kind in zip(request.arguments, types)]
+        return msgspec.json.encode(Reply(call(*arguments)))
     except TkdError as error:
         return msgspec.json.encode(Reply(error=str(error), exit_code=error.exit_code))
     except Exception as error:
         traceback.print_exc()
-        spent = load_engine.cache_info().currsize > 0 and not load_engine().is_sound()
+        # After an illegal access, or a launch that timed out, every later call to a GPU's driver may fail.
+        spent = isinstance(error, RuntimeFailure) and error.status == DEVICE_FAILED
         return msgspec.json.encode(Reply(error=gist(error), spent=spent))
 
 

@@ -15,8 +15,8 @@ from typing import Any, Callable, Mapping, Optional, TypeVar, get_type_hints
 
 import msgspec
 
-from tkd_agent.engines import Engine
-from tkd_agent.workers.serve import Reply, Request
+from tkd_agent.engines import Compiler
+from tkd_agent.workers.serve import Reply, Request, is_ready
 from tkd_core.errors import Interrupted, error_for
 
 T = TypeVar("T")
@@ -40,9 +40,17 @@ class CallTimedOut(CallFailed):
 
 
 class Worker:
-    """Starts on first use, and again after a hang, a crash or a leak."""
+    """Starts on first use, and again after a hang, a crash or a leak. One that `compiles` loads TVM as it starts."""
 
-    def __init__(self, environment: Mapping[str, str], log: Path, stop: threading.Event, gpu: bool = False) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        log: Path,
+        stop: threading.Event,
+        gpu: bool = False,
+        compiles: bool = False,
+    ) -> None:
+        self._compiles = compiles
         self._leak_bytes = LEAK_BYTES + gpu * _CONTEXT_BYTES
         self._environment = {**os.environ, **environment}
         self._log = log
@@ -76,7 +84,8 @@ class Worker:
                 cwd=self._log.parent,  # `-m` imports from the current folder, which may hold anything
                 start_new_session=True,  # Ctrl-C is for the agent, and killing the group gets the linker too
             )
-        self._exchange(Engine.name, (), _START_SECONDS)  # importing TVM is not part of the first call's time
+        # Importing TVM is not part of the first call's time.
+        self._exchange(Compiler.name if self._compiles else is_ready, (), _START_SECONDS)
         self._fresh_bytes = self._resident_bytes()
 
     def kill(self) -> None:
@@ -121,7 +130,7 @@ class Worker:
             self.close()
         if reply.error is not None:
             raise error_for(reply.exit_code, reply.error) if reply.exit_code else CallFailed(reply.error)
-        return msgspec.convert(reply.value, get_type_hints(function)["return"])
+        return msgspec.convert(reply.value, get_type_hints(function)["return"], str_keys=True)
 
     def _resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -15,15 +15,20 @@ from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, Typ
 from msgspec.structs import replace
 
 from tkd_agent.board import read_board
-from tkd_agent.engines import Engine, Probes
+from tkd_agent.engines import Compiler, Probes
+from tkd_agent.graph.executable import CPU, CUDA, OPENCL
 from tkd_agent.journal import Journal
 from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.predictor import wants_cuda
 from tkd_agent.roofline import Peak
+from tkd_agent.runtime.binding import Limits
+from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.runtime.toolchain import runtime_object
 from tkd_agent.workers.worker import CallFailed, Worker
 from tkd_core import lock
-from tkd_core.device import Device, is_cuda
-from tkd_core.errors import InputError, TkdError
+from tkd_core.device import Device, backend_of
+from tkd_core.errors import InputError, TkdError, gist
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,6 +40,7 @@ _FAR = 64 << 20  # bytes of weights that no cache holds
 class Workshop:
     device: Device
     engine: str
+    gpu: Optional[Limits] = None
     probe_seconds: float  # to build a trivial kernel
     _probes: Probes
 
@@ -49,12 +55,13 @@ class Workshop:
         self.journal = journal or Journal()
         self.folder = folder.resolve()
         self.stop = stop
-        self._target = target
+        self._target, self._backend = target, backend_of(target)
         self._threads = choose_threads(threads)
         count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
         environment = {**thread_environment(self._threads), "TMPDIR": str(self.folder)}
-        self._runner = Worker(environment, folder / "workers.log", stop, is_cuda(target))
-        self._builders = [Worker(environment, folder / "workers.log", stop, wants_cuda()) for _ in range(count)]
+        log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
+        self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)
+        self._builders = [Worker(environment, log, stop, builds_on_gpu, compiles=True) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for builder in self._builders:
             self._idle.put(builder)
@@ -63,9 +70,14 @@ class Workshop:
 
     def __enter__(self) -> Workshop:
         try:
+            if self._backend != CPU:  # first, since a missing driver need not wait for TVM
+                with must(f"look for a device for --target {self._backend}", InputError):
+                    self.gpu = self._runner.call(find_gpu, self._backend, str(self.folder), timeout=120)
             with lock.working(self.stop), ThreadPoolExecutor() as pool, must("start TVM"):
-                list(pool.map(Worker.start, [self._runner, *self._builders]))
-                self.engine = self._runner.call(Engine.name, timeout=60)
+                started = pool.map(Worker.start, [self._runner, *self._builders])
+                self._compile_runtime()
+                list(started)
+                self.engine = self._builders[0].call(Compiler.name, timeout=60)
             self._probe()
         except BaseException:
             self.__exit__()
@@ -79,22 +91,43 @@ class Workshop:
         self.dismiss_builders()
         self._runner.close()
 
+    def _compile_runtime(self) -> None:
+        try:
+            runtime_object(self._backend, self.folder)
+        except RuntimeError as error:
+            raise InputError(
+                f"the agent's C compiler fails on TKD's runtime ({gist(error)}); install gcc and libc6-dev, or set CC"
+            ) from None
+
     def _probe(self) -> None:
         """Describe the device and run kernels that are known to be good, so that a broken set-up is named at once."""
+
+        def build(builder: Worker) -> None:
+            described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
+            self.device = replace(described, platform=read_board().kind)
+            start = time.monotonic()
+            self._probes = builder.call(Compiler.build_probes, self.device, str(self.folder / "probe"), timeout=120)
+            self.probe_seconds = (time.monotonic() - start) / 3
+
         try:
+            self.build(build)
             with self.runner() as runner:
-                described = runner.call(Engine.describe_device, self._target, self._threads, timeout=60)
-                self.device = replace(described, platform=read_board().kind)
-                start = time.monotonic()
-                self._probes = runner.call(Engine.build_probes, self.device, str(self.folder / "probe"), timeout=120)
-                self.probe_seconds = (time.monotonic() - start) / 3
                 self._time_probes(runner, _FAR)
         except CallFailed as failure:
-            needs = "nvcc, the right to use the GPU" if is_cuda(self._target) else "a C compiler"
+            needs = "a working driver" if self.gpu else "a C compiler"
             raise InputError(
                 f"the agent cannot run a trivial kernel for {self._target!r} ({failure.cause}); it needs {needs}, "
                 "and a target that its own machine runs: to tune for a board, run the agent on the board"
             ) from None
+
+    @property
+    def build_limit(self) -> float:
+        """Seconds for one program. They follow the machine: a board builds ten times slower than a server."""
+        return max(15.0, 100 * self.probe_seconds)
+
+    def compiling_seconds(self, kernels: int) -> float:
+        """What the runner may need before it can time so many: an OpenCL driver compiles them as they are loaded."""
+        return kernels * self.build_limit if self._backend == OPENCL else 0.0
 
     def measure_peak(self, footprint: int) -> None:
         """`peak` is the best that the probes have reached, with weights from as far away as `footprint` sends them."""
@@ -103,7 +136,7 @@ class Workshop:
 
     def _time_probes(self, runner: Worker, footprint: int) -> None:
         kernels = [self._probes.arithmetic, self._probes.streaming, self._probes.copying]
-        timed = runner.call(Engine.time_kernels, kernels, footprint, False, timeout=120)
+        timed = runner.call(time_kernels, kernels, footprint, False, timeout=120)
         work = self._probes.operations, *(sum(argument.size for argument in k.arguments) for k in kernels[1:])
         rates = [amount / sorted(costs)[len(costs) // 4] for amount, costs in zip(work, timed)]
         self.peak = Peak(*map(max, rates, self.peak))

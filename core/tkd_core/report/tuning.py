@@ -101,6 +101,6 @@ def _tasks(result: TuneResult, account: Account) -> Element:
 
 def _setup(result: TuneResult, account: Account) -> Element:
     rows = [("Device", account.device), ("Target", result.target), ("Threads", str(result.threads))]
-    rows += [("Engine", result.engine), ("Converted to", result.dtype or ""), ("Cost models", str(result.students))]
+    rows += [("Compiler", result.engine), ("Converted to", result.dtype or ""), ("Cost models", str(result.students))]
     rows += [(f"Input {name}", f"{dtype} {list(shape)}") for name, (dtype, shape) in result.inputs.items()]
     return section("setup", "Built for", table((), [row for row in rows if row[1]]))

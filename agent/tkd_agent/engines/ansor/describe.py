@@ -7,16 +7,11 @@ from typing import Any, Dict, List, Sequence
 import tvm
 from tvm import te, tir
 
-from tkd_agent.engines.shared.devices import host_target, with_vectors_and_caches
+from tkd_agent.engines.shared.devices import with_vectors_and_caches
 from tkd_core.computation import Computation, Index, Operation, Read
-from tkd_core.device import Device, device_from_target, is_cuda
+from tkd_core.device import Device, device_from_target
 
 _CALL_COST = 10  # exp, erf and the like, in additions
-
-
-def with_host(target: str) -> Any:
-    """A GPU's kernels are launched by code for this machine."""
-    return tvm.target.Target(target, host=host_target() if is_cuda(target) else None)
 
 
 def describe_device(target: Any, hardware: List[int]) -> Device:

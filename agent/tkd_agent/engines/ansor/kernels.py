@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import os
+from functools import lru_cache
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import tvm
 from tvm import auto_scheduler, relay, te, tir
-from tvm.contrib import cc
 
 from tkd_agent.engines import ENTRY, Argument, Kernel
-from tkd_agent.engines.ansor.describe import with_host
 from tkd_agent.engines.ansor.gpu_limits import require_valid
 from tkd_agent.engines.shared import probes, vector_math
-from tkd_core.device import Device, is_cuda
+from tkd_agent.engines.shared.code import generate, link_kernel
+from tkd_agent.engines.shared.devices import host_target, opencl_options, processor_options
+from tkd_agent.engines.shared.top_k import native_top_k
+from tkd_agent.graph.executable import Code
+from tkd_core.device import Device
+
+_OPENCL_LANES = 1, 2, 3, 4, 8, 16
 
 
 def _replacing(functions: Dict[str, Callable[[Any], Any]], vectors: bool) -> Any:
@@ -40,16 +44,34 @@ _PASSES = [
 ]
 
 
-def passes(target: str, checked: bool = True) -> Any:
-    """The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again."""
-    return tvm.transform.PassContext(
-        3,
-        config={
-            "tir.disable_cse_tir": True,
-            "tir.disable_assert": not checked,
-            "tir.add_lower_pass": [] if is_cuda(target) else _PASSES,
-        },
-    )
+@tir.transform.prim_func_pass(opt_level=0)
+def _only_opencl_vectors(function: Any, module: Any, context: Any) -> Any:
+    """Ansor may fetch five halves at once, and TVM would write a vload5. Such a loop is unrolled instead."""
+
+    def mend(loop: Any) -> Optional[Any]:
+        if loop.kind != tir.ForKind.VECTORIZED or getattr(loop.extent, "value", 1) in _OPENCL_LANES:
+            return None
+        return tir.For(loop.loop_var, loop.min, loop.extent, tir.ForKind.UNROLLED, loop.body)
+
+    return function.with_body(tir.stmt_functor.ir_transform(function.body, None, mend, ["tir.For"]))
+
+
+@lru_cache(maxsize=8)
+def compiler_target(device: Device) -> Any:
+    if device.kind == "gpu":
+        return tvm.target.Target(opencl_options(device), host=host_target())
+    options = {**tvm.target.Target(device.target).export(), **processor_options(device)}
+    return tvm.target.Target(options, host=options)
+
+
+def passes(device: Device, instruments: Sequence[Any] = ()) -> Any:
+    """The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again.
+
+    Kernels do not test their arguments, which are always the planned ones.
+    """
+    config = {"tir.disable_cse_tir": True, "tir.disable_assert": True}
+    added = [(1, _only_opencl_vectors)] if device.kind == "gpu" else _PASSES
+    return tvm.transform.PassContext(3, config={**config, "tir.add_lower_pass": added}, instruments=instruments)
 
 
 def layout_option(packs: bool) -> int:
@@ -57,16 +79,17 @@ def layout_option(packs: bool) -> int:
     return int(options.REWRITE_FOR_PRE_TRANSFORMED if packs else options.NO_REWRITE)
 
 
-def lower_program(dag: Any, state: Any, packs: bool, target: str, name: str) -> Tuple[Any, List[Any]]:
+def lower_program(dag: Any, state: Any, packs: bool, device: Device, name: str) -> Tuple[Any, List[Any]]:
     """The module, and its arguments, in which packed weights have their new shape."""
     schedule, tensors = dag.apply_steps_from_state(state, layout_option(packs))
-    with passes(target):
+    with passes(device):
         return tvm.lower(schedule, list(tensors), name), list(tensors)
 
 
-def lower_fixed(function: Any, target: str, name: str) -> Any:
+def lower_fixed(function: Any, device: Device, name: str) -> Any:
     """A fused Relay function, with the schedule that its operators bring."""
-    with passes(target), tvm.target.Target(target):
+    target = compiler_target(device)
+    with native_top_k(), passes(device), target:
         try:
             (lowered,) = relay.backend.te_compiler.get().lower(function, target).funcs.functions.values()
         except RuntimeError as error:
@@ -74,21 +97,22 @@ def lower_fixed(function: Any, target: str, name: str) -> Any:
     return tvm.IRModule({name: lowered.with_attr("global_symbol", name).without_attr("target")})
 
 
-def build(module: Any, target: str, checked: bool = True) -> Any:
-    """`checked` kernels test their arguments. That is a third of a trial's build, and no part of its loops."""
-    with passes(target, checked):
-        return tvm.build(module, target=with_host(target) if is_cuda(target) else f"{target} -opt-level=2")
+def build_code(module: Any, device: Device, name: str, stem: str) -> Code:
+    """Of a lowered module with the one function `name`."""
+
+    def build(instruments: List[Any]) -> Any:
+        with passes(device, instruments):
+            return tvm.build(module, target=target)
+
+    require_valid(module, device)
+    target = compiler_target(device)
+    if device.kind == "cpu":
+        target = tvm.target.Target({**target.host.export(), "opt-level": 2})
+    return generate(build, [name], device, stem)[0]
 
 
 def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, path: str) -> Kernel:
-    if device.kind == "gpu":
-        require_valid(module, device)
-        build(module, device.target).export_library(path)
-        return Kernel(path, tuple(arguments), gpu=True)
-    build(module, device.target, checked=False).save(path + ".o")
-    cc.create_shared(path, [path + ".o"], ["-nostdlib"])
-    os.unlink(path + ".o")
-    return Kernel(path, tuple(arguments))
+    return link_kernel(build_code(module, device, ENTRY, path), arguments, device, path)
 
 
 def lower_probe(tensors: List[Any], device: Device) -> Any:

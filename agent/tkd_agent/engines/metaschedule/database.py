@@ -5,35 +5,30 @@ from __future__ import annotations
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple, Optional, Sequence
+from typing import Sequence, Tuple
 
 from tvm.s_tir import meta_schedule
 
 from tkd_agent.engines import Task
 from tkd_agent.engines.metaschedule.evolution import evolution_of
+from tkd_agent.engines.metaschedule.targets import stock_target
 from tkd_core.device import Device
 from tkd_core.results import DATABASE_FILES
 
 
-class Applied(NamedTuple):
-    task: Task
-    schedule: Any
-    seconds: Optional[float]  # None if it was never measured
-
-
-def append_database(library: str, programs: Sequence[Applied], device: Device) -> None:
+def append_database(library: str, measured: Sequence[Tuple[Task, str, float]], device: Device) -> None:
     """TVM applies no record that lacks a time, and it takes the lowest, so only the measured winners are written."""
-    measured = [program for program in programs if program.seconds]
     if not measured:
         return
     with tempfile.TemporaryDirectory() as folder:
         database = meta_schedule.database.JSONDatabase(work_dir=folder)
-        for task, schedule, seconds in measured:
+        for task, program, seconds in measured:
             evolution = evolution_of(task, device)
+            schedule = evolution.schedule(program)
             workload = database.commit_workload(evolution.module)
             arguments = meta_schedule.arg_info.ArgInfo.from_entry_func(schedule.mod)
             record = meta_schedule.database.TuningRecord(
-                schedule.trace, workload, [seconds], evolution.target, arguments
+                schedule.trace, workload, [seconds], stock_target(device), arguments
             )
             database.commit_tuning_record(record)
         with zipfile.ZipFile(library, "a", zipfile.ZIP_DEFLATED) as archive:

@@ -35,9 +35,14 @@ _DEARER = 2  # than Ansor's, a candidate takes so long that populations are this
 _GPU_TRIES = 8  # for each sample that passes MetaSchedule's own checks
 
 
+def _rules_for(target: Any) -> str:
+    """MetaSchedule's rules for CUDA are its rules for any GPU."""
+    return "cuda" if target.kind.name == "opencl" else str(target.kind.name)
+
+
 def make_context(module: Any, target: Any, **options: Any) -> Any:
     """With no rule that needs a tensor intrinsic. Their import takes 40 seconds."""
-    kind = target.kind.name
+    kind = _rules_for(target)
     space = meta_schedule.space_generator.PostOrderApply(None, kind, options.pop("postprocs", kind), kind)
     absent = _INTRINSICS not in sys.modules
     sys.modules.setdefault(_INTRINSICS, ModuleType(_INTRINSICS))
@@ -122,7 +127,7 @@ class MetaScheduleEvolution:
             init_min_unmeasured=wanted, max_fail_count=_GPU_TRIES, genetic_num_iters=effort.generations, eps_greedy=0,
         )  # fmt: skip
         # The verifier lowers each candidate, so it is left for the finalists.
-        checks = meta_schedule.Postproc.create(self.target.kind.name)
+        checks = meta_schedule.Postproc.create(_rules_for(self.target))
         quick = [each for each in checks if not isinstance(each, meta_schedule.postproc.VerifyGPUCode)]
         context = make_context(self.module, self.target, search_strategy=strategy, rand_state=seed + 1, postprocs=quick)
         model = _Judged(self, judge)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Dict, Sequence
+from typing import Any, Callable, Dict, List, Sequence
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from tkd_agent.engines import ENTRY, Argument, Kernel
-from tkd_agent.engines.metaschedule.targets import target_of
+from tkd_agent.engines.metaschedule.targets import compiler_target
 from tkd_agent.engines.shared import vector_math
-from tkd_agent.engines.shared.dialect import cc, dtype_of
+from tkd_agent.engines.shared.code import generate, link_kernel
+from tkd_agent.engines.shared.dialect import dtype_of
+from tkd_agent.graph.executable import Code
 from tkd_core.device import Device
 
 _PIPELINE = "tkd"
@@ -40,33 +42,27 @@ def _pipeline() -> Any:
 
 
 def set_up() -> None:
-    os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # its other compiler needs a further package
+    os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # for a model that needs TVM; its other needs a package
+    os.environ.setdefault("TVM_CUDA_NVCC_NO_FAST_MATH", "1")  # with which pow(-1, 2) is NaN
     tirx.register_tir_pipeline(_PIPELINE, _pipeline)
 
 
-def passes(checked: bool = True) -> Any:
-    """The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again."""
-    return tvm.transform.PassContext(3, config={"tirx.disable_cse_tir": True, "tirx.disable_assert": not checked})
+def build_code(function: Any, device: Device, name: str, stem: str) -> Code:
+    """The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again.
 
+    Kernels do not test their arguments, which are always the planned ones.
+    """
 
-def building(device: Device) -> Any:
-    """The target and the name of the pipeline."""
-    if device.kind == "gpu":
-        return target_of(device), "default"
-    return tvm.target.Target({**target_of(device).export(), "opt-level": 2}), _PIPELINE
+    def build(instruments: List[Any]) -> Any:
+        config = {"tirx.disable_cse_tir": True, "tirx.disable_assert": True}
+        with target, tvm.transform.PassContext(3, config=config, instruments=instruments):
+            return tirx.build(tvm.IRModule({name: function.with_attr("global_symbol", name)}), target, pipeline)
 
-
-def build(function: Any, device: Device) -> Any:
-    with target_of(device), passes(checked=device.kind == "gpu"):  # nvcc is told the current target's architecture
-        return tirx.build(tvm.IRModule({ENTRY: function.with_attr("global_symbol", ENTRY)}), *building(device))
+    target, pipeline = compiler_target(device), "default"
+    if device.kind == "cpu":
+        target, pipeline = tvm.target.Target({**target.export(), "opt-level": 2}), _PIPELINE
+    return generate(build, [name], device, stem)[0]
 
 
 def build_kernel(function: Any, arguments: Sequence[Argument], device: Device, path: str) -> Kernel:
-    built = build(function, device)
-    if device.kind == "gpu":
-        built.export_library(path)
-        return Kernel(path, tuple(arguments), gpu=True)
-    built.write_to_file(path + ".o")
-    cc.create_shared(path, [path + ".o"], ["-nostdlib"])
-    os.unlink(path + ".o")
-    return Kernel(path, tuple(arguments))
+    return link_kernel(build_code(function, device, ENTRY, path), arguments, device, path)

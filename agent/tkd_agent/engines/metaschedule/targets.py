@@ -8,7 +8,7 @@ from typing import Any, Dict
 
 from tvm.target import Target
 
-from tkd_agent.engines.shared.devices import host_target
+from tkd_agent.engines.shared.devices import host_target, opencl_options, processor_options
 from tkd_core.device import Device
 from tkd_core.metaschedule import target_text
 
@@ -31,10 +31,25 @@ def write_target(target: Any) -> str:
     return target_text(config, sorted(given))
 
 
-@lru_cache(maxsize=8)
-def target_of(device: Device) -> Any:
+def stock_target(device: Device) -> Any:
+    """For what stock TVM builds or reads."""
     target = parse_target(device.target)
     if device.kind == "cpu":
         return target
     limits = {"max_shared_memory_per_block": device.shared_bytes, "max_threads_per_block": device.max_threads}
     return Target({**target.export(), **limits}, host=parse_target(host_target()))
+
+
+@lru_cache(maxsize=8)
+def target_of(device: Device) -> Any:
+    """For which programs are scheduled. Every GPU's are written in OpenCL C, so they may use nothing of CUDA's own."""
+    if device.kind == "cpu":
+        return parse_target(device.target)
+    return Target({**opencl_options(device), "thread_warp_size": device.warp}, host=parse_target(host_target()))
+
+
+@lru_cache(maxsize=8)
+def compiler_target(device: Device) -> Any:
+    if device.kind == "cpu":
+        return Target({**target_of(device).export(), **processor_options(device)})
+    return Target(opencl_options(device), host=parse_target(host_target()))

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
-from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Any
 
-import numpy as np
 import tvm
 
-_IS_OLD = hasattr(tvm, "tir")
-_TENSOR = 7  # the type code of a DLTensor, in both calling conventions
+HAS_RELAY = hasattr(tvm, "tir")
+CONVENTION = "PACKED_FUNC" if HAS_RELAY else "TVM_FFI"  # in which kernels take their tensors
 
-tir = tvm.tir if _IS_OLD else tvm.tirx
-cc = importlib.import_module("tvm.contrib.cc" if _IS_OLD else "tvm.support.cc")
+tir = tvm.tir if HAS_RELAY else tvm.tirx
+Analyzer = importlib.import_module("tvm.arith" if HAS_RELAY else "tvm.sym").Analyzer
 
 
 def dtype_of(expression: Any) -> str:
-    return str(expression.dtype if _IS_OLD else expression.ty.dtype)
+    return str(expression.dtype if HAS_RELAY else expression.ty.dtype)
 
 
-def to_device(array: np.ndarray, device: Any) -> Any:
-    return (tvm.nd.array if _IS_OLD else tvm.runtime.tensor)(array, device)
+def symbol_of(function: str) -> str:
+    return function if HAS_RELAY else f"__tvm_ffi_{function}"
 
 
-def direct_call(library: ctypes.CDLL, name: str, tensors: Sequence[int]) -> Callable[[], int]:
-    """A kernel's symbol, on the DLTensors at those addresses. It returns 0 if it succeeds."""
-    count, words = len(tensors), ctypes.c_int64
-    if _IS_OLD:
-        given = (words * count)(*tensors), (ctypes.c_int * count)(*[_TENSOR] * count)
-        return partial(library[name], *given, count, (words * 1)(), (ctypes.c_int * 1)(), None)
-    values = (words * (2 * count))(*(word for tensor in tensors for word in (_TENSOR, tensor)))
-    return partial(library[f"__tvm_ffi_{name}"], None, values, count, (words * 2)())
+def write_object(module: Any, path: str) -> None:
+    (module.save if HAS_RELAY else module.write_to_file)(path)
+
+
+def device_source(module: Any) -> str:
+    """Of the GPU kernels that a built module launches."""
+    (on_device,) = module.imported_modules if HAS_RELAY else module.imports
+    return str(on_device.get_source() if HAS_RELAY else on_device.inspect_source())

@@ -43,9 +43,13 @@ class Plan(Struct):
     functions: Dict[str, str] = {}  # fused functions, as JSON
     tasks: Dict[str, Task] = {}
     reformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one way
+    reshapes: List[str] = []  # the functions whose result is their first input's memory
 
     def calls(self, decision: Decision) -> List[Call]:
         return [call for layer in self.layers for call in layer.ways[decision.ways.get(layer.choice or "", DIRECT)]]
+
+    def direct_calls(self) -> List[Call]:
+        return [call for layer in self.layers for call in layer.ways[DIRECT]]
 
     def weight(self, tensor: int, stored: Any) -> np.ndarray:
         if tensor not in self.reformed:
@@ -82,7 +86,7 @@ def keep(plan: Plan, tasks: Iterable[Optional[Task]], weights: Dict[str, Any], k
             for name, c in fixed.items()
         ],
         choices={choice: [_way(*way) for way in ways.items()] for choice, ways in calls.items()},
-        kernels=len({call.function for layer in plan.layers for call in layer.ways[DIRECT]}),
+        kernels=len({call.function for call in plan.direct_calls()}),
         weight_bytes=sum(weight.nbytes for weight in weights.values()),
     )
 

@@ -7,9 +7,7 @@ from typing import Any, Callable, List, Sequence
 from tvm import te
 
 from tkd_agent.engines import Argument, Kernel, Probes
-from tkd_agent.engines.shared.dialect import cc
 from tkd_core.device import Device
-from tkd_core.errors import InputError
 
 Build = Callable[[List[Any], Sequence[Argument], str], Kernel]  # from an input and a result, to a path
 
@@ -29,8 +27,6 @@ def build_probes(device: Device, path: str, build: Build) -> Probes:
         k = te.reduce_axis((0, turns))
         return probe(name, source, te.compute(shape, lambda i, row, lane: te.sum(term(i, k, row, lane), k), "result"))
 
-    if cc.get_cc() is None:
-        raise InputError("the agent's machine has no C compiler to link with; install gcc, or set CC")
     on_gpu, lanes = device.kind == "gpu", device.vector_bytes // 4
     workers = device.multiprocessors * device.resident_threads // GPU_THREADS * GPU_THREADS if on_gpu else device.cores
     # An outer product, from operands that stay in the first cache. It fills three quarters of a CPU's registers.

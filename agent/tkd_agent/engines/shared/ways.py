@@ -6,9 +6,12 @@ from typing import List, Sequence, Tuple
 
 import numpy as np
 
-from tkd_agent.engines.shared import winograd
-
-WINOGRAD = {f"winograd-{tile}": tile for tile in winograd.TILES}
+# By the side of an output tile, for the interpolation points of Winograd's other two transforms.
+_OF_FILTER = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+WINOGRAD = {f"winograd-{tile}": tile for tile in _OF_FILTER}
 CHANNELS_FIRST, PADDED = "channels-first", "padded"
 _FEWEST_CHANNELS = 8  # below that, Winograd's transforms cost more than any product could save
 _FEWEST_ROWS = 11  # that are worth padding
@@ -32,7 +35,13 @@ def padding(shape: Sequence[int], larger: Sequence[int]) -> List[Tuple[int, int]
     return [(0, wanted - size) for size, wanted in zip(shape, larger)]
 
 
+def _transform_filters(filters: np.ndarray, tile: int) -> np.ndarray:
+    """From HWIO to [plane, output, input]."""
+    both_ways = np.kron(_OF_FILTER[tile], _OF_FILTER[tile]).astype("float32")
+    return (both_ways @ filters.transpose(0, 1, 3, 2).reshape(9, -1)).reshape(-1, filters.shape[3], filters.shape[2])
+
+
 def reform(weights: np.ndarray, way: str, shape: Sequence[int]) -> np.ndarray:
     if way == PADDED:
         return np.pad(weights, padding(weights.shape, shape))
-    return winograd.transform_filters(weights, WINOGRAD[way]) if way in WINOGRAD else weights.transpose(3, 2, 0, 1)
+    return _transform_filters(weights, WINOGRAD[way]) if way in WINOGRAD else weights.transpose(3, 2, 0, 1)

@@ -6,7 +6,6 @@ from functools import reduce
 from operator import add
 from typing import Any, Callable, List, NamedTuple, Sequence
 
-import numpy as np
 from tvm import te
 
 from tkd_agent.engines.shared.dialect import tir
@@ -22,21 +21,10 @@ _OF_INPUT = {
         [0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1],
     ],
 }  # fmt: skip
-_OF_FILTER = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
 _OF_OUTPUT = {
     2: [[1, 1, 1, 0], [0, 1, -1, 1]],
     4: [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
 }
-TILES = tuple(_OF_INPUT)
-
-
-def transform_filters(filters: np.ndarray, tile: int) -> np.ndarray:
-    """From HWIO to [plane, output, input]."""
-    both_ways = np.kron(_OF_FILTER[tile], _OF_FILTER[tile]).astype("float32")
-    return (both_ways @ filters.transpose(0, 1, 3, 2).reshape(9, -1)).reshape(-1, filters.shape[3], filters.shape[2])
 
 
 class Grid(NamedTuple):

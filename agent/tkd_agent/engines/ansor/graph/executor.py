@@ -1,72 +1,84 @@
-"""The graph that TVM's executor runs: its nodes, and the memory that their results share."""
+"""The graphs of TVM's executor: Relay's untuned one is read, and one is written that calls the native runtime."""
 
 from __future__ import annotations
 
 import json
-from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, List
 
-from tkd_agent.engines import Argument
+import tvm
+from tvm import relay
+from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
-RESHAPE = "__nop"  # the executor's name for a node that shares its input's memory
+from tkd_agent.engines.ansor import kernels
+from tkd_agent.engines.shared.code import generate
+from tkd_agent.engines.shared.devices import host_target
+from tkd_agent.engines.shared.top_k import native_top_k
+from tkd_agent.graph.emit import TVM_ENTRY
+from tkd_agent.graph.executable import Argument, Executable, Step
+from tkd_agent.network import Network
+from tkd_core.device import Device
 
-
-class Node(NamedTuple):
-    kernel: str
-    inputs: List[int]
-    outputs: List[int]
-
-
-def _share_memory(tensors: Sequence[Argument], nodes: Sequence[Node], kept: Sequence[int]) -> Dict[int, int]:
-    """The buffer of each result. The one that was freed last is still in the caches, and is taken first."""
-    owner: Dict[int, int] = {}
-    last_use: Dict[int, int] = {}
-    for number, node in enumerate(nodes):
-        for tensor in node.outputs:
-            owner[tensor] = owner[node.inputs[0]] if node.kernel == RESHAPE else tensor
-        last_use.update((owner[tensor], number) for tensor in node.inputs + node.outputs if tensor in owner)
-    last_use.update((owner[tensor], len(nodes)) for tensor in kept if tensor in owner)
-
-    buffers: Dict[int, int] = {}
-    sizes: List[int] = []
-    free: List[int] = []
-    for number, node in enumerate(nodes):
-        for tensor in () if node.kernel == RESHAPE else node.outputs:
-            if not free:
-                free.append(len(sizes))
-                sizes.append(0)
-            size = tensors[tensor].size
-            buffers[tensor] = buffer = max(reversed(free), key=lambda buffer: min(sizes[buffer], size))
-            sizes[buffer] = max(sizes[buffer], size)
-            free.remove(buffer)
-        touched = dict.fromkeys(owner[tensor] for tensor in node.inputs + node.outputs if tensor in owner)
-        free += [buffers[tensor] for tensor in touched if last_use[tensor] == number]
-    return {tensor: buffers[first] for tensor, first in owner.items()}
+_RESHAPE = "__nop"  # the executor's name for a node that shares its input's memory
 
 
-def executor_graph(
-    tensors: Sequence[Argument], named: Dict[str, int], nodes: Sequence[Node], outputs: Sequence[int]
-) -> str:
-    """`named` are the inputs and the weights."""
-    shared = _share_memory(tensors, nodes, outputs)
-    written: List[Dict[str, Any]] = [{"op": "null", "name": name, "inputs": []} for name in named]
-    places: Dict[int, Tuple[int, int, int]] = {tensor: (n, 0, 0) for n, tensor in enumerate(named.values())}
-    starts = list(range(len(named) + 1))
-    for node in nodes:
-        counts = {"num_inputs": str(len(node.inputs)), "num_outputs": str(len(node.outputs))}
-        attributes = {"func_name": node.kernel, "flatten_data": "0", **counts}
-        inputs = [places[tensor] for tensor in node.inputs]
-        places.update((tensor, (len(written), n, 0)) for n, tensor in enumerate(node.outputs))
-        written.append({"op": "tvm_op", "name": f"{node.kernel}_{len(written)}", "attrs": attributes, "inputs": inputs})
-        starts.append(len(places))
-    storage = [len(named) + shared[tensor] if tensor in shared else n for n, tensor in enumerate(places)]
-    return json.dumps({
-        "nodes": written,
-        "arg_nodes": list(range(len(named))),
-        "node_row_ptr": starts,
-        "heads": [places[tensor] for tensor in outputs],
+def lower_untuned(module: Any, network: Network, device: Device, stem: str) -> Executable:
+    """As `relay.build` does at its highest usual level, up to where it would pack the result for its executor."""
+    target = kernels.compiler_target(device)
+    with native_top_k(), tvm.transform.PassContext(opt_level=3):
+        optimized, _ = relay.optimize(module, target)
+        with target:
+            lowering = GraphExecutorCodegen(None, target)
+            text, lowered, weights = lowering.codegen(optimized, optimized["main"])
+    functions = tvm.IRModule({name: each for some in lowered.values() for name, each in some.functions.items()})
+    names = [str(name.name_hint) for name in functions.get_global_vars()]
+
+    def build(instruments: List[Any]) -> Any:
+        with tvm.transform.PassContext(3, config={"tir.disable_assert": True}, instruments=instruments):
+            return tvm.build(functions, target=target)
+
+    codes = dict(zip(names, generate(build, names, device, stem))) if names else {}
+    graph = json.loads(text)
+    firsts, types = graph["node_row_ptr"], zip(graph["attrs"]["dltype"][1], graph["attrs"]["shape"][1])
+    given = {firsts[number]: graph["nodes"][number]["name"] for number in graph["arg_nodes"]}
+    inputs = {name: tensor for tensor, name in given.items() if name not in weights}
+    tensors = [Argument(dtype, tuple(shape), given.get(n) in weights) for n, (dtype, shape) in enumerate(types)]
+
+    def entries(places: List[List[int]]) -> List[int]:
+        return [firsts[node] + output for node, output, _ in places]
+
+    steps = [
+        Step(
+            None if node["attrs"]["func_name"] == _RESHAPE else codes[node["attrs"]["func_name"]],
+            entries(node["inputs"]),
+            list(range(firsts[number], firsts[number + 1])),
+        )
+        for number, node in enumerate(graph["nodes"])
+        if node["op"] == "tvm_op"
+    ]
+    return network.executable(tensors, inputs, entries(graph["heads"]), steps, lambda n: weights[given[n]].numpy())
+
+
+def describe_for_tvm(inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
+    tensors, count = [*inputs.values(), *outputs], len(inputs)
+    attributes = {
+        "func_name": TVM_ENTRY,
+        "flatten_data": "0",
+        "num_inputs": str(count),
+        "num_outputs": str(len(outputs)),
+    }
+    call = {"op": "tvm_op", "name": TVM_ENTRY, "attrs": attributes, "inputs": [[n, 0, 0] for n in range(count)]}
+    graph = {
+        "nodes": [*({"op": "null", "name": name, "inputs": []} for name in inputs), call],
+        "arg_nodes": list(range(count)),
+        "node_row_ptr": [*range(count + 1), len(tensors)],
+        "heads": [[count, n, 0] for n in range(len(outputs))],
         "attrs": {
-            "dltype": ["list_str", [tensors[tensor].dtype for tensor in places]],
-            "shape": ["list_shape", [tensors[tensor].shape for tensor in places]],
-            "storage_id": ["list_int", storage],
+            "dltype": ["list_str", [tensor.dtype for tensor in tensors]],
+            "shape": ["list_shape", [tensor.shape for tensor in tensors]],
+            "storage_id": ["list_int", list(range(len(tensors)))],
         },
-    })  # fmt: skip
+    }
+    empty = tvm.get_global_func("codegen.LLVMModuleCreate")(host_target(), "empty")
+    text = json.dumps(graph, ensure_ascii=False)  # TVM's reader knows no \u
+    factory = tvm.get_global_func("tvm.graph_executor_factory.create")(text, empty, "default")
+    return list(factory.export_library("unwritten.so", fcompile=lambda _, files: files, workspace_dir=folder))

@@ -13,7 +13,6 @@ from tvm.relay import transform
 from tvm.relay.op.nn._nn import convert_conv2d
 
 from tkd_agent.engines.ansor import codegen
-from tkd_agent.engines.ansor.describe import with_host
 from tkd_agent.engines.ansor.graph import converters, dense, softmax, winograd
 from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.ansor.graph.refusals import culprit, dependence_on_data
@@ -91,9 +90,9 @@ def _in_half_precision(module: Any) -> Any:
         return passes(module)
 
 
-def compile_untuned(network: Network, target: str) -> Any:
+def untuned_module(network: Network) -> Any:
     with tvm.transform.PassContext(opt_level=3):
-        return relay.build(_import(network, transposed_products=True), with_host(target))
+        return _import(network, transposed_products=True)
 
 
 def fuse(function: Any) -> Any:
@@ -116,7 +115,7 @@ def _tunable_operators(function: Any, module: Any, context: Any) -> Any:
     return relay.Function(function.params, rewrite_calls(function.body, _tunable_operator))
 
 
-def fused_graph(network: Network, target: str) -> Any:
+def fused_graph(network: Network, target: Any) -> Any:
     """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
     module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
     # A Sequential also runs the passes that each of these needs. ForwardFoldScaleAxis is left out: it would multiply a
@@ -129,5 +128,5 @@ def fused_graph(network: Network, target: str) -> Any:
         transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,
         transform.ToGraphNormalForm(), transform.InferType(), _tunable_operators,
     ])  # fmt: skip
-    with tvm.target.Target(target), tvm.transform.PassContext(opt_level=3):
+    with target, tvm.transform.PassContext(opt_level=3):
         return fuse(passes(module)["main"])

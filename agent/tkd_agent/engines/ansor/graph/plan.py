@@ -63,6 +63,8 @@ class _Planner:
         name = f"{tvm.ir.structural_hash(function) % (1 << 64):016x}"
         if name not in self.plan.functions:
             self.plan.functions[name] = tvm.ir.save_json(function)
+            if "relay.reshape_only" in function.attrs and inputs:
+                self.plan.reshapes.append(name)
         key = name, self._constants(inputs)
         if key not in self.tasks:
             tunable = as_tunable(function)

@@ -18,9 +18,12 @@ from tkd_agent.engines.metaschedule.graph import operators
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.engines.shared.refusals import depends_on_data, failed_import
+from tkd_agent.engines.shared.top_k import native_top_k
 from tkd_agent.network import Network
 from tkd_core.device import Device
 from tkd_core.runtime import write_simplified
+
+INPUT = "input_"  # and its position among the model's
 
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
 _OLDEST_OPSET, _CONVERTED_OPSET = 11, 13  # Relax reads many an older operator by the rules of a later one
@@ -80,7 +83,7 @@ def _is_lowered(value: Any) -> bool:
     return not isinstance(value, tvm.ir.Call) or getattr(value.op, "name", "") == "relax.call_tir"
 
 
-def _import(network: Network) -> Any:
+def imported(network: Network) -> Any:
     module = _from_onnx(network)
     for value in _values(module):
         if isinstance(value, relax.If) or not _is_fixed(value.ty):
@@ -89,11 +92,16 @@ def _import(network: Network) -> Any:
     return fold_constants(transform.ToMixedPrecision("float16")(module)) if network.dtype else module
 
 
-def compile_untuned(network: Network, device: Device) -> Any:
-    target = target_of(device)
-    module = _import(network)
-    with target, tvm.transform.PassContext(opt_level=3):
-        return relax.build(module, target, relax_pipeline=relax.get_default_pipeline(target))
+def untuned_module(network: Network) -> Any:
+    """Its inputs are named by number. TVM would copy a user's names into the text of GPU kernels."""
+    module = imported(network)
+    main, names = module["main"], list(network.inputs)
+    numbered = {each: relax.Var(f"{INPUT}{names.index(each.name)}", each.ty) for each in main.params}
+    if numbered:
+        module["main"] = relax.Function(
+            list(numbered.values()), main.bind_params(numbered).body, main.ret_ty, attrs=main.attrs
+        )
+    return module
 
 
 def fused_graph(network: Network, device: Device) -> Any:
@@ -104,8 +112,8 @@ def fused_graph(network: Network, device: Device) -> Any:
         transform.LegalizeOps(operators.LEGALIZERS), transform.AnnotateTIROpPattern(), transform.FoldConstant(),
         transform.DeadCodeElimination(), transform.FuseOps(), transform.FuseTIR(),
     ])  # fmt: skip
-    module = _import(network)
-    with target_of(device), tvm.transform.PassContext(opt_level=3):
+    module = untuned_module(network)
+    with native_top_k(), target_of(device), tvm.transform.PassContext(opt_level=3):
         try:
             fused = passes(transform.ConvertLayout(_LAYOUTS)(module))
             if all(map(_is_lowered, _values(fused))):

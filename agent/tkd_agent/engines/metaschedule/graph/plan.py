@@ -8,35 +8,49 @@ import msgspec
 import tvm
 from tvm import relax
 
-from tkd_agent.engines import Argument, Extraction, Task
+from tkd_agent.engines import Argument, Extraction, NeedsTvm, Task
 from tkd_agent.engines.metaschedule.functions import as_argument, saved
+from tkd_agent.engines.metaschedule.graph.importing import INPUT
 from tkd_agent.engines.metaschedule.graph.tasks import digest, make_task
 from tkd_agent.engines.metaschedule.graph.ways import Alternatives, alternatives
 from tkd_agent.engines.shared.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
+from tkd_agent.network import Network
 from tkd_core.device import Device
 
 _Key = Tuple[str, Tuple[bool, ...]]  # a function, and which of its inputs are constants
 
 
+def _is_reshape(function: Any, inputs: int) -> bool:
+    """Relax's own test also takes a slice from the start."""
+    if inputs != 1 or len(function.params) != 2 or not relax.analysis.has_reshape_pattern(function):
+        return False
+    given, result = map(as_argument, function.params)
+    return (given.dtype, given.size) == (result.dtype, result.size)
+
+
 class _Planner:
-    def __init__(self, device: Device) -> None:
+    """With no `device`, it finds no tasks."""
+
+    def __init__(self, device: Optional[Device]) -> None:
         self.plan = Plan()
         self.weights: Dict[str, Any] = {}
+        self.functions: Dict[str, Any] = {}
         self.tasks: Dict[_Key, Optional[Task]] = {}
         self._device = device
         self._values: Dict[Any, List[int]] = {}
         self._alternatives: Dict[_Key, Optional[Alternatives]] = {}
 
-    def trace(self, module: Any) -> None:
+    def trace(self, module: Any, network: Network) -> None:
         main = module["main"]
         for parameter in main.params:
-            (self.plan.inputs[str(parameter.name)],) = self._values[parameter] = [self._like(parameter)]
+            name = list(network.inputs)[int(parameter.name[len(INPUT) :])]
+            (self.plan.inputs[name],) = self._values[parameter] = [self._like(parameter)]
         for binding in (binding for block in main.body.blocks for binding in block.bindings):
             value = binding.value
             if isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == "relax.call_tir":
-                name, operands = value.args
-                function = module[name].without_attr("global_symbol").without_attr("op_pattern")
-                call = self._call(function, name.name_hint, self._value(operands))
+                callee, operands = value.args
+                function = module[callee].without_attr("global_symbol").without_attr("op_pattern")
+                call = self._call(function, callee.name_hint, self._value(operands))
                 self.plan.layers.append(self._layer(function, call))
                 self._values[binding.var] = call.outputs
             else:
@@ -60,7 +74,7 @@ class _Planner:
             self.weights[str(self._values[node][0])] = node.value.numpy()
         if node not in self._values:
             name = getattr(getattr(node, "op", None), "name", type(node).__name__)
-            raise NotImplementedError(f"the graph has a step that is no kernel: {name}")
+            raise NeedsTvm(f"the graph has a step that is no kernel: {name}")
         return self._values[node]
 
     def _key(self, function: str, inputs: List[int]) -> _Key:
@@ -68,16 +82,19 @@ class _Planner:
 
     def _call(self, function: Any, name: str, inputs: List[int]) -> Call:
         key = self._key(digest(function), inputs)
+        if key[0] not in self.functions:
+            self.functions[key[0]] = function
+            if _is_reshape(function, len(inputs)):
+                self.plan.reshapes.append(key[0])
         if key not in self.tasks:
-            self.plan.functions[key[0]] = saved(function)
-            self.tasks[key] = make_task(function, name, key[1], self._device)
+            self.tasks[key] = make_task(function, name, key[1], self._device) if self._device else None
         outputs, task = [self._new(as_argument(each)) for each in function.params[len(inputs) :]], self.tasks[key]
         return Call(key[0], inputs, outputs, task.key if task else None)
 
     def _layer(self, function: Any, call: Call) -> Layer:
         key = self._key(call.function, call.inputs)
         task, ways = self.tasks[key], {DIRECT: [call]}
-        if task is None:
+        if task is None or self._device is None:
             return Layer(None, ways)
         if not task.tiled:  # the search may well find nothing as good as the fixed schedule
             return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
@@ -98,7 +115,15 @@ class _Planner:
         return Layer(found.choice, ways)
 
 
-def make_plan(module: Any, device: Device, kept: Kept) -> Extraction:
+def trace_calls(module: Any, network: Network) -> Tuple[Plan, Dict[str, Any], Dict[str, Any]]:
+    """A plan with nothing to decide, its weights, and its functions."""
+    planner = _Planner(None)
+    planner.trace(module, network)
+    return planner.plan, planner.weights, planner.functions
+
+
+def make_plan(module: Any, network: Network, device: Device, kept: Kept) -> Extraction:
     planner = _Planner(device)
-    planner.trace(module)
+    planner.trace(module, network)
+    planner.plan.functions = {key: saved(function) for key, function in planner.functions.items()}
     return keep(planner.plan, planner.tasks.values(), planner.weights, kept)

@@ -6,20 +6,17 @@ For a program that gets through, the verdict is on the very lowering that would 
 from __future__ import annotations
 
 import argparse
-import os
 import tempfile
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Dict
+from typing import Any, Dict
 
+import tvm
 from tqdm import tqdm
 
-import stand_in
-from sample_board import write_tx2
-from tkd_agent.engines import Task, load_engine
+from picks import TX2, builders
+from tkd_agent.engines import Task, load_compiler
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
@@ -27,6 +24,19 @@ from tkd_agent.engines.shared import proposing
 from tkd_agent.preparing import store_networks
 from tkd_core.device import Device
 from tkd_core.records import program_steps
+
+# From NVIDIA's table for compute capability 6.2, and Ansor's own two. On purpose, the agent's are not used.
+_SM_62 = {
+    "max_threads_per_block": 1024,
+    "max_thread_z": 64,
+    "max_shared_memory_per_block": 48 << 10,
+    "max_vthread": 8,
+    "max_vector_bytes": 16,
+}
+
+
+def fits_a_tx2(module: Any) -> bool:
+    return all(tvm.tir.analysis.verify_gpu_code(function, _SM_62) for function in module.functions.values())
 
 
 def sift(device: Device, count: int, task: Task) -> Counter[str]:
@@ -40,7 +50,7 @@ def sift(device: Device, count: int, task: Task) -> Counter[str]:
     for program, likely in zip(sampled, proposing.likely_to_launch(evolution, list(map(program_steps, sampled)))):
         valid = evolution.is_valid(program)
         if likely and valid:
-            valid = stand_in.verifies(kernels.lower_program(dag, read_state(program), False, device.target, "main")[0])
+            valid = fits_a_tx2(kernels.lower_program(dag, read_state(program), False, device, "main")[0])
             fate = "reach the builder"
         else:
             fate = "stopped after a quick lowering" if likely else "stopped by their steps"
@@ -54,15 +64,12 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=120, help="distinct programs of a task, if it has so many")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TKD_SYSROOT"] = str(write_tx2(Path(folder, "root")))
-        stand_in.install()
-        engine, contents = load_engine(), [model.read_bytes() for model in given.models]
-        device = engine.describe_device("cuda", 1)
+        engine, contents = load_compiler(), [model.read_bytes() for model in given.models]
         networks = store_networks(list(map(str, given.models)), contents, {}, Path(folder))
-        tasks = {task.key: task for network in networks for task in engine.extract(network, device).tasks}
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        counts = list(tqdm(pool.map(partial(sift, device, given.each), tasks.values()), total=len(tasks), disable=None))
-    print(f"{len(tasks)} tasks, for {device.target}")
+        tasks = {task.key: task for network in networks for task in engine.extract(network, TX2).tasks}
+    with builders() as pool:
+        counts = list(tqdm(pool.map(partial(sift, TX2, given.each), tasks.values()), total=len(tasks), disable=None))
+    print(f"{len(tasks)} tasks, for {TX2.target}")
     fates: Counter[str] = sum(counts, Counter())
     for fate in sorted({*fates, "reach the builder, and the verifier refuses them"}):
         print(f"{fates[fate]:6} {fate}")

@@ -11,10 +11,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import islice
-from multiprocessing import get_context
 from pathlib import Path
 from typing import List
 
@@ -22,8 +20,10 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from tkd_agent.engines import Leads, Task, load_engine
+from picks import PORTABLE, builders
+from tkd_agent.engines import ENTRY, Leads, Task, load_compiler
 from tkd_agent.preparing import store_networks
+from tkd_agent.runtime.cuda_text import cuda_text
 from tkd_core.ansor import parse_steps
 from tkd_core.bundle import SHIPPED_STUDENTS
 from tkd_core.device import Device
@@ -47,11 +47,10 @@ class Report(msgspec.Struct):
 
 
 def compile_program(task: Task, program: str, picked: bool) -> Report:
-    from tkd_agent.engines.metaschedule import evolution, kernels
-
-    (on_gpu,) = kernels.build(evolution.evolution_of(task, ORIN).schedule(program).mod["main"], ORIN).imports
-    source = on_gpu.inspect_source("cuda")
     with tempfile.TemporaryDirectory() as folder:
+        as_text = msgspec.structs.replace(ORIN, target=PORTABLE.target)
+        code = load_compiler().lower(task.definition, (task, program), as_text, ENTRY, f"{folder}/kernel").code
+        source = cuda_text(Path(code.path).read_text(), code.launches)
         Path(folder, "kernel.cu").write_text(source)
         command = ["nvcc", "--cubin", "-O3", "-arch=sm_87", "-Xptxas=-v", "kernel.cu"]
         said = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
@@ -66,7 +65,7 @@ def compile_program(task: Task, program: str, picked: bool) -> Report:
 def reports_of(folder: Path, picks: int, samples: int, task: Task) -> List[Report]:
     kept = folder / f"{task.key}.json"
     if not kept.exists():
-        engine = load_engine()
+        engine = load_compiler()
         from tkd_agent.engines.metaschedule.evolution import evolution_of
 
         best = engine.search(task, ORIN, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=picks)).best
@@ -89,9 +88,9 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     (network,) = store_networks([given.model.name], [given.model.read_bytes()], {}, given.out)
     tasks = [
-        task for task in load_engine().extract(network, ORIN).tasks if "conv" in task.name or "matmul" in task.name
+        task for task in load_compiler().extract(network, ORIN).tasks if "conv" in task.name or "matmul" in task.name
     ]
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+    with builders() as pool:
         work = pool.map(partial(reports_of, given.out, given.picks, given.samples), tasks)
         reports = [
             (task, each) for task, some in zip(tasks, tqdm(work, total=len(tasks), disable=None)) for each in some

@@ -1,0 +1,1 @@
+"""From a network's kernels to its library: the memory plan, the generated C, and the assembly of a tuned network."""

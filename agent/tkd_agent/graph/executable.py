@@ -1,0 +1,68 @@
+"""A network as the runtime takes it: tensors, and a list of calls of compiled kernels. No engine shows in it."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
+
+import numpy as np
+
+CPU, OPENCL, CUDA = "cpu", "opencl", "cuda"  # the runtime's back ends
+
+
+class Argument(NamedTuple):
+    dtype: str
+    shape: Tuple[int, ...]
+    constant: bool = False
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Operand(NamedTuple):
+    """An argument of a launch: one of a kernel's tensors, or else a whole number of so many bytes."""
+
+    tensor: Optional[int]  # its position among the inputs, the outputs, and then the temporaries
+    number: int = 0
+    bytes: int = 0
+
+
+class Launch(NamedTuple):
+    function: str
+    grid: Tuple[int, ...]  # blocks along x, y and z
+    block: Tuple[int, ...]  # threads
+    operands: Tuple[Operand, ...]
+
+
+class Code(NamedTuple):
+    """One compiled kernel. On a CPU it is a function in an object file, and on a GPU some launches from a module."""
+
+    path: str
+    function: str = ""
+    launches: Tuple[Launch, ...] = ()
+    temporaries: Tuple[int, ...] = ()  # bytes of each tensor that passes from one launch to another
+
+
+class Step(NamedTuple):
+    code: Optional[Code]  # None for a reshape, whose output is its input's memory
+    inputs: List[int]  # tensors, by number
+    outputs: List[int]
+
+
+class Executable(NamedTuple):
+    tensors: List[Argument]
+    inputs: Dict[str, int]  # in the model's order
+    outputs: List[Tuple[str, int]]
+    steps: List[Step]
+    weight: Callable[[int], np.ndarray]  # reads a constant tensor, so that only one is in memory at a time
+
+
+class Platform(NamedTuple):
+    """What a library runs on."""
+
+    backend: str
+    threads: int = 1
+    convention: str = "PACKED_FUNC"  # of a CPU's kernels, by its name in runtime.h
+    instructions: Tuple[str, ...] = ()  # LLVM's names for the extensions that they may use

@@ -1,0 +1,1 @@
+"""Timing kernels through the runtime, with no TVM."""

@@ -1,0 +1,26 @@
+"""Finds the GPU that a library would run on, through the runtime itself."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+
+from tkd_agent.graph.emit import write_trial
+from tkd_agent.graph.executable import CUDA, Platform
+from tkd_agent.runtime import nvrtc
+from tkd_agent.runtime.binding import Limits, RuntimeFailure, Trial
+from tkd_core.errors import InputError
+
+
+def find_gpu(backend: str, folder: str) -> Limits:
+    """Raises InputError, with what to install, if there is no such device or no compiler for it."""
+    path = Path(folder, f"{backend}.so")
+    write_trial(None, [], Platform(backend), path)
+    try:
+        with closing(Trial(path)) as empty:
+            limits = empty.limits()
+    except RuntimeFailure as failure:
+        raise InputError(f"cannot use --target {backend}: {failure}") from None
+    if backend == CUDA:
+        nvrtc.version()
+    return limits

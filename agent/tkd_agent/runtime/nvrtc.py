@@ -1,0 +1,108 @@
+"""Compiles CUDA text with NVIDIA's run-time compiler, which is found when it is first needed."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import os
+import re
+import sys
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Iterator, Optional, Tuple
+
+from tkd_core.errors import InputError
+
+_PTX = 1  # CU_JIT_INPUT_PTX
+_REMEDY = "install the CUDA toolkit, set CUDA_HOME to it, or run: pip install nvidia-cuda-nvrtc-cu12"
+
+
+def _folders() -> Iterator[Path]:
+    """The toolkit's first, since a Jetson's driver takes only what its own toolkit compiles. Then NVIDIA's packages."""
+    for home in filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]):
+        yield from (Path(home, "lib64"), Path(home, "lib"))
+    for site in filter(None, sys.path):
+        yield from sorted(Path(site).glob("nvidia/cu*/lib"))
+
+
+@lru_cache(maxsize=1)
+def _nvrtc() -> ctypes.CDLL:
+    found = next((path for folder in _folders() for path in sorted(folder.glob("libnvrtc.so*"))), None)
+    name = str(found) if found else ctypes.util.find_library("nvrtc")
+    if name is None:
+        raise InputError(f"there is no NVRTC to compile CUDA with; {_REMEDY}")
+    try:
+        # NVRTC asks for this one by name, which fails unless it is loaded or on the loader's path.
+        for builtins in sorted(found.parent.glob("libnvrtc-builtins.so*"))[:1] if found else ():
+            ctypes.CDLL(str(builtins))
+        library = ctypes.CDLL(name)
+    except OSError as error:
+        raise InputError(f"NVRTC does not load ({error}); {_REMEDY}") from None
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def version() -> Tuple[int, int]:
+    """Raises InputError if there is no NVRTC."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+def _read(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _nvrtc()[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+    content = ctypes.create_string_buffer(size.value)
+    _nvrtc()[f"nvrtcGet{what}"](program, content)
+    return content.raw
+
+
+def compile_cuda(text: str, architecture: int) -> bytes:
+    """The machine code for that architecture, such as 62. There is no fast maths: with it, pow(-1, 2) is NaN.
+
+    Before CUDA 11.1, NVRTC writes only PTX, and the driver finishes the work. With no driver, the result is that PTX.
+    """
+    library, program, finishes = _nvrtc(), ctypes.c_void_p(), version() >= (11, 1)
+    options = [f"--gpu-architecture={'sm' if finishes else 'compute'}_{architecture}".encode(), b"--std=c++14", b"-w"]
+    library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+    try:
+        if status := library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
+            log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            cause = re.search(r".*\b(error|fatal)\b.*", log)
+            said = cause[0] if cause else library.nvrtcGetErrorString(status).decode()
+            raise RuntimeError(f"NVRTC {'.'.join(map(str, version()))} failed for sm_{architecture}: {said}")
+        return _read(program, "CUBIN") if finishes else _finished(_read(program, "PTX"))
+    finally:
+        library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+@lru_cache(maxsize=1)
+def _driver() -> Optional[Tuple[Any, ctypes.c_void_p]]:
+    """With the first GPU's context, or None."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    failed = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0)
+    return None if failed or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) else (driver, context)
+
+
+def _finished(ptx: bytes) -> bytes:
+    found = _driver()
+    if found is None:
+        return ptx
+    (driver, context), linker, code, size = found, ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
+
+    def require(status: int) -> None:
+        if status:
+            raise RuntimeError(f"the CUDA driver could not finish compiling a kernel (error {status})")
+
+    require(driver.cuCtxSetCurrent(context))
+    require(driver.cuLinkCreate_v2(0, None, None, ctypes.byref(linker)))
+    try:
+        require(driver.cuLinkAddData_v2(linker, _PTX, ptx, ctypes.c_size_t(len(ptx)), b"kernel", 0, None, None))
+        require(driver.cuLinkComplete(linker, ctypes.byref(code), ctypes.byref(size)))
+        return ctypes.string_at(code, size.value)
+    finally:
+        driver.cuLinkDestroy(linker)

@@ -1,0 +1,41 @@
+"""Compiles every kernel of the benchmark networks with NVRTC for a TX2, tuned and untuned, in both precisions.
+
+Nothing runs. A kernel that does not compile ends the command. CUDA_HOME chooses the toolkit.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from picks import NETWORKS, TX2, builders, first_picks, model_file
+from tkd_agent.engines import load_compiler
+from tkd_agent.preparing import store_networks
+from tkd_agent.runtime import nvrtc
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", default=NETWORKS, help="names, or ONNX files")
+    parser.add_argument("--work", type=Path, default=Path("build/gpu"), help="delete it to search again")
+    given, compiler = parser.parse_args(), load_compiler()
+    (work := given.work.resolve() / compiler.name()).mkdir(parents=True, exist_ok=True)
+    print(f"NVRTC {'.'.join(map(str, nvrtc.version()))}, the {compiler.name()} engine, {TX2.target}")
+    print("| Network | Precision | Tasks with a pick | Tuned kernels | Untuned kernels |")
+    with builders() as pool:
+        for name in given.networks:
+            model, shapes = model_file(name, work)
+            for dtype in (None, "float16"):
+                network = replace(store_networks([name], [model.read_bytes()], shapes, work)[0], dtype=dtype)
+                extraction, decision, kernels = first_picks(pool, network, TX2, work)
+                untuned = compiler.lower_untuned(network, TX2, str(work / "untuned")).steps
+                tuned_count = sum(len({launch.function for launch in each.code.launches}) for each in kernels)
+                untuned_count = len({launch.function for step in untuned if step.code for launch in step.code.launches})
+                picks = f"{len(decision.programs)} of {len(extraction.tasks)}"
+                print(f"| {name} | {dtype or 'float32'} | {picks} | {tuned_count} | {untuned_count} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The benchmark networks' GPU kernels, chosen by the shipped student for a TX2's limits, with no device."""
+
+from __future__ import annotations
+
+import hashlib
+import subprocess
+import sys
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import List, Tuple
+
+import msgspec
+from tqdm import tqdm
+
+from tkd_agent.engines import Decision, Extraction, Leads, Task, load_compiler
+from tkd_agent.graph.assembly import Built, build_order, list_orders
+from tkd_agent.network import Network
+from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.device import Device
+from tkd_core.files import write_file
+from tkd_core.jobs import Shapes
+from tkd_core.known_devices import known_limits
+
+NETWORKS = ["resnet18", "mobilenet-v2", "minilm"]
+# What fits a TX2 fits any later GPU. For OpenCL, the kernels stay the text from which CUDA's are translated.
+PORTABLE = Device("tx2", "gpu", "opencl -max_num_threads=256", warp=32, max_threads=1024)
+PORTABLE = msgspec.structs.replace(PORTABLE, **known_limits("tx2"))
+TX2 = msgspec.structs.replace(PORTABLE, target="cuda -arch=sm_62 -max_num_threads=256")
+
+
+def builders() -> Executor:
+    return ProcessPoolExecutor(mp_context=get_context("spawn"))
+
+
+def model_file(name: str, folder: Path) -> Tuple[Path, Shapes]:
+    """`name` is a benchmark network's, or the path of a model with fixed shapes."""
+    if name.endswith(".onnx"):
+        return Path(name), {}
+    path = folder / f"{name}.onnx"
+    if not path.exists():
+        subprocess.run([sys.executable, Path(__file__).resolve().parents[1] / "networks.py", name, path], check=True)
+    return path, {"": (1, 128)} if name == "minilm" else {}
+
+
+def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[str]:
+    """The student's first few. They are kept in `folder`, since the search is the slow part."""
+    kept = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.json"
+    if not kept.exists():
+        found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=count))
+        write_file(kept, msgspec.json.encode([candidate.program for candidate in found.best]))
+    return msgspec.json.decode(kept.read_bytes(), type=List[str])
+
+
+def first_picks(
+    pool: Executor, network: Network, device: Device, folder: Path, count: int = 1
+) -> Tuple[Extraction, Decision, List[Built]]:
+    """As `--trials 0` would, but a kernel that fails to build is an error. `count` programs of a task are kept."""
+    extraction = load_compiler().extract(network, device)
+    searches = pool.map(partial(best_programs, folder, device, count), extraction.tasks)
+    found = list(tqdm(searches, network.name, len(extraction.tasks), leave=False, disable=None))
+    decision = Decision({}, {task.key: some[0] for task, some in zip(extraction.tasks, found) if some})
+    (kernels := network.kept(device, "kernels")).mkdir(exist_ok=True)
+    build = partial(build_order, network, device, folder=str(kernels))
+    return extraction, decision, list(pool.map(build, list_orders(network, device, decision)))
