@@ -19,6 +19,7 @@ from gpus import require
 from handmade import handmade_library
 from hosting import RESULT
 from samples import ENGINE, ROOT, onnx_model, run, tiny_network
+from tkd_agent.comparison import is_correct
 from tkd_agent.engines import load_compiler
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.preparing import store_networks
@@ -176,6 +177,15 @@ def test_a_model_whose_sizes_depend_on_its_data_keeps_its_file_for_tvm(shipped, 
     assert (done.returncode, "gets model.so and no libmodel.so" in done.stderr) == (0, True), done.stderr
     assert [path.name for path in out.glob("*model.*")] == ["model.so"]
     assert run("tkd_agent", "run", out).returncode == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it relies on instructions that AMD dropped")
+def test_a_processor_that_hides_what_its_name_promises_gets_a_library_without_it(tmp_path, monkeypatch):
+    compiler, (network,) = load_compiler(), store_networks(["tiny"], [tiny_network(batch=4)], {}, tmp_path)
+    assert "tbm" in compiler.platform(compiler.describe_device("llvm -mcpu=bdver2", 2)).instructions
+    monkeypatch.setattr("tvm.target.codegen.llvm_get_system_cpu", lambda: "bdver2")
+    build_untuned(network, compiler.describe_device("cpu", 1), str(tmp_path / "libmodel.so"))
+    assert is_correct(network, str(tmp_path / "libmodel.so"), 0)
 
 
 @pytest.mark.parametrize("name", ["../up", "9lives", "pthread"])

@@ -20,17 +20,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", default=NETWORKS, help="names, or ONNX files")
     parser.add_argument("--work", type=Path, default=Path("build/gpu"), help="delete it to search again")
+    parser.add_argument("--arch", default="sm_62", help="NVRTC 10.2 for x86 has no Jetson's, and sm_61 is the nearest")
     given, compiler = parser.parse_args(), load_compiler()
     (work := given.work.resolve() / compiler.name()).mkdir(parents=True, exist_ok=True)
-    print(f"NVRTC {'.'.join(map(str, nvrtc.version()))}, the {compiler.name()} engine, {TX2.target}")
+    device = replace(TX2, target=TX2.target.replace("sm_62", given.arch))
+    print(f"NVRTC {'.'.join(map(str, nvrtc.version()))}, the {compiler.name()} engine, {device.target}")
     print("| Network | Precision | Tasks with a pick | Tuned kernels | Untuned kernels |")
     with builders() as pool:
         for name in given.networks:
             model, shapes = model_file(name, work)
             for dtype in (None, "float16"):
                 network = replace(store_networks([name], [model.read_bytes()], shapes, work)[0], dtype=dtype)
-                extraction, decision, kernels = first_picks(pool, network, TX2, work)
-                untuned = compiler.lower_untuned(network, TX2, str(work / "untuned")).steps
+                extraction, decision, kernels = first_picks(pool, network, device, work)
+                untuned = compiler.lower_untuned(network, device, str(work / "untuned")).steps
                 tuned_count = sum(len({launch.function for launch in each.code.launches}) for each in kernels)
                 untuned_count = len({launch.function for step in untuned if step.code for launch in step.code.launches})
                 picks = f"{len(decision.programs)} of {len(extraction.tasks)}"

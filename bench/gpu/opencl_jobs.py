@@ -16,14 +16,14 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("build/opencl"), help="a stopped run resumes from it")
     given = parser.parse_args()
-    print("| Network | Engine | Trials | Failed | Tasks with a program in the library | Largest difference | Minutes |")
+    print("| Network | Engine | Trials | Failed | Tasks with a program in the library | Largest difference |")
     for model in given.models:
         with progress_line() as progress:
             out = given.out / model.stem
             result = tkd_host.tune(model, out, target="opencl", trials=given.trials, progress=progress)
         failed = sum(record.failed for record in read_logs([out / "records.json"]).records)
-        tasks, minutes = f"{result.tasks_tuned} of {result.tasks}", f"{result.seconds / 60:.1f}"
-        cells = model.stem, result.engine, result.trials, failed, tasks, f"{result.max_abs_error:.1e}", minutes
+        tasks = f"{result.tasks_tuned} of {result.tasks}"
+        cells = model.stem, result.engine, result.trials, failed, tasks, f"{result.max_abs_error:.1e}"
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

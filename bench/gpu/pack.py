@@ -24,7 +24,7 @@ from onnx import numpy_helper
 import tkd_agent
 import tkd_core
 from answers import digest, seeded
-from picks import NETWORKS, PORTABLE, best_programs, builders, first_picks, model_file
+from picks import NETWORKS, PORTABLE, PROGRAMS, best_programs, builders, first_picks, model_file
 from tkd_agent.comparison import CONVERTED_TOLERANCE, TOLERANCE, run_reference
 from tkd_agent.engines import ENTRY, Task, load_compiler
 from tkd_agent.engines.shared.plan import Call, Kept, Plan
@@ -87,8 +87,7 @@ class Packer:
         return code._replace(path=name)
 
     def add_network(self, network: Network) -> None:
-        count = 1 if network.dtype else self._programs
-        extraction, decision, kernels = first_picks(self._pool, network, PORTABLE, self._work, count)
+        extraction, decision, kernels = first_picks(self._pool, network, PORTABLE, self._work, self._programs)
         executable = tuned_executable(network, PORTABLE, decision, kernels)
         used = {tensor for step in executable.steps for tensor in step.inputs} | {t for _, t in executable.outputs}
         inputs, _, outputs = run_reference(network, 1, 0)
@@ -160,7 +159,9 @@ def _copy_sources(out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", default=NETWORKS, help="names, or ONNX files")
-    parser.add_argument("--programs", type=int, default=4, help="the student's best of a task; half as many are drawn")
+    parser.add_argument(
+        "--programs", type=int, default=PROGRAMS, help="the student's best of a task; half as many are drawn"
+    )
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check"), help="an earlier pack there is replaced")
     parser.add_argument("--work", type=Path, default=Path("build/gpu"), help="delete it to search again")
     given = parser.parse_args()

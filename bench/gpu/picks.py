@@ -24,6 +24,7 @@ from tkd_core.jobs import Shapes
 from tkd_core.known_devices import known_limits
 
 NETWORKS = ["resnet18", "mobilenet-v2", "minilm"]
+PROGRAMS = 4  # of each task
 # What fits a TX2 fits any later GPU. For OpenCL, the kernels stay the text from which CUDA's are translated.
 PORTABLE = Device("tx2", "gpu", "opencl -max_num_threads=256", warp=32, max_threads=1024)
 PORTABLE = msgspec.structs.replace(PORTABLE, **known_limits("tx2"))
@@ -54,7 +55,7 @@ def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[
 
 
 def first_picks(
-    pool: Executor, network: Network, device: Device, folder: Path, count: int = 1
+    pool: Executor, network: Network, device: Device, folder: Path, count: int = PROGRAMS
 ) -> Tuple[Extraction, Decision, List[Built]]:
     """As `--trials 0` would, but a kernel that fails to build is an error. `count` programs of a task are kept."""
     extraction = load_compiler().extract(network, device)

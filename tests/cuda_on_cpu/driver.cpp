@@ -69,7 +69,14 @@ void run_thread() {
 
 void barrier() { swapcontext(&running->context, &scheduler); }
 
-void run_block(Index block, Index *thread) {
+void run_block(Index block, Index *thread, bool has_barriers) {
+    if (!has_barriers) { // it then needs no fibres, which are slow
+        for (unsigned n = 0; n < block.x * block.y * block.z; n++) {
+            *thread = {n % block.x, n / block.x % block.y, n / block.x / block.y};
+            call(std::make_index_sequence<MOST_ARGUMENTS>());
+        }
+        return;
+    }
     static char *stacks = static_cast<char *>(
         mmap(nullptr, 1024 * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     std::vector<Fibre> fibres(block.x * block.y * block.z);
@@ -123,6 +130,7 @@ CUresult cuLinkComplete(CUlinkState linker, void **image, size_t *bytes) {
                             "-fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic "
                             "-include " DEVICE_HEADER " - -o " + path).c_str(), "w");
     fputs(linker->text.c_str(), compiler);
+    if (linker->text.find("barrier(CLK") != std::string::npos) fputs("\nint has_barriers;", compiler);
     int status = pclose(compiler);
     std::ifstream built(path, std::ios::binary);
     std::string library(std::istreambuf_iterator<char>(built), {});
@@ -179,7 +187,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     auto *thread = static_cast<Index *>(dlsym(library, "threadIdx"));
     for (unsigned n = 0; n < x * y * z; n++) {
         *block = {n % x, n / x % y, n / x / y};
-        run_block({threads_x, threads_y, threads_z}, thread);
+        run_block({threads_x, threads_y, threads_z}, thread, dlsym(library, "has_barriers"));
     }
     return CUDA_SUCCESS;
 }

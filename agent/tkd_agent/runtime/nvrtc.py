@@ -70,6 +70,8 @@ def compile_cuda(text: str, architecture: int) -> bytes:
             log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             cause = re.search(r".*\b(error|fatal)\b.*", log)
             said = cause[0] if cause else library.nvrtcGetErrorString(status).decode()
+            if "libnvrtc-builtins" in said:  # 10.2 asks by a name that no loaded library has
+                raise InputError("NVRTC cannot find libnvrtc-builtins.so; add its folder to LD_LIBRARY_PATH")
             raise RuntimeError(f"NVRTC {'.'.join(map(str, version()))} failed for sm_{architecture}: {said}")
         return _read(program, "CUBIN") if finishes else _finished(_read(program, "PTX"))
     finally:

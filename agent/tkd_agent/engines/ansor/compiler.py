@@ -49,7 +49,10 @@ class AnsorCompiler:
         return platform_of(device)
 
     def extract(self, network: Network, device: Device) -> Extraction:
-        graph = importing.fused_graph(network, kernels.compiler_target(device))
+        target = kernels.compiler_target(device)
+        if device.kind == "gpu":  # under a limit, Relay fuses a residual sum elsewhere, and ResNet-18 gains three tasks
+            target = tvm.target.Target({**target.export(), "max_function_args": 0})
+        graph = importing.fused_graph(network, target)
         return make_plan(graph, device, network.dtype, Kept.beside(network, device))
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:

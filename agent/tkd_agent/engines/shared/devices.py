@@ -16,6 +16,7 @@ from tkd_agent.engines.shared.dialect import CONVENTION
 from tkd_agent.graph.executable import CPU, CUDA, Platform
 from tkd_agent.machine import cache_sizes
 from tkd_agent.runtime.binding import Limits
+from tkd_agent.runtime.processor import missing_instructions
 from tkd_core.device import Device, backend_of, cuda_architecture, device_from_target
 from tkd_core.errors import InputError, gist
 
@@ -68,12 +69,17 @@ def _options(target: str) -> Dict[str, str]:
 
 @lru_cache(maxsize=8)
 def processor_options(device: Device) -> Dict[str, Any]:
-    """The target for which a CPU's kernels are compiled. AMD's SSE4a gains nothing, and would shut out Intel's."""
+    """The target for which a CPU's kernels are compiled.
+
+    AMD's SSE4a gains nothing, and would shut out Intel's. A virtual machine, or an old Linux, may hide some extensions
+    that this processor's name promises.
+    """
     given = _options(device.target)
     options: Dict[str, Any] = {"kind": "llvm", **{name: given[name] for name in ("mcpu", "mtriple") if name in given}}
     options["mattr"] = given["mattr"].split(",") if "mattr" in given else []
-    if "sse4a" in _features(tvm.target.Target(options)):
-        options["mattr"].append("-sse4a")
+    features = _features(tvm.target.Target(options))
+    hidden = missing_instructions(features) if options.get("mcpu") == codegen.llvm_get_system_cpu() else []
+    options["mattr"] += [f"-{name}" for name in sorted({*hidden, "sse4a"} & features)]
     return options
 
 
