@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -24,6 +25,7 @@ from tkd_agent.engines import load_compiler
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.preparing import store_networks
 from tkd_agent.running import load_library
+from tkd_agent.runtime.binding import Library
 from tkd_core.errors import InputError
 from tkd_core.native import attachments
 
@@ -45,10 +47,11 @@ def detector():
             helper.make_node("TopK", ["a", "k"], ["scores", "places"], axis=1),
             helper.make_node("Flatten", ["kernel"], ["flat"], axis=0),
             helper.make_node("Identity", ["anchors"], ["boxes"]),
+            helper.make_node("Greater", ["a", "kernel"], ["found"]),
         ],
         "detector",
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, (3, 40, 2)) for name in ("kernel", "spare", "entrée")],
-        [onnx.ValueInfoProto(name=name) for name in ("places", "scores", "flat", "boxes")],
+        [onnx.ValueInfoProto(name=name) for name in ("places", "scores", "flat", "boxes", "found")],
         [numpy_helper.from_array(np.array([5]), "k"), numpy_helper.from_array(np.arange(6, dtype="f4"), "anchors")],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
@@ -119,6 +122,13 @@ def test_python_runs_a_library_with_numpy_and_no_tvm(shipped):
     np.testing.assert_allclose(np.load(shipped / "y.npy"), expected_of(shipped / "out.onnx", {"x": X})[0], atol=1e-3)
 
 
+def test_python_keeps_to_tvms_variable_for_threads(shipped, monkeypatch):
+    monkeypatch.setenv("TVM_NUM_THREADS", "1")
+    before = psutil.Process().num_threads()
+    network = load_library(shipped / "out")
+    assert (network({"x": X})[0].shape, psutil.Process().num_threads() <= before) == ((4, 24), True)
+
+
 def test_inputs_and_outputs_are_the_models_own_and_the_result_describes_them(shipped):
     rng = np.random.default_rng(0)
     inputs = {
@@ -128,7 +138,7 @@ def test_inputs_and_outputs_are_the_models_own_and_the_result_describes_them(shi
     for found, wanted in zip(load_library(shipped / "det")(inputs), expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
     result, library = json.loads((shipped / "det/result.json").read_text()), (shipped / "det/libdet.so").read_bytes()
-    names = "places", "scores", "flat", "boxes"
+    names = "places", "scores", "flat", "boxes", "found"
     assert [*result["outputs"].items()] == [(n, [x.dtype.name, list(x.shape)]) for n, x in zip(names, expected)]
     facts = result["library"], result["library_bytes"], result["library_sha256"]
     assert facts == ("libdet.so", len(library), hashlib.sha256(library).hexdigest())
@@ -144,6 +154,13 @@ def test_a_damaged_library_is_refused(shipped, tmp_path, damage):
         load_library(tmp_path / "out")
     done = run("tkd_agent", "run", tmp_path / "out")
     assert (done.returncode, "copy both again" in done.stderr) == (2, True)
+
+
+def test_the_untuned_library_is_native_too(tmp_path):
+    (network,), path = store_networks(["det"], [detector()], {}, tmp_path), tmp_path / "libmodel.so"
+    build_untuned(network, load_compiler().describe_device("cpu", 1), str(path))
+    assert [output.dtype.name for output in Library(path).outputs] == ["int64", *["float32"] * 3, "bool"]
+    assert is_correct(network, str(path), 0)
 
 
 def test_a_library_for_tvms_own_executor_still_loads(tmp_path):
@@ -188,7 +205,7 @@ def test_a_processor_that_hides_what_its_name_promises_gets_a_library_without_it
     assert is_correct(network, str(tmp_path / "libmodel.so"), 0)
 
 
-@pytest.mark.parametrize("name", ["../up", "9lives", "pthread"])
+@pytest.mark.parametrize("name", ["../up", "9lives", "pthread", "m"])
 def test_a_name_that_c_cannot_take_is_refused(name, tiny, tmp_path):
     done = run("tkd_agent", "tune", tiny, "--out", tmp_path / "out", "--name", name)
     assert (done.returncode, "--name is" in done.stderr, (tmp_path / "out").exists()) == (2, True, False)

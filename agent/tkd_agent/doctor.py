@@ -98,7 +98,7 @@ class Doctor:
     def _cuda(self) -> str:
         from tkd_agent.runtime import nvrtc
 
-        return f"NVRTC {'.'.join(map(str, nvrtc.version()))}"
+        return f"NVRTC {nvrtc.version()}"
 
     def _gpu_access(self) -> str:
         patterns = "nvmap", "nvhost-ctrl", "nvhost-ctrl-gpu", "nvhost-gpu", "nvhost-as-gpu", "nvidiactl"

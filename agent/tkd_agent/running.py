@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import re
 import tempfile
 import threading
 from contextlib import closing
@@ -116,8 +117,9 @@ def _digest(path: Path) -> str:
 
 
 def _open_native(library: Path, name: str, result: TuneResult) -> Library:
+    threads = os.environ.get("TVM_NUM_THREADS", "")
     try:
-        return Library(library, name)
+        return Library(library, name, int(threads) if re.fullmatch("[0-9]{1,4}", threads) else 0)
     except (OSError, RuntimeFailure) as failure:
         if isinstance(failure, RuntimeFailure) and failure.status != WRONG_PROCESSOR:
             raise InputError(f"cannot run {library}: {failure}") from None

@@ -14,6 +14,7 @@ from picks import NETWORKS, TX2, builders, first_picks, model_file
 from tkd_agent.engines import load_compiler
 from tkd_agent.preparing import store_networks
 from tkd_agent.runtime import nvrtc
+from tkd_core.device import cuda_architecture
 
 
 def main() -> None:
@@ -24,7 +25,7 @@ def main() -> None:
     given, compiler = parser.parse_args(), load_compiler()
     (work := given.work.resolve() / compiler.name()).mkdir(parents=True, exist_ok=True)
     device = replace(TX2, target=TX2.target.replace("sm_62", given.arch))
-    print(f"NVRTC {'.'.join(map(str, nvrtc.version()))}, the {compiler.name()} engine, {device.target}")
+    print(f"NVRTC {nvrtc.version(cuda_architecture(device.target))}, the {compiler.name()} engine, {device.target}")
     print("| Network | Precision | Tasks with a pick | Tuned kernels | Untuned kernels |")
     with builders() as pool:
         for name in given.networks:

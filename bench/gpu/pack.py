@@ -159,9 +159,7 @@ def _copy_sources(out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", default=NETWORKS, help="names, or ONNX files")
-    parser.add_argument(
-        "--programs", type=int, default=PROGRAMS, help="the student's best of a task; half as many are drawn"
-    )
+    parser.add_argument("--programs", type=int, default=PROGRAMS, help="the best of a task; half as many are drawn")
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check"), help="an earlier pack there is replaced")
     parser.add_argument("--work", type=Path, default=Path("build/gpu"), help="delete it to search again")
     given = parser.parse_args()

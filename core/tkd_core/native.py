@@ -13,18 +13,22 @@ from tkd_core.errors import InputError
 from tkd_core.limits import DATABASE_BYTES
 
 DEFAULT_NAME = "model"
+HEADER_START = b"/* A neural network that TKD has compiled."
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 _DAMAGE = zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error
-# With these, a function such as NAME_create would take the place of one of the C library's.
-_TAKEN = "aio", "clnt", "cnd", "epoll", "memfd", "mtx", "pthread", "sem", "svc", "thrd", "timer", "tss"
+# With these, a function such as NAME_create, or a file, would take the place of the C library's or of the default's.
+_TAKEN = {
+    "aio", "clnt", "cnd", "epoll", "memfd", "mtx", "pthread", "sem", "svc", "thrd", "timer", "tss",
+    "c", "dl", "m", "rt", "math", "stddef", "stdint", "stdio", "stdlib", "string", "time", "tkd",
+}  # fmt: skip
 
 
 def check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         raise InputError(f"--name is {name!r}; give up to 40 letters, digits and underscores, with a letter first")
     if name in _TAKEN:
-        raise InputError(f"--name is {name!r}, and the C library has functions of that name; give another")
+        raise InputError(f"--name is {name!r}, which would clash with a name that C programs have; give another")
 
 
 def prefix_of(name: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import io
+import logging
 import os
 import shutil
 import time
@@ -18,7 +19,7 @@ from tkd_core.account import Account
 from tkd_core.errors import InputError, TkdError, check_version
 from tkd_core.files import check_output_file, make_writable_folder, read_file, write_file
 from tkd_core.jobs import AdaptResult, Job, TuneResult
-from tkd_core.native import DEFAULT_NAME, attachments, header_file, library_file, name_among
+from tkd_core.native import DEFAULT_NAME, HEADER_START, attachments, header_file, library_file, name_among
 from tkd_core.records import LogWriter, Record, decode_records
 from tkd_core.report.page import render
 from tkd_core.results import (
@@ -34,6 +35,8 @@ from tkd_core.results import (
 )
 
 _CLOCK_VERSION = 1
+
+_log = logging.getLogger(__name__)
 
 
 class _Clock(msgspec.Struct):
@@ -128,11 +131,20 @@ class Workspace:
         for path in (folder / RESULT, *self._report):
             path.unlink(missing_ok=True)
         attached = attachments(io.BytesIO(library))
-        if not name_among(attached):
+        name = name_among(attached)
+        if name is None:
             _remove_native_library(folder)
         elif result.library is None:  # an older host passes on none of its facts
             result = with_library(result, library)
-        _write_library(folder, library, attached)
+        write_file(folder / LIBRARY, library)
+        if name and (theirs := _users_own(folder, name)):
+            _log.warning(
+                "note: %s is not TKD's, so the library is only %s; for C, give another --name", theirs, LIBRARY
+            )
+            result = msgspec.structs.replace(result, library=LIBRARY)
+        elif name:
+            _write_native_library(folder, name, library, attached[header_file(name)])
+        _write_database(folder / DATABASE, attached)
         self._writer.append(self.log, [])
         result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
@@ -168,27 +180,38 @@ class Workspace:
             )
 
 
-def _write_library(folder: Path, library: bytes, attached: Dict[str, bytes]) -> None:
-    """One file has both names, for C and for TVM. Its header, and MetaSchedule's database, come from its end."""
-    write_file(folder / LIBRARY, library)
-    if name := name_among(attached):
-        write_file(folder / header_file(name), attached[header_file(name)])
-        (folder / library_file(name)).unlink(missing_ok=True)
-        try:
-            os.link(folder / LIBRARY, folder / library_file(name))
-        except OSError:  # such as on a memory card's FAT
-            write_file(folder / library_file(name), library)
-    if attached.keys() >= {*DATABASE_FILES}:  # without, an earlier database stays: its records still hold
-        make_writable_folder(folder / DATABASE)
-        for file in DATABASE_FILES:
-            write_file(folder / DATABASE / file, attached[file])
+def _users_own(folder: Path, name: str) -> Optional[Path]:
+    """A file of somebody else's where the header or the library would go."""
+    header, library = folder / header_file(name), folder / library_file(name)
+    if header.exists():
+        return None if read_file(header).startswith(HEADER_START) else header
+    return library if library.exists() and not name_among(attachments(library)) else None
+
+
+def _write_native_library(folder: Path, name: str, library: bytes, header: bytes) -> None:
+    """One file has both names, for C and for TVM."""
+    write_file(folder / header_file(name), header)
+    (folder / library_file(name)).unlink(missing_ok=True)
+    try:
+        os.link(folder / LIBRARY, folder / library_file(name))
+    except OSError:  # such as on a memory card's FAT
+        write_file(folder / library_file(name), library)
 
 
 def _remove_native_library(folder: Path) -> None:
     """Of the run before, which would otherwise pass for this one's."""
-    if name := name_among(attachments(folder / LIBRARY)):
+    name = name_among(attachments(folder / LIBRARY))
+    if name and not _users_own(folder, name):
         for file in (library_file(name), header_file(name)):
             (folder / file).unlink(missing_ok=True)
+
+
+def _write_database(folder: Path, attached: Dict[str, bytes]) -> None:
+    """The MetaSchedule engine's libraries end with one. Without, an earlier database stays: its records still hold."""
+    if attached.keys() >= {*DATABASE_FILES}:
+        make_writable_folder(folder)
+        for file in DATABASE_FILES:
+            write_file(folder / file, attached[file])
 
 
 def _open_log(path: Path) -> List[Record]:

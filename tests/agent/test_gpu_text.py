@@ -78,6 +78,21 @@ def test_nvrtc_writes_machine_code_for_a_tx2_or_says_why_not(tmp_path, text, wor
     assert words or (tmp_path / "module").read_bytes().startswith(b"\x7fELF")
 
 
+def test_an_nvrtc_that_does_not_suit_the_gpu_or_its_driver_is_passed_over(tmp_path):
+    def version(architecture, **environment):
+        command = sys.executable, "-c", f"from tkd_agent.runtime.nvrtc import version; print(version({architecture}))"
+        done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
+        return done.stdout.strip() or done.stderr
+
+    newer, old_driver = str(nvidia_package("cuda_nvrtc")), build_emulator(tmp_path)["LD_LIBRARY_PATH"]
+    assert version(62, CUDA_HOME=newer) == "11.8"
+    assert "cannot compile for sm_21; set CUDA_HOME" in version(21, CUDA_HOME=newer)
+    assert "too new for a driver of CUDA 10" in version(62, CUDA_HOME=newer, LD_LIBRARY_PATH=old_driver)
+    (tmp_path / "nvidia").mkdir()
+    (tmp_path / "nvidia/cu10").symlink_to(tmp_path)
+    assert version(62, CUDA_HOME=newer, LD_LIBRARY_PATH=old_driver, PYTHONPATH=str(tmp_path)) == "10.2"
+
+
 @pytest.mark.parametrize("backend", ["cuda", "opencl"])
 def test_the_runtime_compiles_against_the_vendors_own_header(backend):
     if backend == "opencl":

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from handmade import handmade_library
+from hosting import RESULT
 from tkd_core.account import Account, Round
 from tkd_core.errors import InputError, Interrupted
 from tkd_core.jobs import AdaptResult, TuneJob
@@ -52,6 +54,18 @@ def test_refused_input_leaves_no_folder(tmp_path):
     with pytest.raises(InputError), Workspace.for_tuning(tmp_path / "out"):
         raise InputError("no")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_native_library_from_an_older_host_is_described_and_spares_a_users_header(tmp_path):
+    library = handmade_library(tmp_path).read_bytes()
+    for name, header, file in (("new", None, "libmodel.so"), ("new", None, "libmodel.so"), ("src", "mine", "model.so")):
+        with Workspace.for_tuning(tmp_path / name) as workspace:
+            if header:
+                (tmp_path / name / "model.h").write_text(header)
+            result = workspace.ship(RESULT, library, None)
+        assert (result.library, result.library_bytes) == (file, len(library))
+        assert (tmp_path / name / file).read_bytes() == library
+        assert (header or "tkd_run") in (tmp_path / name / "model.h").read_text()
 
 
 def adapt(folder, records, rounds=()):

@@ -192,6 +192,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     return CUDA_SUCCESS;
 }
 
+CUresult cuDriverGetVersion(int *version) { return *version = 10020, CUDA_SUCCESS; }
 CUresult cuInit(unsigned) { return getenv("EMULATED_NO_DEVICE") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char **text) { return *text = "an emulated error", CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int) { return *device = 0, CUDA_SUCCESS; }

@@ -169,6 +169,9 @@ class Compiler(Protocol):
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
         """The whole network, with TVM's own passes and schedules. It may raise NeedsTvm."""
 
+    def runs_by_itself(self, device: Device) -> bool:
+        """TVM's own runtime can drive the device."""
+
     def export_for_tvm(self, network: Network, device: Device, path: str) -> None:
         """Writes the untuned library as stock TVM would, for a network that needs TVM's runtime."""
 

@@ -128,7 +128,9 @@ def build_untuned(network: Network, device: Device, path: str) -> None:
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         try:
             executable = compiler.lower_untuned(network, device, str(Path(folder, "untuned")))
-        except NeedsTvm:
+        except NeedsTvm as need:
+            if not compiler.runs_by_itself(device):
+                raise NeedsTvm(f"{need}, which neither TKD's runtime nor this TVM's can do on the GPU") from None
             compiler.export_for_tvm(network, device, path)
         else:
             _link(network, device, executable, path)

@@ -143,8 +143,10 @@ def _tensors(executable: Executable, named: Iterable[Tuple[str, int]]) -> str:
 def _calls(executable: Executable, memory: MemoryPlan, modules: List[str]) -> Iterator[str]:
     def argument(tensors: List[int], operand: Operand) -> str:
         if operand.tensor is None:
-            return f"{{-1, {operand.bytes}, {operand.number}}}"
-        return f"{{{memory.homes[tensors[operand.tensor]]}, 0, 0}}"
+            return f"{{.buffer = -1, .bytes = {operand.bytes}, .number = {operand.number}}}"
+        tensor = tensors[operand.tensor]
+        shape = executable.tensors[tensor].shape
+        return f"{{.buffer = {memory.homes[tensor]}, .rank = {len(shape)}, .shape = {_array('int64_t', shape)}}}"
 
     def call(tensors: List[int], operands: Sequence[Operand], fields: str) -> str:
         arguments = _array("struct argument", (argument(tensors, operand) for operand in operands))

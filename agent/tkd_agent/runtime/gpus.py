@@ -22,5 +22,5 @@ def find_gpu(backend: str, folder: str) -> Limits:
     except RuntimeFailure as failure:
         raise InputError(f"cannot use --target {backend}: {failure}") from None
     if backend == CUDA:
-        nvrtc.version()
+        nvrtc.version(limits.architecture)
     return limits

@@ -7,14 +7,16 @@ import ctypes.util
 import os
 import re
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Iterator, Optional, Tuple
 
 from tkd_core.errors import InputError
 
+_DRIVER = "libcuda.so.1"
 _PTX = 1  # CU_JIT_INPUT_PTX
-_REMEDY = "install the CUDA toolkit, set CUDA_HOME to it, or run: pip install nvidia-cuda-nvrtc-cu12"
+_REMEDY = "set CUDA_HOME to a toolkit that suits the GPU, or pip install nvidia-cuda-nvrtc-cu12, or -cu11"
 
 
 def _folders() -> Iterator[Path]:
@@ -25,35 +27,68 @@ def _folders() -> Iterator[Path]:
         yield from sorted(Path(site).glob("nvidia/cu*/lib"))
 
 
-@lru_cache(maxsize=1)
-def _nvrtc() -> ctypes.CDLL:
-    found = next((path for folder in _folders() for path in sorted(folder.glob("libnvrtc.so*"))), None)
-    name = str(found) if found else ctypes.util.find_library("nvrtc")
-    if name is None:
-        raise InputError(f"there is no NVRTC to compile CUDA with; {_REMEDY}")
-    try:
-        # NVRTC asks for this one by name, which fails unless it is loaded or on the loader's path.
-        for builtins in sorted(found.parent.glob("libnvrtc-builtins.so*"))[:1] if found else ():
-            ctypes.CDLL(str(builtins))
-        library = ctypes.CDLL(name)
-    except OSError as error:
-        raise InputError(f"NVRTC does not load ({error}); {_REMEDY}") from None
+def _load(path: Path) -> ctypes.CDLL:
+    # NVRTC asks for this one by name, which fails unless it is loaded or on the loader's path.
+    for builtins in sorted(path.parent.glob("libnvrtc-builtins.so*"))[:1] if path.is_absolute() else ():
+        ctypes.CDLL(str(builtins))
+    library = ctypes.CDLL(str(path))
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
 
 
-def version() -> Tuple[int, int]:
-    """Raises InputError if there is no NVRTC."""
+def _version(library: ctypes.CDLL) -> Tuple[int, int]:
     major, minor = ctypes.c_int(), ctypes.c_int()
-    _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     return major.value, minor.value
 
 
-def _read(program: ctypes.c_void_p, what: str) -> bytes:
+def _objection(library: ctypes.CDLL, architecture: Optional[int]) -> Optional[str]:
+    """Why it would not do. CUDA 13 has dropped the older GPUs, and a driver takes no code of a later CUDA."""
+    count, driver_version = ctypes.c_int(), ctypes.c_int()
+    if architecture and hasattr(library, "nvrtcGetSupportedArchs"):
+        library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        library.nvrtcGetSupportedArchs(supported := (ctypes.c_int * count.value)())
+        if architecture not in supported:
+            return f"cannot compile for sm_{architecture}"
+    with suppress(OSError):
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(driver_version))
+    if 0 < driver_version.value // 1000 < _version(library)[0]:
+        return f"is too new for a driver of CUDA {driver_version.value // 1000}"
+    return None
+
+
+def _candidates() -> Iterator[Path]:
+    yield from (path for folder in _folders() for path in sorted(folder.glob("libnvrtc.so*"))[:1])
+    if name := ctypes.util.find_library("nvrtc"):
+        yield Path(name)
+
+
+@lru_cache(maxsize=4)
+def _nvrtc(architecture: Optional[int]) -> ctypes.CDLL:
+    """The first that suits the GPU and its driver."""
+    objections = []
+    for path in _candidates():
+        try:
+            library = _load(path)
+            objection = _objection(library, architecture)
+        except OSError as error:
+            objection = f"does not load ({error})"
+        if objection is None:
+            return library
+        objections.append(f"{path} {objection}")
+    raise InputError(f"{objections[0] if objections else 'there is no NVRTC to compile CUDA with'}; {_REMEDY}")
+
+
+def version(architecture: Optional[int] = None) -> str:
+    """Raises InputError if there is no NVRTC for that architecture."""
+    return "{}.{}".format(*_version(_nvrtc(architecture)))
+
+
+def _read(library: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> bytes:
     size = ctypes.c_size_t()
-    _nvrtc()[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+    library[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
     content = ctypes.create_string_buffer(size.value)
-    _nvrtc()[f"nvrtcGet{what}"](program, content)
+    library[f"nvrtcGet{what}"](program, content)
     return content.raw
 
 
@@ -62,18 +97,19 @@ def compile_cuda(text: str, architecture: int) -> bytes:
 
     Before CUDA 11.1, NVRTC writes only PTX, and the driver finishes the work. With no driver, the result is that PTX.
     """
-    library, program, finishes = _nvrtc(), ctypes.c_void_p(), version() >= (11, 1)
+    library, program = _nvrtc(architecture), ctypes.c_void_p()
+    finishes = _version(library) >= (11, 1)
     options = [f"--gpu-architecture={'sm' if finishes else 'compute'}_{architecture}".encode(), b"--std=c++14", b"-w"]
     library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
     try:
         if status := library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            log = _read(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             cause = re.search(r".*\b(error|fatal)\b.*", log)
             said = cause[0] if cause else library.nvrtcGetErrorString(status).decode()
             if "libnvrtc-builtins" in said:  # 10.2 asks by a name that no loaded library has
                 raise InputError("NVRTC cannot find libnvrtc-builtins.so; add its folder to LD_LIBRARY_PATH")
-            raise RuntimeError(f"NVRTC {'.'.join(map(str, version()))} failed for sm_{architecture}: {said}")
-        return _read(program, "CUBIN") if finishes else _finished(_read(program, "PTX"))
+            raise RuntimeError(f"NVRTC {version(architecture)} failed for sm_{architecture}: {said}")
+        return _read(library, program, "CUBIN") if finishes else _finished(_read(library, program, "PTX"))
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -82,7 +118,7 @@ def compile_cuda(text: str, architecture: int) -> bytes:
 def _driver() -> Optional[Tuple[Any, ctypes.c_void_p]]:
     """With the first GPU's context, or None."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return None
     device, context = ctypes.c_int(), ctypes.c_void_p()

@@ -27,8 +27,10 @@ from tkd_agent.engines.ansor.graph.lowering import lower_tuned
 from tkd_agent.engines.ansor.graph.plan import make_plan
 from tkd_agent.engines.ansor.graph.tasks import packs
 from tkd_agent.engines.shared import probes, proposing
-from tkd_agent.engines.shared.devices import choose_device, host_target, platform_of
+from tkd_agent.engines.shared.devices import choose_device
+from tkd_agent.engines.shared.executor import can_drive
 from tkd_agent.engines.shared.plan import Kept
+from tkd_agent.engines.shared.targets import host_target, platform_of
 from tkd_agent.graph.executable import Executable, Platform
 from tkd_agent.network import Network
 from tkd_agent.runtime.binding import Limits
@@ -85,6 +87,9 @@ class AnsorCompiler:
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
         return executor.lower_untuned(importing.untuned_module(network), network, device, stem)
+
+    def runs_by_itself(self, device: Device) -> bool:
+        return can_drive(device)
 
     def export_for_tvm(self, network: Network, device: Device, path: str) -> None:
         target = tvm.target.Target(device.target, host=host_target() if device.kind == "gpu" else None)

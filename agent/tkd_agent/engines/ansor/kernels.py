@@ -12,7 +12,7 @@ from tkd_agent.engines import ENTRY, Argument, Kernel
 from tkd_agent.engines.ansor.gpu_limits import require_valid
 from tkd_agent.engines.shared import probes, vector_math
 from tkd_agent.engines.shared.code import generate, link_kernel
-from tkd_agent.engines.shared.devices import host_target, opencl_options, processor_options
+from tkd_agent.engines.shared.targets import host_target, opencl_options, processor_options
 from tkd_agent.engines.shared.top_k import native_top_k
 from tkd_agent.graph.executable import Code
 from tkd_core.device import Device

@@ -31,8 +31,10 @@ from tkd_agent.engines.metaschedule.graph.plan import make_plan
 from tkd_agent.engines.metaschedule.packing import pack, split_packing
 from tkd_agent.engines.metaschedule.targets import parse_target, stock_target, write_target
 from tkd_agent.engines.shared import probes, proposing
-from tkd_agent.engines.shared.devices import choose_device, platform_of
+from tkd_agent.engines.shared.devices import choose_device
+from tkd_agent.engines.shared.executor import can_drive
 from tkd_agent.engines.shared.plan import Kept
+from tkd_agent.engines.shared.targets import platform_of
 from tkd_agent.graph.executable import Executable, Platform
 from tkd_agent.network import Network
 from tkd_agent.runtime.binding import Limits
@@ -88,6 +90,9 @@ class MetaScheduleCompiler:
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
         return machine.lower_untuned(importing.untuned_module(network), network, device, stem)
+
+    def runs_by_itself(self, device: Device) -> bool:
+        return can_drive(device)
 
     def export_for_tvm(self, network: Network, device: Device, path: str) -> None:
         module, target = importing.imported(network), stock_target(device)

@@ -8,7 +8,7 @@ from typing import Any, Dict
 
 from tvm.target import Target
 
-from tkd_agent.engines.shared.devices import host_target, opencl_options, processor_options
+from tkd_agent.engines.shared.targets import host_target, opencl_options, processor_options
 from tkd_core.device import Device
 from tkd_core.metaschedule import target_text
 

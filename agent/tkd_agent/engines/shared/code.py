@@ -12,9 +12,9 @@ from typing import Any, Callable, List, Sequence
 import tvm
 
 from tkd_agent.engines import Kernel, NeedsTvm
-from tkd_agent.engines.shared.devices import platform_of
 from tkd_agent.engines.shared.dialect import device_source, symbol_of, write_object
 from tkd_agent.engines.shared.launches import read_launches, with_explicit_launches
+from tkd_agent.engines.shared.targets import platform_of
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import CUDA, Argument, Code
 from tkd_agent.runtime.cuda_text import compile_for_cuda

@@ -8,6 +8,11 @@ import numpy as np
 import tvm
 
 from tkd_agent.engines.shared.dialect import HAS_RELAY
+from tkd_core.device import Device, backend_of
+
+
+def can_drive(device: Device) -> bool:
+    return device.kind == "cpu" or (backend_of(device.target) == "cuda" and bool(tvm.runtime.enabled("cuda")))
 
 
 def load_in_tvm(path: str) -> Callable[[Dict[str, np.ndarray]], List[np.ndarray]]:

@@ -29,8 +29,11 @@ def read_launches(module: Any, name: str) -> Tuple[Tuple[Launch, ...], Tuple[int
     `module` is split into host and device functions, with explicit launches and plain arguments.
     """
     function = module[name]
-    tensors = [function.buffer_map[each].data for each in function.params] if HAS_RELAY else list(function.params)
-    host = _Host(module, tensors)
+    buffers = [function.buffer_map[each] if HAS_RELAY else each.ty for each in function.params]
+    tensors = [buffer.data for buffer in buffers] if HAS_RELAY else list(function.params)
+    host = _Host(
+        module, tensors, [each.elem_offset for each in buffers if not isinstance(each.elem_offset, tir.IntImm)]
+    )
     host.run(function.body)
     return tuple(host.launches), tuple(host.temporaries)
 
@@ -38,10 +41,10 @@ def read_launches(module: Any, name: str) -> Tuple[Tuple[Launch, ...], Tuple[int
 class _Host:
     """Every size is fixed, so its loops and branches, such as a sort's, can be followed here."""
 
-    def __init__(self, module: Any, tensors: List[Any]) -> None:
+    def __init__(self, module: Any, tensors: List[Any], offsets: List[Any]) -> None:
         self._module, self._arguments = module, len(tensors)
         self._tensors: List[Tuple[Any, int]] = [(tensor, position) for position, tensor in enumerate(tensors)]
-        self._numbers: Dict[Any, int] = {}
+        self._numbers: Dict[Any, int] = dict.fromkeys(offsets, 0)
         self.launches: List[Launch] = []
         self.temporaries: List[int] = []
 
@@ -103,7 +106,7 @@ class _Host:
                 analyzer.bind(variable, tir.const(value, dtype_of(variable)))
             expression = analyzer.simplify(expression)
         if not isinstance(expression, tir.IntImm):
-            raise NeedsTvm("a GPU kernel's launch depends on its data")
+            raise NeedsTvm(f"a GPU kernel's launch depends on {expression}")
         return int(expression.value)
 
     def _operand(self, value: Any) -> Operand:

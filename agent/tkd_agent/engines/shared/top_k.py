@@ -1,15 +1,16 @@
-"""TopK on a CPU. TVM's own calls a function of TVM's runtime, so this one calls TKD's."""
+"""TopK with no need of TVM's runtime. On a CPU it calls TKD's, and on a GPU its size is fixed."""
 
 from __future__ import annotations
 
 import math
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
+from unittest.mock import patch
 
 import numpy as np
 from tvm import te, topi
 
-from tkd_agent.engines.shared.dialect import tir
+from tkd_agent.engines.shared.dialect import HAS_RELAY, tir
 
 
 @contextmanager
@@ -34,8 +35,13 @@ def native_top_k() -> Iterator[None]:
 
         return te.extern([shape, shape], [data], call, dtype=[element.name, "int64"], name="topk_cpu", tag="topk_cpu")
 
-    topi.topk = top_k
-    try:
+    def on_gpu(data: Any, k: Any, *options: Any) -> Any:
+        """Relay passes k as an expression, and TVM then leaves the result's size open."""
+        return stock_on_gpu(data, int(k) if isinstance(k, tir.IntImm) else k, *options)
+
+    with ExitStack() as patched:
+        patched.enter_context(patch.object(topi, "topk", top_k))
+        if HAS_RELAY:
+            stock_on_gpu = topi.cuda.topk
+            patched.enter_context(patch.object(topi.cuda, "topk", on_gpu))
         yield
-    finally:
-        topi.topk = stock

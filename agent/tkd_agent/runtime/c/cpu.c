@@ -41,16 +41,20 @@ int (*__TVMBackendParallelLaunch)(loop_body, void *, int) = launch_loop;
 void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = take_workspace;
 int (*__TVMBackendFreeWorkspace)(int, int, void *) = return_workspace;
 
-/* Kernels are compiled for fixed shapes and with no checks, so they use only the address of a tensor's data. */
+/* Kernels are compiled with no checks, so none asks for a tensor's element type. */
 static int call_kernel(struct instance *instance, const struct call *call) {
-    static const int64_t no_shape[64];
     int count = call->argument_count, types[count], result_type;
     struct dl_tensor tensors[count];
     struct ffi_value values[count], result = {0, 0, NULL};
     void *pointers[count];
     for (int n = 0; n < count; n++) {
-        void *data = instance->addresses[call->arguments[n].buffer];
-        tensors[n] = (struct dl_tensor){.data = data, .device_type = DLPACK_CPU, .shape = no_shape};
+        const struct argument *argument = &call->arguments[n];
+        tensors[n] = (struct dl_tensor){
+            .data = instance->addresses[argument->buffer],
+            .device_type = DLPACK_CPU,
+            .rank = argument->rank,
+            .shape = argument->shape,
+        };
         values[n] = (struct ffi_value){TENSOR_POINTER, 0, &tensors[n]};
         pointers[n] = &tensors[n];
         types[n] = TENSOR_POINTER;

@@ -30,8 +30,8 @@ static const char *explain(CUresult code) {
 
 static int check(CUresult code, const char *action) {
     if (code == 0) return TKD_OK;
-    if (code == CUDA_ERROR_NO_BINARY_FOR_GPU) {
-        return fail(TKD_WRONG_PROCESSOR, "the library's kernels are for a GPU of another generation");
+    if (code == CUDA_ERROR_NO_BINARY_FOR_GPU || code == CUDA_ERROR_INVALID_IMAGE || code == CUDA_ERROR_INVALID_SOURCE) {
+        return fail(TKD_WRONG_PROCESSOR, "the kernels are for another GPU or a later driver: %s", explain(code));
     }
     int status = code == CUDA_ERROR_OUT_OF_MEMORY ? TKD_NO_MEMORY : TKD_DEVICE_FAILED;
     return fail(status, "CUDA could not %s: %s (error %d)", action, explain(code), (int)code);

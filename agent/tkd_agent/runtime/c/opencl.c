@@ -140,8 +140,8 @@ static int prepare_call(const struct instance *instance, const struct call *call
     TRY(check(api.clGetKernelWorkGroupInfo(*kernel, device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most, &most, NULL),
               "read a kernel's limits"));
     if (threads > most) {
-        return fail(TKD_DEVICE_FAILED, "a kernel has %zu threads in a group, and the device runs it with at most %zu",
-                    threads, most);
+        return fail(TKD_DEVICE_FAILED, "a kernel has %zu threads in a group, too many for the device; tune with "
+                    "--target 'opencl -max_num_threads=%zu'", threads, most);
     }
     for (int n = 0; n < call->argument_count; n++) {
         const struct argument *argument = &call->arguments[n];

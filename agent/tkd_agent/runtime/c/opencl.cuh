@@ -91,7 +91,7 @@ template <class To, class T> INLINE To reinterpret(T x) {
 }
 
 // A comparison of vectors gives -1 where it holds, and a selection reads the top bit.
-template <class T, class C> INLINE T select(T no, T yes, C condition) { return condition ? yes : no; }
+template <class T, class U, class C> INLINE auto select(T no, U yes, C condition) { return condition ? yes : no; }
 template <class T, class C, int N> INLINE vec<T, N> select(vec<T, N> no, vec<T, N> yes, vec<C, N> condition) {
     BY_LANE(T, condition.lane[i] >> (8 * sizeof(C) - 1) ? yes.lane[i] : no.lane[i])
 }

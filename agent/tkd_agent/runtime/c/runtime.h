@@ -22,9 +22,11 @@ struct buffer {
     size_t offset, bytes;
 };
 
-/* A kernel's argument is a buffer, or a number of so many bytes if `buffer` is negative. */
+/* A kernel's argument is a tensor in a buffer, or a number of so many bytes if `buffer` is negative. */
 struct argument {
-    int buffer, bytes;
+    int buffer, rank;
+    const int64_t *shape;
+    int bytes;
     int64_t number;
 };
 

@@ -11,7 +11,7 @@ from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.shared.code import generate
-from tkd_agent.engines.shared.devices import host_target
+from tkd_agent.engines.shared.targets import host_target
 from tkd_agent.engines.shared.top_k import native_top_k
 from tkd_agent.graph.emit import TVM_ENTRY
 from tkd_agent.graph.executable import Argument, Executable, Step
@@ -38,7 +38,8 @@ def lower_untuned(module: Any, network: Network, device: Device, stem: str) -> E
 
     codes = dict(zip(names, generate(build, names, device, stem))) if names else {}
     graph = json.loads(text)
-    firsts, types = graph["node_row_ptr"], zip(graph["attrs"]["dltype"][1], graph["attrs"]["shape"][1])
+    dtypes = ["bool" if dtype == "uint1" else dtype for dtype in graph["attrs"]["dltype"][1]]
+    firsts, types = graph["node_row_ptr"], zip(dtypes, graph["attrs"]["shape"][1])
     given = {firsts[number]: graph["nodes"][number]["name"] for number in graph["arg_nodes"]}
     inputs = {name: tensor for tensor, name in given.items() if name not in weights}
     tensors = [Argument(dtype, tuple(shape), given.get(n) in weights) for n, (dtype, shape) in enumerate(types)]
