@@ -15,13 +15,13 @@ from typing import Dict, List
 import numpy as np
 
 from tkd_agent.predictor import Predictor
-from tkd_core.ansor import AnsorSchedule, parse_steps
-from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.features.columns import ELEMENT_BYTES
 from tkd_core.features.gpu_batch import Batch
-from tkd_core.records import Record
-from tkd_core.schedule import S1, S4
-from tkd_host.logs import stream_records
+from tkd_core.ir.ansor import AnsorSchedule, parse_steps
+from tkd_core.ir.schedule import S1, S4
+from tkd_core.records.logs import Record
+from tkd_host.data.logs import stream_records
 
 RIVALS = 100
 _UNROLLINGS, _MOST_VIRTUAL_THREADS, _LONGEST_INNERMOST = (0, 16, 64, 512, 1024), 8, 64

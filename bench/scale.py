@@ -21,11 +21,11 @@ from typing import Callable, Tuple
 
 import psutil
 
-from tkd_core.records import log_files
-from tkd_host.architectures import DEFAULT, teacher_architecture
-from tkd_host.cache import featurize_logs
+from tkd_core.records.logs import log_files
+from tkd_host.data.cache import featurize_logs
+from tkd_host.data.logs import find_logs, summarize
+from tkd_host.learning.architectures import DEFAULT, teacher_architecture
 from tkd_host.learning.transfer import new_model
-from tkd_host.logs import find_logs, summarize
 
 _TURNS = 3
 

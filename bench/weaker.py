@@ -16,8 +16,8 @@ from typing import Sequence
 import numpy as np
 
 import tkd_host
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_host.learning.course import SHIPPED_TEACHERS
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_host.learning.distiller import SHIPPED_TEACHERS
 
 WEAKER = "--target", "llvm -mcpu=x86-64-v2", "--threads", 1
 SEEDS = range(3)

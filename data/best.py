@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tkd_agent.library import SHIPPED_LIBRARY, Library
-from tkd_core.records import encode_records, read_logs
+from tkd_agent.search.database import SHIPPED_LIBRARY, Library
+from tkd_core.records.logs import encode_records, read_logs
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

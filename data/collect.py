@@ -11,14 +11,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tkd_agent.engines import Extraction
-from tkd_agent.preparing import distinct_tasks, store_networks
-from tkd_agent.search import ROUND_TRIALS, Search
-from tkd_agent.spread import spread_model
-from tkd_agent.standalone import StandaloneLink
-from tkd_agent.testbeds.machine import FOOTPRINT
-from tkd_agent.workers.workshop import Workshop
-from tkd_core.records import LogWriter, read_logs
+from tkd_agent.engines.protocol import Extraction
+from tkd_agent.jobs.preparing import distinct_tasks, store_networks
+from tkd_agent.jobs.standalone import StandaloneLink
+from tkd_agent.jobs.testbeds.machine import FOOTPRINT
+from tkd_agent.jobs.workloads import spread_model
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.search.tuner import ROUND_TRIALS, Search
+from tkd_core.records.logs import LogWriter, read_logs
 
 _TASKS_A_ROUND = 8
 

@@ -10,15 +10,20 @@ from hosting import Site
 from sample_board import write_tx2
 from samples import CPU_RECORDS, ENGINE, convolution, log_line, made_up_cost, retiled, sample_gpu_programs, tiny_network
 from tkd_core.client import Client
-from tkd_core.records import by_task, read_logs
+from tkd_core.records.logs import by_task, read_logs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 
 NEED = {
-    "ansor": ["core/test_gpu_programs.py", "agent/test_gpu.py", "agent/test_student.py"],
-    "metaschedule": ["agent/test_metaschedule.py"],
-    "either": [f"agent/test_{name}.py" for name in ("assembly", "converters", "gpu_text", "measuring")],
+    "ansor": ["core/ir/test_gpu_programs.py", "agent/engines/test_gpu.py", "agent/engines/test_student.py"],
+    "metaschedule": ["agent/engines/test_metaschedule.py"],
+    "either": [
+        "agent/engines/test_converters.py",
+        "agent/graph/test_assembly.py",
+        "agent/measure/test_measurer.py",
+        "agent/runtime/test_gpu_text.py",
+    ],
 }
 collect_ignore = [
     file for need, files in NEED.items() if not ENGINE or need not in (ENGINE, "either") for file in files

@@ -4,12 +4,12 @@ import threading
 import uuid
 from contextlib import ExitStack, contextmanager
 
-from tkd_core.board import Board
-from tkd_core.jobs import TuneJob, TuneResult
+from tkd_core.hardware.board import Board
+from tkd_core.jobs.specs import TuneJob, TuneResult
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection
-from tkd_core.records import encode_records
+from tkd_core.records.logs import encode_records
 from tkd_host.serving.server import Host
 
 JOB = TuneJob(names=("model",), seconds=60, without=("updates",))

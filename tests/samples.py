@@ -14,7 +14,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tkd_agent.engines.installed import installed_engine, tvm_version
-from tkd_core.computation import Operation, Read
+from tkd_core.ir.computation import Operation, Read
 
 ROOT = Path(__file__).parent.parent
 ENGINE = installed_engine() if tvm_version() else None  # none in `make test-board`
@@ -140,8 +140,8 @@ def log_line(program, cost, error=0):
 
 def made_up_cost(program, best_threads):
     """A device that likes one size of block and deep unrolling, for a model to find out."""
-    from tkd_core.ansor import parse_steps
-    from tkd_core.records import program_steps
+    from tkd_core.ir.ansor import parse_steps
+    from tkd_core.records.logs import program_steps
 
     (kernel,) = parse_steps(program_steps(program)).kernels
     return (1 + math.log2(kernel.threads / best_threads) ** 2) * (1 + 64 / (64 + kernel.unroll_limit))

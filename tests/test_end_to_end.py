@@ -14,11 +14,11 @@ from onnx import helper
 
 from samples import ENGINE, is_gone, onnx_model, run, start, wait_until
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.jobs import TECHNIQUES
-from tkd_core.records import read_logs
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.jobs.specs import TECHNIQUES
+from tkd_core.records.logs import read_logs
 from tkd_host.learning.storage import read_model, to_bundle
-from tkd_host.store import Store
+from tkd_host.storage.store import Store
 
 PLAIN_TVM = {
     "ansor": """

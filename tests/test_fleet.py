@@ -17,8 +17,8 @@ from rig import Rig
 from samples import ROOT, is_gone, run, wait_until
 from tkd_agent.predictor import Predictor
 from tkd_agent.running import run_library
-from tkd_core.jobs import TuneJob
-from tkd_core.records import read_logs
+from tkd_core.jobs.specs import TuneJob
+from tkd_core.records.logs import read_logs
 
 
 @pytest.fixture

@@ -16,18 +16,18 @@ from onnx import helper
 from gpus import build_emulator, has_cuda_driver, nvidia_package, require, require_opencl
 from rig import Rig
 from samples import ENGINE, ROOT, onnx_model, run
-from tkd_agent.comparison import is_correct
-from tkd_agent.engines import Compiler, Decision, Kernel
+from tkd_agent.engines.protocol import Compiler, Decision, Kernel
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code, Launch, Operand, Platform
+from tkd_agent.jobs.preparing import extract, store_networks
+from tkd_agent.jobs.shipping import compile_tuned
+from tkd_agent.measure.measurer import Measurer
+from tkd_agent.measure.pool import Workshop
 from tkd_agent.measure.stopwatch import try_kernel
-from tkd_agent.measuring import Measurer
 from tkd_agent.predictor import Predictor
-from tkd_agent.preparing import extract, store_networks
-from tkd_agent.shipping import compile_tuned
-from tkd_agent.workers.workshop import Workshop
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.records import Outcome, read_logs
+from tkd_agent.verify.compare import is_correct
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.records.logs import Outcome, read_logs
 
 pytestmark = pytest.mark.engine
 node = helper.make_node
@@ -37,7 +37,7 @@ PLAIN_TVM = """
 import sys, numpy
 from tkd_agent.engines.installed import import_tvm
 import_tvm()
-from tkd_agent.engines.shared.executor import load_in_tvm
+from tkd_agent.engines.common.executor import load_in_tvm
 numpy.save("tvm.npy", load_in_tvm("out/model.so")({sys.argv[1]: numpy.load("x.npy")})[0])
 """
 

@@ -37,9 +37,9 @@ def test_imports_run_one_way(part):
     ("code", "absent"),
     [
         ("import tkd_host.cli, tkd_agent.cli", {"numpy", "torch", "tvm", "zmq"}),
-        ("import tkd_agent.standalone, tkd_agent.doctor, tkd_agent.workers.serve", {"torch", "tvm"}),
+        ("import tkd_agent.jobs.standalone, tkd_agent.hardware.doctor, tkd_agent.measure.serve", {"torch", "tvm"}),
         ("import tkd_agent.service.service, tkd_host.serving.server", {"onnx", "onnxruntime", "torch", "tvm"}),
-        pytest.param("import tkd_agent.engines as e; e.load_compiler()", {"torch"}, marks=pytest.mark.engine),
+        pytest.param("import tkd_agent.engines.protocol as e; e.load_compiler()", {"torch"}, marks=pytest.mark.engine),
         ("import tkd_host; tkd_host.summarize('data/cpu-records.json.gz')", {"torch", "tvm"}),
     ],
 )

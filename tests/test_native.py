@@ -20,14 +20,14 @@ from gpus import require
 from handmade import handmade_library
 from hosting import RESULT
 from samples import ENGINE, ROOT, onnx_model, run, tiny_network
-from tkd_agent.comparison import is_correct
-from tkd_agent.engines import load_compiler
+from tkd_agent.engines.protocol import load_compiler
 from tkd_agent.graph.assembly import build_untuned
-from tkd_agent.preparing import store_networks
+from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.running import load_library
 from tkd_agent.runtime.binding import Library
+from tkd_agent.verify.compare import is_correct
 from tkd_core.errors import InputError
-from tkd_core.native import attachments
+from tkd_core.jobs.native import attachments
 
 pytestmark = pytest.mark.engine
 X = np.random.default_rng(1).normal(size=(4, 8, 12, 12)).astype("f4")

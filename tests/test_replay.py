@@ -10,16 +10,16 @@ import torch
 
 import tkd_host
 from samples import ROOT, log_line, run
-from tkd_agent.adapting import adapt_on
+from tkd_agent.jobs.adapt import adapt_on
+from tkd_agent.jobs.testbeds.replay import Replay
 from tkd_agent.predictor import Predictor
-from tkd_agent.testbeds.replay import Replay
 from tkd_core.errors import InputError
-from tkd_core.jobs import AdaptJob
-from tkd_core.records import read_logs
-from tkd_core.results import read_report
-from tkd_host.learning.course import SHIPPED_TEACHERS, Course
+from tkd_core.jobs.results import read_report
+from tkd_core.jobs.specs import AdaptJob
+from tkd_core.records.logs import read_logs
+from tkd_host.data.logs import stream_records
+from tkd_host.learning.distiller import SHIPPED_TEACHERS, Course
 from tkd_host.learning.storage import digest, read_model
-from tkd_host.logs import stream_records
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +131,6 @@ def test_moses_ends_a_task_once_two_students_agree_on_it(adapted, monkeypatch):
     teacher, records = read_model(adapted.folder / "teacher"), list(stream_records(adapted.logs[:4]))
     job, trials = AdaptJob(names=(), ratio=0.6, transfer="moses", replay=True), []
     for variation in (0, 10):
-        monkeypatch.setattr("tkd_core.sampling.SETTLED_VARIATION", variation)
+        monkeypatch.setattr("tkd_core.costmodel.sampling.SETTLED_VARIATION", variation)
         trials.append(adapt_on(Replay(records), job, [], DirectLink(Course(job, teacher, "gpu")))[0].trials)
     assert trials[0] > 100 and trials[1] == pytest.approx(trials[0] / 3, abs=4)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from samples import ROOT, gpu_logs, run
-from tkd_agent.library import SHIPPED_LIBRARY, Library
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.records import read_logs
-from tkd_host.learning.course import SHIPPED_TEACHERS
+from tkd_agent.search.database import SHIPPED_LIBRARY, Library
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.records.logs import read_logs
+from tkd_host.learning.distiller import SHIPPED_TEACHERS
 from tkd_host.learning.storage import digest, read_model
 
 # Kernel, stride, channels in and out.

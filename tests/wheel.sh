@@ -14,7 +14,7 @@ install() { env/bin/pip install --quiet --no-compile -c "$root/constraints.txt" 
 if [ $# -lt 2 ]; then
     # From a copy, so that nothing that an earlier build left can stand in for a file that is not declared.
     mkdir source
-    (cd "$root" && tar -c --exclude=__pycache__ LICENSE README.md pyproject.toml setup.cfg agent core export host) | tar -x -C source
+    (cd "$root" && tar -c --exclude=__pycache__ LICENSE README.md pyproject.toml setup.cfg setup.py agent core export host) | tar -x -C source
     env/bin/pip wheel --quiet --no-deps --wheel-dir . ./source
     rm -r source
 fi
@@ -22,7 +22,7 @@ install "tkd[cpu,ansor] @ ${2:-file://$(echo "$PWD"/tkd-*.whl)}"
 
 echo "The agent alone, with no torch"
 env/bin/python -c 'import importlib.util, sys; sys.exit(bool(importlib.util.find_spec("torch")))'
-env/bin/python -c 'from tkd_agent.spread import acceptance_model as m; open("tiny.onnx", "wb").write(m())'
+env/bin/python -c 'from tkd_agent.jobs.workloads import acceptance_model as m; open("tiny.onnx", "wb").write(m())'
 env/bin/tkd-agent tune tiny.onnx --out alone --trials 0
 
 echo "The command that a missing extra names"

@@ -11,8 +11,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Optional, Sequence, Tuple
 
-from tkd_core import options
-from tkd_core.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.cli import options
+from tkd_core.cli.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
 from tkd_core.errors import InputError, TkdError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _settings(arguments: Namespace) -> Tuple[str, Optional[Key], Path]:
 
 def _serve(arguments: Namespace) -> None:
     from tkd_agent.service.service import Service
-    from tkd_core.systemd import Notifier
+    from tkd_core.system.systemd import Notifier
 
     logging.basicConfig(format="%(message)s", level=logging.ERROR if arguments.child else logging.INFO)
     name, key, state = _settings(arguments)
@@ -48,7 +48,7 @@ def _serve(arguments: Namespace) -> None:
 
 
 def _doctor(arguments: Namespace) -> None:
-    from tkd_agent.doctor import FAILED, Doctor
+    from tkd_agent.hardware.doctor import FAILED, Doctor
 
     doctor = Doctor(arguments.host, arguments.key, arguments.name, arguments.state.expanduser(), arguments.target)
     failed = []
@@ -61,7 +61,7 @@ def _doctor(arguments: Namespace) -> None:
 
 
 def _tune(arguments: Namespace) -> None:
-    from tkd_agent.standalone import tune_alone
+    from tkd_agent.jobs.standalone import tune_alone
 
     with progress_line() as progress:
         result = tune_alone(

@@ -7,13 +7,13 @@ from typing import Sequence, Union
 
 import numpy as np
 
-from tkd_core import bundle
-from tkd_core.device import Device
+from tkd_core.costmodel import bundle
 from tkd_core.errors import InputError, TkdError, gist
-from tkd_core.files import PathLike, read_file
-from tkd_core.limits import COST_MODEL_BYTES
-from tkd_core.runtime import open_session
-from tkd_core.schedule import Schedule
+from tkd_core.hardware.device import Device
+from tkd_core.ir.schedule import Schedule
+from tkd_core.system.files import PathLike, read_file
+from tkd_core.system.limits import COST_MODEL_BYTES
+from tkd_core.system.sessions import open_session
 
 _BATCH = 256  # keeps the activations in cache
 

@@ -14,21 +14,21 @@ from typing import Callable, List, Mapping, Optional, Tuple
 
 import numpy as np
 
-from tkd_agent.arrays import Arrays, fit, parse_array, sample_inputs
-from tkd_agent.comparison import run_and_time
-from tkd_agent.engines import Compiler, load_compiler
 from tkd_agent.engines.installed import installed_engine
-from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.engines.protocol import Compiler, load_compiler
+from tkd_agent.frontend.inputs import Arrays, fit, parse_array, sample_inputs
+from tkd_agent.hardware.cpu import choose_threads, thread_environment
 from tkd_agent.measure.libraries import native_name, open_library
+from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.runtime.binding import WRONG_PROCESSOR, Library, RuntimeFailure
-from tkd_agent.workers.worker import CallFailed, Worker
-from tkd_core import lock
-from tkd_core.device import kind_of
+from tkd_agent.verify.compare import run_and_time
 from tkd_core.errors import InputError, TkdError, gist
-from tkd_core.files import PathLike, check_output_file, read_file, refuse_overwriting, unreadable, write_file
-from tkd_core.jobs import TuneResult
-from tkd_core.limits import NETWORK_BYTES
-from tkd_core.results import LIBRARY, RECORDS, RESULT, read_result
+from tkd_core.hardware.device import kind_of
+from tkd_core.jobs.results import LIBRARY, RECORDS, RESULT, read_result
+from tkd_core.jobs.specs import TuneResult
+from tkd_core.system import lock
+from tkd_core.system.files import PathLike, check_output_file, read_file, refuse_overwriting, unreadable, write_file
+from tkd_core.system.limits import NETWORK_BYTES
 
 _log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from replayer import JOB, serial_of
 from rig import HERE, Rig, wait_for
 from tkd_agent.service.spool import read_entry
 from tkd_core.protocol.messages import Batch
-from tkd_core.records import decode_records
+from tkd_core.records.logs import decode_records
 
 _RATE, _BATCH = 150, 3
 

@@ -14,9 +14,9 @@ import psutil
 
 from replayer import JOB, numbered
 from rig import HERE, Rig, wait_for
-from tkd_agent.library import SHIPPED_LIBRARY
-from tkd_core.records import decode_records, encode_records, read_logs
-from tkd_host.store import Store
+from tkd_agent.search.database import SHIPPED_LIBRARY
+from tkd_core.records.logs import decode_records, encode_records, read_logs
+from tkd_host.storage.store import Store
 
 _BATCH, _AGENTS_A_PROCESS, _PARTS = 28, 100, 4
 

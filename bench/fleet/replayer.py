@@ -18,14 +18,14 @@ from functools import partial
 from pathlib import Path
 from typing import List, Tuple
 
-from tkd_agent.library import SHIPPED_LIBRARY
+from tkd_agent.search.database import SHIPPED_LIBRARY
 from tkd_agent.service.host_link import HostLink, Inputs
 from tkd_agent.service.service import Service
 from tkd_core.errors import Interrupted
-from tkd_core.jobs import Progress, TuneJob
+from tkd_core.jobs.specs import Progress, TuneJob
 from tkd_core.protocol.keys import read_key
 from tkd_core.protocol.messages import Outcome
-from tkd_core.records import Record, read_logs
+from tkd_core.records.logs import Record, read_logs
 
 JOB = TuneJob(names=("replayed",), seconds=3600, without=("updates",))
 

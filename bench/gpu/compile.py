@@ -11,10 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from picks import NETWORKS, TX2, builders, first_picks, model_file
-from tkd_agent.engines import load_compiler
-from tkd_agent.preparing import store_networks
+from tkd_agent.engines.protocol import load_compiler
+from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime import nvrtc
-from tkd_core.device import cuda_architecture
+from tkd_core.hardware.device import cuda_architecture
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 
 import tkd_host
-from tkd_core.console import progress_line
-from tkd_core.records import read_logs
+from tkd_core.cli.console import progress_line
+from tkd_core.records.logs import read_logs
 
 
 def main() -> None:

@@ -21,15 +21,15 @@ import numpy as np
 from tqdm import tqdm
 
 from picks import PORTABLE, builders
-from tkd_agent.engines import ENTRY, Leads, Task, load_compiler
-from tkd_agent.preparing import store_networks
+from tkd_agent.engines.protocol import ENTRY, Leads, Task, load_compiler
+from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.cuda_text import cuda_text
-from tkd_core.ansor import parse_steps
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.device import Device
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.features.gpu_tiles import demands, likely_to_launch
-from tkd_core.known_devices import known_limits
-from tkd_core.records import program_steps
+from tkd_core.hardware.device import Device
+from tkd_core.hardware.known_devices import known_limits
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.records.logs import program_steps
 
 ORIN = Device("orin", "gpu", "cuda -arch=sm_87 -max_num_threads=256", warp=32, max_threads=1024)
 ORIN = msgspec.structs.replace(ORIN, **known_limits("orin"))

@@ -25,27 +25,20 @@ import tkd_agent
 import tkd_core
 from answers import digest, seeded
 from picks import NETWORKS, PORTABLE, PROGRAMS, best_programs, builders, first_picks, model_file
-from tkd_agent.comparison import CONVERTED_TOLERANCE, TOLERANCE, run_reference
-from tkd_agent.engines import ENTRY, Task, load_compiler
-from tkd_agent.engines.shared.plan import Call, Kept, Plan
+from tkd_agent.engines.protocol import ENTRY, Task, load_compiler
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.assembly import tuned_executable
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code
-from tkd_agent.network import Network
-from tkd_agent.preparing import store_networks
+from tkd_agent.graph.plan import Call, Kept, Plan
+from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.binding import Library
+from tkd_agent.verify.compare import CONVERTED_TOLERANCE, TOLERANCE, run_reference
 
 MOST_BYTES = 60_000_000
 _CARRIED = {
-    tkd_agent: [
-        "__init__.py",
-        "graph/__init__.py",
-        "graph/emit.py",
-        "graph/executable.py",
-        "graph/memory.py",
-        "runtime",
-    ],
-    tkd_core: ["__init__.py", "errors.py", "limits.py", "native.py"],
+    tkd_agent: ["graph/emit.py", "graph/executable.py", "graph/memory.py", "runtime"],
+    tkd_core: ["errors.py", "jobs/native.py", "system/limits.py"],
 }
 
 
@@ -154,6 +147,8 @@ def _copy_sources(out: Path) -> None:
                 shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
             else:
                 shutil.copy(source, copy)
+                shutil.copy(source.with_name("__init__.py"), copy.parent)
+        shutil.copy(str(package.__file__), out / package.__name__)
 
 
 def main() -> None:

@@ -14,14 +14,14 @@ from typing import List, Tuple
 import msgspec
 from tqdm import tqdm
 
-from tkd_agent.engines import Decision, Extraction, Leads, Task, load_compiler
+from tkd_agent.engines.protocol import Decision, Extraction, Leads, Task, load_compiler
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.assembly import Built, build_order, list_orders
-from tkd_agent.network import Network
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.device import Device
-from tkd_core.files import write_file
-from tkd_core.jobs import Shapes
-from tkd_core.known_devices import known_limits
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.hardware.device import Device
+from tkd_core.hardware.known_devices import known_limits
+from tkd_core.jobs.specs import Shapes
+from tkd_core.system.files import write_file
 
 NETWORKS = ["resnet18", "mobilenet-v2", "minilm"]
 PROGRAMS = 4  # of each task

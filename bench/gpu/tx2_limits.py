@@ -16,14 +16,14 @@ import tvm
 from tqdm import tqdm
 
 from picks import TX2, builders
-from tkd_agent.engines import Task, load_compiler
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
-from tkd_agent.engines.shared import proposing
-from tkd_agent.preparing import store_networks
-from tkd_core.device import Device
-from tkd_core.records import program_steps
+from tkd_agent.engines.protocol import Task, load_compiler
+from tkd_agent.jobs.preparing import store_networks
+from tkd_agent.search import strategy
+from tkd_core.hardware.device import Device
+from tkd_core.records.logs import program_steps
 
 # From NVIDIA's table for compute capability 6.2, and Ansor's own two. On purpose, the agent's are not used.
 _SM_62 = {
@@ -47,7 +47,7 @@ def sift(device: Device, count: int, task: Task) -> Counter[str]:
             programs.update(dict.fromkeys(evolution.unguided(count, seed)))
     sampled, dag = list(programs)[:count], search_task(task, device).compute_dag
     fates: Counter[str] = Counter(sampled=len(sampled))
-    for program, likely in zip(sampled, proposing.likely_to_launch(evolution, list(map(program_steps, sampled)))):
+    for program, likely in zip(sampled, strategy.likely_to_launch(evolution, list(map(program_steps, sampled)))):
         valid = evolution.is_valid(program)
         if likely and valid:
             valid = fits_a_tx2(kernels.lower_program(dag, read_state(program), False, device, "main")[0])

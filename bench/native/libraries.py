@@ -12,17 +12,17 @@ import threading
 from pathlib import Path
 from typing import Any, Dict, List
 
-from tkd_agent.arrays import save_arrays
-from tkd_agent.comparison import run_reference
+from tkd_agent.frontend.inputs import save_arrays
 from tkd_agent.graph.assembly import build_order, link_tuned, list_orders, tuned_executable
 from tkd_agent.graph.executable import Executable
 from tkd_agent.graph.memory import plan_memory
-from tkd_agent.preparing import extract, store_networks
-from tkd_agent.search import Search
-from tkd_agent.standalone import StandaloneLink
-from tkd_agent.workers.workshop import Workshop
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.jobs import Shapes
+from tkd_agent.jobs.preparing import extract, store_networks
+from tkd_agent.jobs.standalone import StandaloneLink
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.search.tuner import Search
+from tkd_agent.verify.compare import run_reference
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.jobs.specs import Shapes
 
 NATIVE, FOR_EXECUTOR, ARRAYS = "libmodel.so", "executor.so", "arrays.npz"
 

@@ -19,10 +19,10 @@ from onnx import helper
 
 from libraries import ARRAYS, FOR_EXECUTOR, NATIVE, make_libraries
 from runtimes import take_turns
+from tkd_agent.jobs.standalone import tune_alone
 from tkd_agent.running import load_library
 from tkd_agent.runtime.toolchain import SOURCES
-from tkd_agent.standalone import tune_alone
-from tkd_core.runtime import open_session
+from tkd_core.system.sessions import open_session
 
 HERE = Path(__file__).resolve().parent
 NETWORKS = "resnet18", "mobilenet-v2", "mobilenet-v3", "minilm"

@@ -13,8 +13,8 @@ from typing import Callable, Dict, List, Mapping, Tuple
 
 import numpy as np
 
-from tkd_agent.arrays import Arrays, load_arrays
-from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.frontend.inputs import Arrays, load_arrays
+from tkd_agent.hardware.cpu import choose_threads, thread_environment
 
 Call = Callable[[], np.ndarray]  # gives the first output
 
@@ -31,14 +31,14 @@ def native(library: str, inputs: Arrays) -> Call:
 
 def tvm(library: str, inputs: Arrays) -> Call:
     os.environ.update(thread_environment(_THREADS))
-    from tkd_agent.engines.shared.executor import load_in_tvm
+    from tkd_agent.engines.common.executor import load_in_tvm
 
     network = load_in_tvm(library)
     return lambda: network(inputs)[0]
 
 
 def onnxruntime(model: str, inputs: Arrays) -> Call:
-    from tkd_core.runtime import open_session
+    from tkd_core.system.sessions import open_session
 
     session = open_session(model, _THREADS)
     return lambda: session.run(None, inputs)[0]

@@ -16,10 +16,10 @@ import msgspec
 
 from arms import Arm, Contest
 from figures import Outcome, draw, tables
-from tkd_agent.comparison import compare
-from tkd_agent.preparing import compile_untuned, store_networks
-from tkd_agent.workers.workshop import Workshop
-from tkd_core.jobs import TECHNIQUES
+from tkd_agent.jobs.preparing import compile_untuned, store_networks
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.verify.compare import compare
+from tkd_core.jobs.specs import TECHNIQUES
 
 NETWORKS = ["resnet18", "mobilenet-v2", "mobilenet-v3", "minilm"]
 OPERATORS = ["convolution", "depthwise", "dense"]

@@ -11,11 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from tenset_loop import statement_features
-from tkd_agent.preparing import distinct_tasks, store_networks
-from tkd_agent.spread import spread_model
-from tkd_agent.workers.workshop import Workshop
-from tkd_core.files import write_file
-from tkd_core.records import Record, by_task, encode_records, read_logs
+from tkd_agent.jobs.preparing import distinct_tasks, store_networks
+from tkd_agent.jobs.workloads import spread_model
+from tkd_agent.measure.pool import Workshop
+from tkd_core.records.logs import Record, by_task, encode_records, read_logs
+from tkd_core.system.files import write_file
 
 
 def main(folder: Path) -> None:

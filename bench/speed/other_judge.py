@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from tkd_agent import cli
-from tkd_agent.workers import serve, worker
+from tkd_agent.measure import serve, worker
 
 _WORKER = "--worker"
 
@@ -16,10 +16,10 @@ def tune_with(judges: Callable[[Path], Any]) -> None:
     """Each worker runs the script again. `judges` gets --out there, and returns what replaces `student_judge`."""
     if sys.argv[1] == _WORKER:
         from guarded import guard_features
-        from tkd_agent.engines.shared import proposing
+        from tkd_agent.search import strategy
 
         guard_features()
-        proposing.student_judge = judges(Path(sys.argv[2]))
+        strategy.student_judge = judges(Path(sys.argv[2]))
         serve.main()
     out = Path(sys.argv[sys.argv.index("--out") + 1])
     worker.SERVE = [str(Path(sys.argv[0]).resolve()), _WORKER, str(out.resolve())]

@@ -24,17 +24,17 @@ from typing import Callable, Dict, List, Tuple
 import msgspec
 import psutil
 
-from tkd_agent.comparison import compare
-from tkd_agent.engines import Extraction, Task, Way
-from tkd_agent.machine import thread_environment
-from tkd_agent.preparing import compile_untuned, distinct_tasks, store_networks
-from tkd_agent.search import Search
-from tkd_agent.standalone import StandaloneLink
-from tkd_agent.tuning import tune
-from tkd_agent.workers.workshop import Workshop
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.device import Device
-from tkd_core.jobs import TuneJob
+from tkd_agent.engines.protocol import Extraction, Task, Way
+from tkd_agent.hardware.cpu import thread_environment
+from tkd_agent.jobs.preparing import compile_untuned, distinct_tasks, store_networks
+from tkd_agent.jobs.standalone import StandaloneLink
+from tkd_agent.jobs.tune import tune
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.search.tuner import Search
+from tkd_agent.verify.compare import compare
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.specs import TuneJob
 
 Figures = Dict[str, float]
 

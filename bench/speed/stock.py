@@ -23,8 +23,8 @@ from tvm import auto_scheduler, relay
 from guarded import guard_features
 from packed_dense import repair_dense
 from stock_runs import Run, read_log, read_run, trials_by_task, write_run
-from tkd_agent.machine import choose_threads, thread_environment
-from tkd_core import lock
+from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_core.system import lock
 
 _TARGET = f"llvm -mcpu={tvm.target.codegen.llvm_get_system_cpu()} -num-cores={choose_threads(None)}"
 

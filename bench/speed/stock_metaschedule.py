@@ -25,9 +25,9 @@ from tvm.s_tir import meta_schedule
 
 from stock_runs import Run, read_run
 from tkd_agent.engines.metaschedule import quick_builder
-from tkd_agent.machine import choose_threads, thread_environment
-from tkd_core import lock
-from tkd_core.files import write_file
+from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_core.system import lock
+from tkd_core.system.files import write_file
 
 _TIME_IS_UP = "the time is up"
 _THREADS, _ROUND = choose_threads(None), 64

@@ -10,7 +10,7 @@ from typing import List, Optional, Tuple
 
 import msgspec
 
-from tkd_core.files import write_file
+from tkd_core.system.files import write_file
 
 
 class Run(msgspec.Struct):

@@ -13,11 +13,11 @@ import numpy as np
 from tvm import auto_scheduler
 
 from guarded import guard_features
-from tkd_agent.engines import Task
 from tkd_agent.engines.ansor import StudentModel
 from tkd_agent.engines.ansor.evolution import search_task
-from tkd_core import lock
-from tkd_core.device import Device
+from tkd_agent.engines.protocol import Task
+from tkd_core.hardware.device import Device
+from tkd_core.system import lock
 
 _CANDIDATES, _TURNS = 1024, 3
 

@@ -10,10 +10,10 @@ from typing import Any, Optional, Sequence
 import numpy as np
 
 from other_judge import tune_with
-from tkd_agent.engines import Task
-from tkd_agent.engines.shared.proposing import Judge
-from tkd_core.device import Device
-from tkd_core.runtime import open_session
+from tkd_agent.engines.protocol import Task
+from tkd_agent.search.strategy import Judge
+from tkd_core.hardware.device import Device
+from tkd_core.system.sessions import open_session
 
 
 def statement_features(task: Task, device: Device, programs: Sequence[str]) -> np.ndarray:

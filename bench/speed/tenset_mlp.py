@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tkd_core.files import write_file
-from tkd_core.metrics import judge
-from tkd_core.records import read_logs
+from tkd_core.costmodel.metrics import judge
+from tkd_core.records.logs import read_logs
+from tkd_core.system.files import write_file
 from tkd_export.bundles import trace_to_onnx
-from tkd_host.architectures import TEACHERS
-from tkd_host.cache import Group
+from tkd_host.data.cache import Group
+from tkd_host.data.examples import Examples, count_programs, examples_of
 from tkd_host.learning import plans
-from tkd_host.learning.examples import Examples, count_programs, examples_of
+from tkd_host.learning.architectures import TEACHERS
 from tkd_host.learning.model import CostModel, Trace, rows_present
 from tkd_host.learning.networks.layers import mlp
 from tkd_host.learning.training import Lesson

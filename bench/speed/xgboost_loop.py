@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from other_judge import tune_with
-from tkd_agent.engines import Extraction, Task
-from tkd_agent.engines.shared.proposing import Judge
-from tkd_core.device import Device
-from tkd_core.results import RECORDS
+from tkd_agent.engines.protocol import Extraction, Task
+from tkd_agent.search.strategy import Judge
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.results import RECORDS
 
 
 def _judges(out: Path) -> Any:

@@ -12,25 +12,25 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 from msgspec.structs import replace
 
-from tkd_agent.adapting import adapt_on
-from tkd_agent.link import Link, Loan
-from tkd_agent.testbeds.replay import Replay
-from tkd_core import metrics
-from tkd_core.bundle import Architecture
-from tkd_core.device import Device
-from tkd_core.files import write_file
-from tkd_core.jobs import AdaptJob, Progress
-from tkd_core.records import Record
-from tkd_host.architectures import TEACHERS, teacher_architecture
-from tkd_host.cache import featurize_logs
+from tkd_agent.jobs.adapt import adapt_on
+from tkd_agent.jobs.link import Link, Loan
+from tkd_agent.jobs.testbeds.replay import Replay
+from tkd_core.costmodel import metrics
+from tkd_core.costmodel.bundle import Architecture
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.specs import AdaptJob, Progress
+from tkd_core.records.logs import Record
+from tkd_core.system.files import write_file
+from tkd_host.commands.models import score_records
+from tkd_host.data.cache import featurize_logs
+from tkd_host.data.examples import Examples, cached_examples, unmeasured_examples
+from tkd_host.data.logs import find_logs, stream_records
+from tkd_host.data.pruning import prune
 from tkd_host.learning import transfer
-from tkd_host.learning.course import Course
-from tkd_host.learning.examples import Examples, cached_examples, unmeasured_examples
+from tkd_host.learning.architectures import TEACHERS, teacher_architecture
+from tkd_host.learning.distiller import Course
 from tkd_host.learning.model import CostModel
-from tkd_host.learning.pruning import prune
 from tkd_host.learning.storage import read_model, to_safetensors
-from tkd_host.logs import find_logs, stream_records
-from tkd_host.models import score_records
 
 SOURCE, TARGETS = "v100", ("k80", "mi50")
 FOLDS = SEEDS = range(3)

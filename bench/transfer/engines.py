@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from cells import CHANCE, DEFAULT, FOLDS, SEEDS, TEACHER, replay
-from tkd_core import metrics
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.records import Record
-from tkd_host.learning.course import SHIPPED_TEACHERS
+from tkd_core.costmodel import metrics
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.records.logs import Record
+from tkd_host.commands.models import score_records
+from tkd_host.data.logs import stream_records
+from tkd_host.learning.distiller import SHIPPED_TEACHERS
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import read_model
-from tkd_host.logs import stream_records
-from tkd_host.models import score_records
 
 Method = Callable[[List[Record], int], metrics.Scorer]  # from the other folds' pools, and a seed
 

@@ -20,7 +20,7 @@ from tvm import te, topi
 from tvm.s_tir import meta_schedule
 
 from tkd_agent.engines.metaschedule.evolution import make_context
-from tkd_agent.machine import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, thread_environment
 
 THREADS = choose_threads(None)
 

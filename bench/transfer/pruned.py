@@ -11,10 +11,10 @@ import numpy as np
 from cells import FOLDS, MODELS, PRUNED, SEEDS, SOURCE, Ablation, judge
 from report import table
 from runner import Runner
-from tkd_core.metrics import Evaluation
+from tkd_core.costmodel.metrics import Evaluation
+from tkd_host.data.examples import count_programs
+from tkd_host.data.pruning import prune
 from tkd_host.learning import transfer
-from tkd_host.learning.examples import count_programs
-from tkd_host.learning.pruning import prune
 
 
 class Run(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from cells import ARCHITECTURES, CHANCE, DEFAULT, FOLDS, METHODS, MODELS, RATIOS, TARGETS, TEACHER, Cell
 from speed import Speed
-from tkd_core.metrics import Evaluation
+from tkd_core.costmodel.metrics import Evaluation
 
 Results = Dict[Cell, Evaluation]
 

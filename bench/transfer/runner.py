@@ -15,8 +15,8 @@ import torch
 from tqdm import tqdm
 
 from cells import SOURCE, TARGETS, Ablation, Cell
-from tkd_core.files import write_file
-from tkd_core.metrics import Evaluation
+from tkd_core.costmodel.metrics import Evaluation
+from tkd_core.system.files import write_file
 
 # For the workers. glibc would hand a training step's memory back to the kernel, and fault it in again for the next.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}

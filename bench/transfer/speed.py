@@ -8,17 +8,17 @@ from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
 
 from cells import MODELS, TARGETS, Ablation
 from tkd_agent.predictor import Predictor
-from tkd_core import lock
-from tkd_core.ansor import parse_steps
-from tkd_core.bundle import INPUT
-from tkd_core.garbage import without_collection
-from tkd_core.metrics import pools
-from tkd_core.records import Record
-from tkd_core.runtime import open_session
+from tkd_core.costmodel.bundle import INPUT
+from tkd_core.costmodel.metrics import pools
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.records.logs import Record
+from tkd_core.system import lock
+from tkd_core.system.garbage import without_collection
+from tkd_core.system.sessions import open_session
+from tkd_host.data.logs import stream_records
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import to_bundle
 from tkd_host.learning.transfer import cut_down, new_model
-from tkd_host.logs import stream_records
 
 _TURNS = 5
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Callable, Dict, List, Mapping, Optional, Sequence, Union
 
 from tkd_core.errors import InputError, Interrupted, TkdError, error_for
-from tkd_core.files import PathLike, Paths, path_list, read_file
-from tkd_core.jobs import (
+from tkd_core.jobs.native import DEFAULT_NAME
+from tkd_core.jobs.networks import read_network, tuning_files
+from tkd_core.jobs.specs import (
     AdaptJob,
     AdaptResult,
     AnyJob,
@@ -21,16 +22,15 @@ from tkd_core.jobs import (
     model_name,
     tuning_job,
 )
-from tkd_core.limits import COST_MODEL_BYTES
-from tkd_core.native import DEFAULT_NAME
-from tkd_core.networks import read_network, tuning_files
+from tkd_core.jobs.workspace import Workspace
 from tkd_core.protocol import DEFAULT_ADDRESS, frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
 from tkd_core.protocol.keys import Key, read_key
 from tkd_core.protocol.messages import HostStatus, JobStatus
-from tkd_core.records import Record, decode_records
-from tkd_core.workspace import Workspace
+from tkd_core.records.logs import Record, decode_records
+from tkd_core.system.files import PathLike, Paths, path_list, read_file
+from tkd_core.system.limits import COST_MODEL_BYTES
 
 __all__ = ["Client", "HostStatus", "InputError", "Interrupted", "JobStatus", "Progress", "TkdError"]
 

@@ -12,10 +12,10 @@ import torch
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
-from tkd_core import bundle
-from tkd_core.bundle import CheckVector, ModelInfo
+from tkd_core.costmodel import bundle
+from tkd_core.costmodel.bundle import CheckVector, ModelInfo
 from tkd_core.errors import InputError, TkdError
-from tkd_core.runtime import open_session
+from tkd_core.system.sessions import open_session
 
 _CHECKED, _KEPT = 33, 2  # programs that the export is checked on, and that the bundle carries
 

@@ -21,12 +21,23 @@ __all__ = [
     "tune",
 ]
 
+_HOMES = {
+    "adapt": "commands.jobs",
+    "evaluate": "commands.models",
+    "export": "commands.models",
+    "report": "commands.reporting",
+    "score": "commands.models",
+    "summarize": "data.logs",
+    "train": "commands.teaching",
+    "tune": "commands.jobs",
+}
+
 if TYPE_CHECKING:
-    from tkd_host.jobs import adapt, tune
-    from tkd_host.logs import summarize
-    from tkd_host.models import evaluate, export, score
-    from tkd_host.reporting import report
-    from tkd_host.teaching import train
+    from tkd_host.commands.jobs import adapt, tune
+    from tkd_host.commands.models import evaluate, export, score
+    from tkd_host.commands.reporting import report
+    from tkd_host.commands.teaching import train
+    from tkd_host.data.logs import summarize
 else:
 
     def __getattr__(name: str) -> object:
@@ -34,8 +45,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name not in ("report", "summarize"):
             require_torch()
-        homes = {"adapt": "jobs", "tune": "jobs", "report": "reporting", "summarize": "logs", "train": "teaching"}
-        return getattr(importlib.import_module(f"{__name__}.{homes.get(name, 'models')}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def require_torch() -> None:

@@ -11,11 +11,11 @@ from argparse import Namespace
 from typing import Any, Optional, Sequence
 
 import tkd_host
-from tkd_core import options
-from tkd_core.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.cli import options
+from tkd_core.cli.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
 from tkd_core.errors import InputError
 from tkd_core.protocol import DEFAULT_ADDRESS
-from tkd_host import fleet_cli
+from tkd_host.commands import fleet
 
 
 def _print_fields(result: Any, as_json: bool) -> None:
@@ -88,7 +88,7 @@ def _eval(arguments: Namespace) -> None:
 
 
 def _serve(arguments: Namespace) -> None:
-    from tkd_core.systemd import Notifier
+    from tkd_core.system.systemd import Notifier
     from tkd_host.serving.server import Host
 
     tkd_host.require_torch()
@@ -215,9 +215,9 @@ def _parser() -> Parser:
         metavar="ADDR",
         help="beyond this machine only with keys (default: %(default)s)",
     )
-    fleet_cli.add_state(serve)
+    fleet.add_state(serve)
     options.add_config(serve)
-    fleet_cli.add_fleet_commands(command)
+    fleet.add_fleet_commands(command)
     return parser
 
 

@@ -5,8 +5,8 @@ from scipy.stats import kendalltau
 
 from samples import ROOT
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.records import by_task
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.records.logs import by_task
 
 
 @pytest.mark.parametrize("kind", SHIPPED_STUDENTS)

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tkd_core.ansor import parse_steps
-from tkd_core.computation import Operation, Read
-from tkd_core.device import Device
 from tkd_core.features import FEATURE_SETS
 from tkd_core.features.primitives import KINDS
-from tkd_core.schedule import R1, R2, S0, S2, S3, S4
+from tkd_core.hardware.device import Device
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.ir.computation import Operation, Read
+from tkd_core.ir.schedule import R1, R2, S0, S2, S3, S4
 
 CPU = Device("cpu", "cpu", "llvm", cores=2, vector_bytes=32)
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samples import ROOT
-from tkd_core.board import Board, Conditions
-from tkd_core.device import Device
-from tkd_core.jobs import AdaptResult, Progress, TuneJob, TuneResult
+from tkd_core.hardware.board import Board, Conditions
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.specs import AdaptResult, Progress, TuneJob, TuneResult
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Letter, Refused

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkd_core.account import Account, Moment, Part, Round
 from tkd_core.errors import InputError
-from tkd_core.jobs import AdaptResult, TuneResult
+from tkd_core.jobs.profile import Account, Moment, Part, Round
+from tkd_core.jobs.results import Report, read_report
+from tkd_core.jobs.specs import AdaptResult, TuneResult
 from tkd_core.report.charts import Axis
 from tkd_core.report.page import render
-from tkd_core.results import Report, read_report
 
 numbers, counts = st.floats(allow_nan=False, allow_infinity=False), st.integers(-(1 << 63), 1 << 63)
 texts = st.text(max_size=5).map("<script>{}\"'".format)

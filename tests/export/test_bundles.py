@@ -5,9 +5,9 @@ import torch
 
 from tkd_agent.predictor import Predictor
 from tkd_core.errors import TkdError
-from tkd_core.records import read_logs
+from tkd_core.records.logs import read_logs
 from tkd_export import export_bundle
-from tkd_host.architectures import TEACHERS, teacher_architecture
+from tkd_host.learning.architectures import TEACHERS, teacher_architecture
 from tkd_host.learning.storage import digest, load_model, to_bundle
 from tkd_host.learning.transfer import new_model
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENTS
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError
 from tkd_host.learning.storage import load_model, to_safetensors
 

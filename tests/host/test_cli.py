@@ -10,8 +10,8 @@ import tkd_host
 from samples import CPU_RECORDS, onnx_model, run, tiny_network
 from tkd_agent.cli import _parser as agent_parser
 from tkd_agent.predictor import Predictor
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.records import encode_records
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.records.logs import encode_records
 from tkd_host.cli import _parser as host_parser
 from tkd_host.cli import main
 

@@ -14,12 +14,12 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tkd_agent.engines import ENTRY, Decision, Kernel, NeedsTvm, load_compiler
-from tkd_agent.engines.shared.plan import Call, Kept, Plan
+from tkd_agent.engines.protocol import ENTRY, Decision, Kernel, NeedsTvm, load_compiler
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Argument, Code, Executable, Step
-from tkd_agent.network import Network
-from tkd_core.device import Device
+from tkd_agent.graph.plan import Call, Kept, Plan
+from tkd_core.hardware.device import Device
 
 
 class Order(Struct, frozen=True):

@@ -14,7 +14,7 @@ import numpy as np
 from tkd_agent.graph.executable import CPU, Argument, Code, Executable, Operand, Platform, Step
 from tkd_agent.graph.memory import MemoryPlan, plan_memory
 from tkd_agent.runtime import toolchain
-from tkd_core.native import DEFAULT_NAME, header_file, library_file, prefix_of
+from tkd_core.jobs.native import DEFAULT_NAME, header_file, library_file, prefix_of
 
 TVM_ENTRY = "tkd_network"  # the function in tvm.c
 

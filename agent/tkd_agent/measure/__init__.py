@@ -1,1 +1,1 @@
-"""Timing kernels through the runtime, with no TVM."""
+"""Building and timing programs, in long-lived workers whose hangs, crashes and leaks never reach the agent."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from tkd_agent.engines.installed import import_tvm
 from tkd_agent.runtime.binding import Library
-from tkd_core.files import PathLike
-from tkd_core.native import attachments, name_among
+from tkd_core.jobs.native import attachments, name_among
+from tkd_core.system.files import PathLike
 
 LoadedNetwork = Callable[[Dict[str, np.ndarray]], List[np.ndarray]]
 
@@ -24,6 +24,6 @@ def open_library(path: PathLike) -> LoadedNetwork:
     if name := native_name(path):
         return Library(Path(path), name)
     import_tvm()
-    from tkd_agent.engines.shared.executor import load_in_tvm
+    from tkd_agent.engines.common.executor import load_in_tvm
 
     return load_in_tvm(str(path))

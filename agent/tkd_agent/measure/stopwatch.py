@@ -12,8 +12,8 @@ from typing import List, Union
 
 import numpy as np
 
-from tkd_agent import timing
-from tkd_agent.engines import Kernel
+from tkd_agent.engines.protocol import Kernel
+from tkd_agent.measure import timing
 from tkd_agent.runtime.binding import Trial
 
 _SAMPLE_SECONDS = 0.0015

@@ -13,7 +13,7 @@ from typing import Any, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 
-from tkd_core.native import DEFAULT_NAME, prefix_of
+from tkd_core.jobs.native import DEFAULT_NAME, prefix_of
 
 WRONG_PROCESSOR, DEVICE_FAILED = 3, 5  # as in model.h
 

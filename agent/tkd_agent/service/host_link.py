@@ -11,19 +11,19 @@ from typing import Callable, Deque, Iterator, List, NamedTuple, Optional, Sequen
 
 from msgspec.structs import replace
 
-from tkd_agent.board import read_conditions
-from tkd_agent.link import Loan, Team
+from tkd_agent.hardware.board import read_conditions
+from tkd_agent.jobs.link import Loan, Team
 from tkd_agent.service.spool import Entry, Spool
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.device import Device
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError, Interrupted
-from tkd_core.files import read_file
-from tkd_core.jobs import AnyJob, Progress, less_spent
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.specs import AnyJob, Progress, less_spent
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
 from tkd_core.protocol.frames import Refused
-from tkd_core.records import Record, decode_records, encode_records
+from tkd_core.records.logs import Record, decode_records, encode_records
+from tkd_core.system.files import read_file
 
 Dial = Callable[[Callable[[], None]], Connection]  # given what to call while it waits
 

@@ -15,19 +15,19 @@ from typing import Callable, Optional
 
 from msgspec.structs import replace
 
-from tkd_agent.board import read_board, read_conditions
+from tkd_agent.hardware.board import read_board, read_conditions
 from tkd_agent.service.host_link import HostLink
 from tkd_agent.service.spool import Entry, Spool
 from tkd_agent.service.work import Perform, release_memory, tune_or_adapt, work
-from tkd_core.console import describe_progress
+from tkd_core.cli.console import describe_progress
 from tkd_core.errors import Interrupted, TkdError
-from tkd_core.files import make_writable_folder, sole_use, write_file
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection
 from tkd_core.protocol.frames import Refused
 from tkd_core.protocol.keys import Key
-from tkd_core.systemd import Notifier
+from tkd_core.system.files import make_writable_folder, sole_use, write_file
+from tkd_core.system.systemd import Notifier
 
 HELLO_SECONDS, EAGER_SECONDS = 1.0, 0.1
 _RETRY_SECONDS, _PARTING_SECONDS = 1.0, 2.0

@@ -12,9 +12,9 @@ from typing import Deque, NamedTuple, Optional, Union
 import msgspec
 
 from tkd_core.errors import TkdError, check_version
-from tkd_core.files import make_writable_folder, write_file
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
+from tkd_core.system.files import make_writable_folder, write_file
 
 SPOOL_VERSION = 1
 _SUFFIX = ".spooled"

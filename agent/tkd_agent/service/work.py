@@ -11,9 +11,9 @@ from typing import Callable, Tuple
 
 from tkd_agent.service.host_link import HostLink, Inputs
 from tkd_core.errors import InputError, Interrupted, TkdError, gist
-from tkd_core.files import lack_of_room, make_writable_folder
-from tkd_core.jobs import TuneJob
+from tkd_core.jobs.specs import TuneJob
 from tkd_core.protocol.messages import Failure, Outcome
+from tkd_core.system.files import lack_of_room, make_writable_folder
 
 Perform = Callable[[Inputs, HostLink, Path], Tuple[Outcome, bytes]]
 
@@ -21,8 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 def tune_or_adapt(inputs: Inputs, link: HostLink, folder: Path) -> Tuple[Outcome, bytes]:
-    from tkd_agent.adapting import adapt
-    from tkd_agent.tuning import tune
+    from tkd_agent.jobs.adapt import adapt
+    from tkd_agent.jobs.tune import tune
 
     if isinstance(inputs.spec, TuneJob):
         tuned, library, account = tune(inputs.spec, inputs.models, inputs.history, link, folder)

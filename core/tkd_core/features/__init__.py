@@ -6,9 +6,9 @@ from typing import Callable, Dict, NamedTuple, Sequence
 
 import numpy as np
 
-from tkd_core.device import Device
 from tkd_core.features import gpu_tiles, hardware, primitives, tiles
-from tkd_core.schedule import Schedule
+from tkd_core.hardware.device import Device
+from tkd_core.ir.schedule import Schedule
 
 
 class FeatureSet(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Optional, Sequence, Tuple
 
 import numpy as np
 
-from tkd_core.computation import Operation
-from tkd_core.device import Device
-from tkd_core.schedule import LEVELS, R1, R2, S1, S2, S3, S4, Kernel
+from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import Operation
+from tkd_core.ir.schedule import LEVELS, R1, R2, S1, S2, S3, S4, Kernel
 
 AXES, _DIMENSIONS = 9, 5  # more axes share the last slot
 OUTPUT, INPUTS = 0, slice(1, 3)  # of the three buffers

@@ -12,10 +12,10 @@ from typing import List, Sequence, Tuple
 
 import numpy as np
 
-from tkd_core.device import Device
 from tkd_core.features.columns import ELEMENT_BYTES, Columns, heaviest_rows, log, shares, used
 from tkd_core.features.gpu_batch import AXES, INPUTS, OUTPUT, Batch
-from tkd_core.schedule import R0, R1, R2, S1, S2, S3, S4, Schedule
+from tkd_core.hardware.device import Device
+from tkd_core.ir.schedule import R0, R1, R2, S1, S2, S3, S4, Schedule
 
 ROWS = 4
 _BANKS, _SECTOR = 32, 8  # in elements: of shared memory, and of one transfer from global memory

@@ -6,9 +6,9 @@ from typing import Sequence
 
 import numpy as np
 
-from tkd_core.device import Device
 from tkd_core.features import primitives
-from tkd_core.schedule import Schedule
+from tkd_core.hardware.device import Device
+from tkd_core.ir.schedule import Schedule
 
 # Each against a usual value, so that an unusual one stands out.
 _USUAL = {

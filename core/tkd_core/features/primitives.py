@@ -6,8 +6,8 @@ from typing import Any, List, Sequence
 
 import numpy as np
 
-from tkd_core.device import Device
-from tkd_core.schedule import Schedule
+from tkd_core.hardware.device import Device
+from tkd_core.ir.schedule import Schedule
 
 KINDS = ("AN", "FU", "PR", "RE", "SP", "FSP", "FFSP", "SA", "CA", "CI", "CR", "CHR", "CHW", "RF")
 SHAPES = {"cpu": (25, 22), "gpu": (40, 20)}

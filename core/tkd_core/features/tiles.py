@@ -12,10 +12,10 @@ from typing import Optional, Sequence, Tuple
 
 import numpy as np
 
-from tkd_core.computation import Operation
-from tkd_core.device import Device
 from tkd_core.features.columns import ELEMENT_BYTES, Columns, heaviest_rows, log, shares, used
-from tkd_core.schedule import LEVELS, R0, R1, R2, REDUCTION_LEVELS, S2, S3, S4, Nest, Schedule
+from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import Operation
+from tkd_core.ir.schedule import LEVELS, R0, R1, R2, REDUCTION_LEVELS, S2, S3, S4, Nest, Schedule
 
 ROWS = 8
 _AXES, _BUFFERS, _DIMENSIONS = 10, 3, 5  # the output and the two largest inputs; more axes share the last slot

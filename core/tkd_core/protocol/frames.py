@@ -10,9 +10,9 @@ from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
 import msgspec
 
 from tkd_core.errors import InputError, TkdError
-from tkd_core.limits import NESTING, is_too_deep
 from tkd_core.protocol import VERSION
 from tkd_core.protocol import messages as m
+from tkd_core.system.limits import NESTING, is_too_deep
 
 FRAME_BYTES = 1 << 20  # the most in one frame of a request, and the size of a chunk
 

@@ -12,9 +12,9 @@ from msgspec import Struct
 from zmq.utils import z85
 
 from tkd_core.errors import InputError, check_version
-from tkd_core.files import PathLike, read_file, write_file
-from tkd_core.limits import SMALL_FILE_BYTES
 from tkd_core.protocol.messages import Digest, Name
+from tkd_core.system.files import PathLike, read_file, write_file
+from tkd_core.system.limits import SMALL_FILE_BYTES
 
 KEYS_VERSION = 1
 

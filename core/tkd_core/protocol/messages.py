@@ -7,10 +7,10 @@ from typing import List, Literal, Optional, Union
 from msgspec import Meta, Struct
 from typing_extensions import Annotated
 
-from tkd_core.account import Account
-from tkd_core.board import Board, Conditions
-from tkd_core.device import Device
-from tkd_core.jobs import AdaptResult, AnyJob, Progress, TuneResult
+from tkd_core.hardware.board import Board, Conditions
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.profile import Account
+from tkd_core.jobs.specs import AdaptResult, AnyJob, Progress, TuneResult
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 File = Annotated[List[Digest], Meta(max_length=4096)]  # its chunks, in order

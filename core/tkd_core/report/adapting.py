@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Iterator, List, Sequence
 from xml.etree.ElementTree import Element
 
-from tkd_core.account import Account, Round
-from tkd_core.jobs import AdaptResult
+from tkd_core.jobs.profile import Account, Round
+from tkd_core.jobs.specs import AdaptResult
 from tkd_core.report.charts import Axis, Chart, Point
 from tkd_core.report.markup import bar, ratio, section, table, tag
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Iterator
 from xml.etree.ElementTree import Element, tostring
 
-from tkd_core.account import Account
+from tkd_core.jobs.profile import Account
+from tkd_core.jobs.results import Report
 from tkd_core.report.adapting import adapting_sections
 from tkd_core.report.charts import Axis, Chart
 from tkd_core.report.markup import bar, figure, ratio, section, table, tag
 from tkd_core.report.tuning import tuning_sections
-from tkd_core.results import Report
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 

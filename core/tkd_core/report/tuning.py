@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Dict, Iterator, List
 from xml.etree.ElementTree import Element
 
-from tkd_core.account import Account, Part
-from tkd_core.jobs import TuneResult
+from tkd_core.jobs.profile import Account, Part
+from tkd_core.jobs.specs import TuneResult
 from tkd_core.report.charts import Axis, Chart
 from tkd_core.report.markup import Content, bar, figure, ratio, section, table, tag
 

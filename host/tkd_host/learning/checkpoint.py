@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from tkd_core.files import write_file
+from tkd_core.system.files import write_file
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.team import Team
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tkd_core.bundle import ModelInfo
+from tkd_core.costmodel.bundle import ModelInfo
 
 
 class Trace(NamedTuple):

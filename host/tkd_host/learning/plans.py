@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tkd_core.bundle import Architecture
+from tkd_core.costmodel.bundle import Architecture
 
 DISTILLATION_WEIGHT = 0.5  # beta of equation 5
 

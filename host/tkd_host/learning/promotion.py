@@ -6,8 +6,8 @@ from typing import List, Sequence, Tuple
 
 import numpy as np
 
-from tkd_core.records import Record, by_task
-from tkd_host.learning.examples import Examples
+from tkd_core.records.logs import Record, by_task
+from tkd_host.data.examples import Examples
 from tkd_host.learning.model import CostModel
 
 _ENOUGH_TASKS, _EVERY_TASK, _EVERY_PROGRAM = 10, 6, 4

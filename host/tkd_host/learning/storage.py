@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 from msgspec.structs import replace
 
-from tkd_core.bundle import ModelInfo, read_info, write_info
+from tkd_core.costmodel.bundle import ModelInfo, read_info, write_info
 from tkd_core.errors import InputError
-from tkd_core.files import PathLike, read_file
-from tkd_core.limits import COST_MODEL_BYTES
+from tkd_core.system.files import PathLike, read_file
+from tkd_core.system.limits import COST_MODEL_BYTES
 from tkd_export import export_bundle, read_bundle
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.networks import NETWORKS, build_model

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tkd_host.data.examples import Examples
 from tkd_host.learning.checkpoint import Checkpoint
-from tkd_host.learning.examples import Examples
 from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, root_mean_square_error
 from tkd_host.learning.model import CostModel, without_padding
 from tkd_host.learning.plans import Plan

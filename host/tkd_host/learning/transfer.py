@@ -10,12 +10,12 @@ import torch
 from msgspec.structs import astuple, replace
 from torch import Tensor
 
-from tkd_core.bundle import FORMAT_VERSION, Architecture, ModelInfo
-from tkd_core.device import Kind
+from tkd_core.costmodel.bundle import FORMAT_VERSION, Architecture, ModelInfo
 from tkd_core.features import FEATURE_SETS
-from tkd_host.architectures import student_architecture
+from tkd_core.hardware.device import Kind
+from tkd_host.data.examples import Examples, count_programs
 from tkd_host.learning import plans
-from tkd_host.learning.examples import Examples, count_programs
+from tkd_host.learning.architectures import student_architecture
 from tkd_host.learning.model import CostModel, Trace
 from tkd_host.learning.networks import build_model
 from tkd_host.learning.storage import digest

@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Dict, List, Optional
 
-from tkd_core.board import Board, Conditions
 from tkd_core.errors import InputError
-from tkd_core.jobs import Progress, TuneJob
+from tkd_core.hardware.board import Board, Conditions
+from tkd_core.jobs.specs import Progress, TuneJob
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
-from tkd_host.serving.ledger import Job, Ledger
+from tkd_host.storage.job_store import Job, Ledger
 
 SILENCE_SECONDS = 30.0  # after which a board's work goes to another
 LARGEST_TEAM = 8  # each board reads all that the others measure

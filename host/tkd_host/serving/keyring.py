@@ -10,9 +10,9 @@ from typing import Dict, Iterator, Optional
 from msgspec import Struct
 
 from tkd_core.errors import InputError
-from tkd_core.files import make_writable_folder, sole_use
 from tkd_core.protocol.keys import KEYS_VERSION, Hex, Key, new_pair, read_secrets, write_secrets
 from tkd_core.protocol.messages import Role
+from tkd_core.system.files import make_writable_folder, sole_use
 
 FILE = "keys.json"
 HOST = "host"  # the name of its own key, which is a client's too

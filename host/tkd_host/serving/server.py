@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Deque, List, Optional, Sequence, Tuple
 
 from tkd_core.errors import InputError, TkdError, gist
-from tkd_core.files import lack_of_room, make_writable_folder, sole_use
-from tkd_core.garbage import without_collection
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
-from tkd_core.systemd import Notifier
-from tkd_host.database import DatabaseFailed
-from tkd_host.serving import desks
-from tkd_host.serving.chunks import Chunks
+from tkd_core.system.files import lack_of_room, make_writable_folder, sole_use
+from tkd_core.system.garbage import without_collection
+from tkd_core.system.systemd import Notifier
+from tkd_host.serving import handlers
+from tkd_host.serving.authentication import Call, Gate
 from tkd_host.serving.fleet import Fleet
-from tkd_host.serving.gate import Call, Gate
-from tkd_host.serving.ledger import Ledger
 from tkd_host.serving.training import Training
-from tkd_host.store import Store
+from tkd_host.storage.chunks import Chunks
+from tkd_host.storage.database import DatabaseFailed
+from tkd_host.storage.job_store import Ledger
+from tkd_host.storage.store import Store
 
 BACKLOG, BACKLOG_BYTES = 2000, 64 << 20  # of requests that wait for their turn
 _SLOW = m.Batch, m.Borrow
@@ -46,7 +46,7 @@ class Host:
             store = Store(folder / "host.sqlite")
             opened.callback(store.database.close)
             ledger = Ledger(store.database)
-            self._state = desks.State(folder, store, ledger, Chunks(folder / "chunks"), Fleet(ledger, agent_wait))
+            self._state = handlers.State(folder, store, ledger, Chunks(folder / "chunks"), Fleet(ledger, agent_wait))
             self._training = Training(folder, ledger, self._state.fleet)
             opened.callback(self._training.close)
             self._opened = opened.pop_all()
@@ -112,7 +112,7 @@ class Host:
 
     def _answer(self, call: Call) -> Tuple[m.Message, bytes]:
         try:
-            answer = desks.answer(self._state, call)
+            answer = handlers.answer(self._state, call)
         except Refused as refusal:
             return m.Error(refusal.code, str(refusal)), b""
         except InputError as error:

@@ -11,18 +11,18 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Dict, Optional
 
-from tkd_core import lock
 from tkd_core.errors import Interrupted, TkdError, gist
-from tkd_core.jobs import TuneJob
+from tkd_core.jobs.specs import TuneJob
 from tkd_core.protocol import messages as m
-from tkd_core.records import decode_records
-from tkd_host.serving.chunks import Chunks
-from tkd_host.serving.ledger import Job, Ledger, Lesson
+from tkd_core.records.logs import decode_records
+from tkd_core.system import lock
 from tkd_host.serving.training import gets_updates, waits_for_trainer
-from tkd_host.store import Store
+from tkd_host.storage.chunks import Chunks
+from tkd_host.storage.job_store import Job, Ledger, Lesson
+from tkd_host.storage.store import Store
 
 if TYPE_CHECKING:
-    from tkd_host.learning.course import Course
+    from tkd_host.learning.distiller import Course
 
 TIME_SHARE = 0.1  # of a job's time: the agent may be on this machine, and cannot time while the host trains
 _TUNING_RECORDS, _ADAPTING_RECORDS = 4000, 40_000  # the newest, that a student learns from
@@ -75,7 +75,7 @@ class _Tutor:
         if self._course is None:
             assert job.device
             _load_torch()
-            from tkd_host.learning.course import Course
+            from tkd_host.learning.distiller import Course
             from tkd_host.learning.storage import load_model
 
             tuning, sent = isinstance(job.spec, TuneJob), self._ledger.lesson(job).student

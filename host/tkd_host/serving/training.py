@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Optional
 
 from tkd_core.errors import TkdError
-from tkd_core.jobs import AdaptJob
+from tkd_core.jobs.specs import AdaptJob
 from tkd_host.serving.fleet import Fleet
-from tkd_host.serving.ledger import Job, Ledger
+from tkd_host.storage.job_store import Job, Ledger
 
 _IDLE_SECONDS, _RETRY_SECONDS = 120, 60
 _CRASHES = 2  # in a row, before the jobs that wait for it fail

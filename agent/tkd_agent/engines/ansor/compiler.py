@@ -7,7 +7,18 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 import tvm
 from tvm import relay
 
-from tkd_agent.engines import (
+from tkd_agent.engines.ansor import kernels
+from tkd_agent.engines.ansor.cost_model import read_state
+from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+from tkd_agent.engines.ansor.graph import executor, importing
+from tkd_agent.engines.ansor.graph.lowering import lower_tuned
+from tkd_agent.engines.ansor.graph.plan import make_plan
+from tkd_agent.engines.ansor.graph.tasks import packs
+from tkd_agent.engines.common import probes
+from tkd_agent.engines.common.devices import choose_device
+from tkd_agent.engines.common.executor import can_drive
+from tkd_agent.engines.common.targets import host_target, platform_of
+from tkd_agent.engines.protocol import (
     ENTRY,
     Argument,
     Extraction,
@@ -19,22 +30,12 @@ from tkd_agent.engines import (
     Proposal,
     Task,
 )
-from tkd_agent.engines.ansor import kernels
-from tkd_agent.engines.ansor.cost_model import read_state
-from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
-from tkd_agent.engines.ansor.graph import executor, importing
-from tkd_agent.engines.ansor.graph.lowering import lower_tuned
-from tkd_agent.engines.ansor.graph.plan import make_plan
-from tkd_agent.engines.ansor.graph.tasks import packs
-from tkd_agent.engines.shared import probes, proposing
-from tkd_agent.engines.shared.devices import choose_device
-from tkd_agent.engines.shared.executor import can_drive
-from tkd_agent.engines.shared.plan import Kept
-from tkd_agent.engines.shared.targets import host_target, platform_of
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Executable, Platform
-from tkd_agent.network import Network
+from tkd_agent.graph.plan import Kept
 from tkd_agent.runtime.binding import Limits
-from tkd_core.device import Device
+from tkd_agent.search import strategy
+from tkd_core.hardware.device import Device
 
 
 class AnsorCompiler:
@@ -58,10 +59,10 @@ class AnsorCompiler:
         return make_plan(graph, device, network.dtype, Kept.beside(network, device))
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
-        return proposing.sample(AnsorEvolution(task, device), count, seed)
+        return strategy.sample(AnsorEvolution(task, device), count, seed)
 
     def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
-        return proposing.propose(AnsorEvolution(task, device), proposing.student_judge(task, device, student), leads)
+        return strategy.propose(AnsorEvolution(task, device), strategy.student_judge(task, device, student), leads)
 
     def build(self, task: Task, device: Device, program: str, path: str) -> Kernel:
         dag, state = search_task(task, device).compute_dag, read_state(program)

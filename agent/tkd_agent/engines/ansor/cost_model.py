@@ -11,14 +11,14 @@ from tvm.auto_scheduler import _ffi_api
 from tvm.auto_scheduler.cost_model.cost_model import PythonBasedModel
 
 from tkd_agent.engines.ansor.describe import describe_computation, describe_device
-from tkd_agent.engines.shared.proposing import breeding_odds
 from tkd_agent.predictor import Predictor
-from tkd_core.ansor import parse_steps
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.computation import Computation
-from tkd_core.device import Device
-from tkd_core.garbage import without_collection
-from tkd_core.records import program_steps
+from tkd_agent.search.strategy import breeding_odds
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.hardware.device import Device
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.ir.computation import Computation
+from tkd_core.records.logs import program_steps
+from tkd_core.system.garbage import without_collection
 
 
 def write_program(task: Any, state: Any) -> str:

@@ -7,9 +7,9 @@ from typing import Any, Dict, List, Sequence
 import tvm
 from tvm import te, tir
 
-from tkd_agent.engines.shared.devices import with_vectors_and_caches
-from tkd_core.computation import Computation, Index, Operation, Read
-from tkd_core.device import Device, device_from_target
+from tkd_agent.engines.common.devices import with_vectors_and_caches
+from tkd_core.hardware.device import Device, device_from_target
+from tkd_core.ir.computation import Computation, Index, Operation, Read
 
 _CALL_COST = 10  # exp, erf and the like, in additions
 

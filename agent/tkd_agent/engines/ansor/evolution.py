@@ -10,15 +10,15 @@ import numpy as np
 import tvm
 from tvm import auto_scheduler
 
-from tkd_agent.engines import Task
 from tkd_agent.engines.ansor import gpu_limits
 from tkd_agent.engines.ansor.cost_model import read_state, write_program
 from tkd_agent.engines.ansor.graph.tasks import packs
 from tkd_agent.engines.ansor.kernels import layout_option
-from tkd_agent.engines.shared.proposing import ALONE, Effort, Judge, breeding_odds, student_judge
-from tkd_core.device import Device
-from tkd_core.records import program_steps
-from tkd_core.schedule import Step
+from tkd_agent.engines.protocol import Task
+from tkd_agent.search.strategy import ALONE, Effort, Judge, breeding_odds, student_judge
+from tkd_core.hardware.device import Device
+from tkd_core.ir.schedule import Step
+from tkd_core.records.logs import program_steps
 
 
 class _Judged(auto_scheduler.cost_model.cost_model.PythonBasedModel):

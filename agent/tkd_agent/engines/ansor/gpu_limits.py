@@ -7,7 +7,7 @@ from typing import Any, Dict
 import tvm
 from tvm import auto_scheduler
 
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
 
 _ANY = 2**31 - 1
 _DEEPEST_BLOCK = 64  # threads along z

@@ -8,14 +8,14 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 import tvm
 from tvm import auto_scheduler, relay, te, tir
 
-from tkd_agent.engines import ENTRY, Argument, Kernel
 from tkd_agent.engines.ansor.gpu_limits import require_valid
-from tkd_agent.engines.shared import probes, vector_math
-from tkd_agent.engines.shared.code import generate, link_kernel
-from tkd_agent.engines.shared.targets import host_target, opencl_options, processor_options
-from tkd_agent.engines.shared.top_k import native_top_k
+from tkd_agent.engines.common import probes, vector_math
+from tkd_agent.engines.common.code import generate, link_kernel
+from tkd_agent.engines.common.targets import host_target, opencl_options, processor_options
+from tkd_agent.engines.common.top_k import native_top_k
+from tkd_agent.engines.protocol import ENTRY, Argument, Kernel
 from tkd_agent.graph.executable import Code
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
 
 _OPENCL_LANES = 1, 2, 3, 4, 8, 16
 

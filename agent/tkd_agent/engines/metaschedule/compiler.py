@@ -8,7 +8,21 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 import tvm
 from tvm import relax, te
 
-from tkd_agent.engines import (
+from tkd_agent.engines.common import probes
+from tkd_agent.engines.common.devices import choose_device
+from tkd_agent.engines.common.executor import can_drive
+from tkd_agent.engines.common.targets import platform_of
+from tkd_agent.engines.installed import METASCHEDULE
+from tkd_agent.engines.metaschedule import kernels
+from tkd_agent.engines.metaschedule.database import append_database
+from tkd_agent.engines.metaschedule.evolution import evolution_of
+from tkd_agent.engines.metaschedule.fixed import schedule_fixed, schedule_probe
+from tkd_agent.engines.metaschedule.functions import as_argument
+from tkd_agent.engines.metaschedule.graph import converters, importing, machine
+from tkd_agent.engines.metaschedule.graph.plan import make_plan
+from tkd_agent.engines.metaschedule.packing import pack, split_packing
+from tkd_agent.engines.metaschedule.targets import parse_target, stock_target, write_target
+from tkd_agent.engines.protocol import (
     Argument,
     Extraction,
     Fixture,
@@ -20,25 +34,12 @@ from tkd_agent.engines import (
     Proposal,
     Task,
 )
-from tkd_agent.engines.installed import METASCHEDULE
-from tkd_agent.engines.metaschedule import kernels
-from tkd_agent.engines.metaschedule.database import append_database
-from tkd_agent.engines.metaschedule.evolution import evolution_of
-from tkd_agent.engines.metaschedule.fixed import schedule_fixed, schedule_probe
-from tkd_agent.engines.metaschedule.functions import as_argument
-from tkd_agent.engines.metaschedule.graph import converters, importing, machine
-from tkd_agent.engines.metaschedule.graph.plan import make_plan
-from tkd_agent.engines.metaschedule.packing import pack, split_packing
-from tkd_agent.engines.metaschedule.targets import parse_target, stock_target, write_target
-from tkd_agent.engines.shared import probes, proposing
-from tkd_agent.engines.shared.devices import choose_device
-from tkd_agent.engines.shared.executor import can_drive
-from tkd_agent.engines.shared.plan import Kept
-from tkd_agent.engines.shared.targets import platform_of
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Executable, Platform
-from tkd_agent.network import Network
+from tkd_agent.graph.plan import Kept
 from tkd_agent.runtime.binding import Limits
-from tkd_core.device import Device
+from tkd_agent.search import strategy
+from tkd_core.hardware.device import Device
 
 
 class MetaScheduleCompiler:
@@ -59,11 +60,11 @@ class MetaScheduleCompiler:
         return make_plan(importing.fused_graph(network, device), network, device, Kept.beside(network, device))
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
-        return proposing.sample(evolution_of(task, device), count, seed)
+        return strategy.sample(evolution_of(task, device), count, seed)
 
     def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
-        judge = proposing.student_judge(task, device, student)
-        return proposing.propose(evolution_of(task, device), judge, leads)
+        judge = strategy.student_judge(task, device, student)
+        return strategy.propose(evolution_of(task, device), judge, leads)
 
     def build(self, task: Task, device: Device, program: str, path: str) -> Kernel:
         function, _ = split_packing(evolution_of(task, device).schedule(program).mod)

@@ -12,15 +12,15 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
+from tkd_agent.engines.common.devices import with_vectors_and_caches
 from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
-from tkd_agent.engines.shared.devices import with_vectors_and_caches
-from tkd_agent.engines.shared.proposing import breeding_odds
 from tkd_agent.predictor import Predictor
-from tkd_core.ansor import parse_steps
-from tkd_core.bundle import SHIPPED_STUDENTS
-from tkd_core.device import Device
-from tkd_core.metaschedule import device_of
-from tkd_core.metaschedule.workloads import Workload
+from tkd_agent.search.strategy import breeding_odds
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.hardware.device import Device
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.ir.metaschedule import device_of
+from tkd_core.ir.metaschedule.workloads import Workload
 
 
 @derived_object

@@ -9,11 +9,11 @@ from typing import Sequence, Tuple
 
 from tvm.s_tir import meta_schedule
 
-from tkd_agent.engines import Task
 from tkd_agent.engines.metaschedule.evolution import evolution_of
 from tkd_agent.engines.metaschedule.targets import stock_target
-from tkd_core.device import Device
-from tkd_core.results import DATABASE_FILES
+from tkd_agent.engines.protocol import Task
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.results import DATABASE_FILES
 
 
 def append_database(library: str, measured: Sequence[Tuple[Task, str, float]], device: Device) -> None:

@@ -18,17 +18,17 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
-from tkd_agent.engines import Task
 from tkd_agent.engines.metaschedule.functions import as_module
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.engines.metaschedule.tiling import apply_tiling
 from tkd_agent.engines.metaschedule.traces import as_json, steps_of, workload_of
-from tkd_agent.engines.shared.proposing import Effort, Judge, breeding_odds, student_judge
-from tkd_agent.tiling.space import Space
-from tkd_agent.tiling.steps import read_tiling
-from tkd_core.ansor import parse_steps
-from tkd_core.device import Device
-from tkd_core.schedule import Step
+from tkd_agent.engines.protocol import Task
+from tkd_agent.search.spaces.cpu.space import Space
+from tkd_agent.search.spaces.cpu.steps import read_tiling
+from tkd_agent.search.strategy import Effort, Judge, breeding_odds, student_judge
+from tkd_core.hardware.device import Device
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.ir.schedule import Step
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
 _DEARER = 2  # than Ansor's, a candidate takes so long that populations are this many times smaller

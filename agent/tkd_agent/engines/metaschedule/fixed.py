@@ -9,10 +9,10 @@ from typing import Any, List
 
 from tvm import s_tir
 
+from tkd_agent.engines.common import probes, winograd
 from tkd_agent.engines.metaschedule.functions import as_module, blocks_of, position_of, reductions_of, shape_of
 from tkd_agent.engines.metaschedule.targets import target_of
-from tkd_agent.engines.shared import probes, winograd
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
 
 _LANES = 16
 _WORTH_SHARING = 1 << 12  # points, below which waking the other cores takes longer

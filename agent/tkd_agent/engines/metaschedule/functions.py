@@ -7,7 +7,7 @@ from typing import Any, List, Optional, Tuple
 import tvm
 from tvm import s_tir, tirx
 
-from tkd_agent.engines import Argument
+from tkd_agent.engines.protocol import Argument
 
 _REDUCTION = 2  # an axis's type
 

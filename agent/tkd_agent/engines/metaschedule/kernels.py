@@ -9,13 +9,13 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tkd_agent.engines import ENTRY, Argument, Kernel
+from tkd_agent.engines.common import vector_math
+from tkd_agent.engines.common.code import generate, link_kernel
+from tkd_agent.engines.common.dialect import dtype_of
 from tkd_agent.engines.metaschedule.targets import compiler_target
-from tkd_agent.engines.shared import vector_math
-from tkd_agent.engines.shared.code import generate, link_kernel
-from tkd_agent.engines.shared.dialect import dtype_of
+from tkd_agent.engines.protocol import ENTRY, Argument, Kernel
 from tkd_agent.graph.executable import Code
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
 
 _PIPELINE = "tkd"
 

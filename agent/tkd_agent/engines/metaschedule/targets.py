@@ -8,9 +8,9 @@ from typing import Any, Dict
 
 from tvm.target import Target
 
-from tkd_agent.engines.shared.targets import host_target, opencl_options, processor_options
-from tkd_core.device import Device
-from tkd_core.metaschedule import target_text
+from tkd_agent.engines.common.targets import host_target, opencl_options, processor_options
+from tkd_core.hardware.device import Device
+from tkd_core.ir.metaschedule import target_text
 
 _LISTS = "keys", "libs", "mattr", "cl-opt"
 

@@ -8,7 +8,7 @@ from typing import Any, Dict, List, Sequence
 from tvm import s_tir, tirx
 
 from tkd_agent.engines.metaschedule.packing import PACKING
-from tkd_agent.tiling.space import Space, Staging, Tiling
+from tkd_agent.search.spaces.cpu.space import Space, Staging, Tiling
 
 _COPY_LANES = 16
 _STACK_ELEMENTS = 1 << 16  # in a block of sums that a thread keeps on its stack

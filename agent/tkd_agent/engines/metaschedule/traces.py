@@ -6,9 +6,9 @@ import json
 from typing import Any, List, Optional
 
 from tkd_agent.engines.metaschedule.functions import saved
-from tkd_core.metaschedule.traces import translate
-from tkd_core.metaschedule.workloads import Workload, describe
-from tkd_core.schedule import Step
+from tkd_core.ir.metaschedule.traces import translate
+from tkd_core.ir.metaschedule.workloads import Workload, describe
+from tkd_core.ir.schedule import Step
 
 
 def workload_of(module: Any) -> Optional[Workload]:

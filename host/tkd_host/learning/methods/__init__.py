@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Dict, List
 
-from tkd_host.learning.examples import Examples
+from tkd_host.data.examples import Examples
 from tkd_host.learning.methods import continual, moses, multitask
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tkd_host.data.examples import Examples
 from tkd_host.learning import plans, transfer
-from tkd_host.learning.examples import Examples
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Trace, without_padding
 from tkd_host.learning.networks.layers import MemberLinear

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from tkd_host.data.examples import Examples
 from tkd_host.learning import transfer
-from tkd_host.learning.examples import Examples
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Trace, rows_present, without_padding
 from tkd_host.learning.training import Lesson, Proceed

@@ -9,9 +9,9 @@ from typing import List
 import torch
 from torch import Tensor, nn
 
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
+from tkd_host.data.examples import Examples
 from tkd_host.learning import transfer
-from tkd_host.learning.examples import Examples
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Network, Trace
 from tkd_host.learning.training import Lesson, Proceed

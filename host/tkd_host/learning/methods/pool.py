@@ -8,11 +8,11 @@ from typing import List, NamedTuple, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from tkd_core.bundle import ModelInfo
-from tkd_core.device import Device
-from tkd_core.known_devices import known_limits
-from tkd_core.records import Record
-from tkd_host.learning.examples import Examples, unmeasured_examples
+from tkd_core.costmodel.bundle import ModelInfo
+from tkd_core.hardware.device import Device
+from tkd_core.hardware.known_devices import known_limits
+from tkd_core.records.logs import Record
+from tkd_host.data.examples import Examples, unmeasured_examples
 
 _DEVICES_A_TASK = 3  # which bounds the work, however many devices the teacher knows
 

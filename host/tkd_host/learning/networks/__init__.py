@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Dict
 
-from tkd_core.bundle import ModelInfo
+from tkd_core.costmodel.bundle import ModelInfo
 from tkd_host.learning.model import Network
 from tkd_host.learning.networks.attention import Attention
 from tkd_host.learning.networks.bilstm import BiLstm

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
-from tkd_core.bundle import ModelInfo
+from tkd_core.costmodel.bundle import ModelInfo
 from tkd_host.learning.model import Network, Trace
 from tkd_host.learning.networks.layers import MemberLinear
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, silu, softplus
 
-from tkd_core.bundle import ModelInfo
+from tkd_core.costmodel.bundle import ModelInfo
 from tkd_host.learning.model import Network, Trace, rows_present
 from tkd_host.learning.networks.layers import mlp
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from tkd_core.bundle import ModelInfo
+from tkd_core.costmodel.bundle import ModelInfo
 from tkd_host.learning.model import Network, Trace, rows_present
 from tkd_host.learning.networks.attention import SelfAttention, padding_bias
 from tkd_host.learning.networks.layers import distinct_rows, mlp

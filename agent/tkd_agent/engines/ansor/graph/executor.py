@@ -10,13 +10,13 @@ from tvm import relay
 from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
 from tkd_agent.engines.ansor import kernels
-from tkd_agent.engines.shared.code import generate
-from tkd_agent.engines.shared.targets import host_target
-from tkd_agent.engines.shared.top_k import native_top_k
+from tkd_agent.engines.common.code import generate
+from tkd_agent.engines.common.targets import host_target
+from tkd_agent.engines.common.top_k import native_top_k
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.emit import TVM_ENTRY
 from tkd_agent.graph.executable import Argument, Executable, Step
-from tkd_agent.network import Network
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
 
 _RESHAPE = "__nop"  # the executor's name for a node that shares its input's memory
 

@@ -13,12 +13,13 @@ from tvm.relay import transform
 from tvm.relay.op.nn._nn import convert_conv2d
 
 from tkd_agent.engines.ansor import codegen
-from tkd_agent.engines.ansor.graph import converters, dense, softmax, winograd
+from tkd_agent.engines.ansor.graph import converters
 from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.ansor.graph.refusals import culprit, dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
-from tkd_agent.engines.shared.refusals import failed_import
-from tkd_agent.network import Network
+from tkd_agent.engines.ansor.operators import dense, softmax, winograd
+from tkd_agent.engines.common.refusals import failed_import
+from tkd_agent.frontend.network import Network
 
 _GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
 _OF_IMAGES = "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d", *_GLOBAL_POOLS

@@ -9,11 +9,11 @@ from typing import Any, Dict
 import msgspec
 import numpy as np
 
-from tkd_agent.engines import Lowered, Packer
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
-from tkd_core.device import Device
+from tkd_agent.engines.protocol import Lowered, Packer
+from tkd_core.hardware.device import Device
 
 
 def pack(weights: np.ndarray, old: str, new: str) -> np.ndarray:

@@ -8,12 +8,12 @@ import msgspec
 import tvm
 from tvm import relay
 
-from tkd_agent.engines import Argument, Extraction, Task
+from tkd_agent.engines.ansor.graph.algorithms import alternatives
 from tkd_agent.engines.ansor.graph.rewriting import in_order
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, make_task
-from tkd_agent.engines.ansor.graph.ways import alternatives
-from tkd_agent.engines.shared.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
-from tkd_core.device import Device
+from tkd_agent.engines.protocol import Argument, Extraction, Task
+from tkd_agent.graph.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
+from tkd_core.hardware.device import Device
 
 
 def _flat(kind: Any) -> List[Any]:

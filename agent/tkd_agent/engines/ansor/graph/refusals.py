@@ -9,8 +9,8 @@ from tvm import relay
 from tvm.relay.frontend.common import infer_type
 
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
-from tkd_agent.engines.shared.refusals import depends_on_data
-from tkd_agent.network import Network
+from tkd_agent.engines.common.refusals import depends_on_data
+from tkd_agent.frontend.network import Network
 from tkd_core.errors import InputError
 
 

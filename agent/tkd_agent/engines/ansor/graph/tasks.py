@@ -9,12 +9,12 @@ import tvm
 from tvm import auto_scheduler, te, tir
 from tvm.auto_scheduler.relay_integration import traverse_to_get_io_tensors
 
-from tkd_agent.engines import UNTILED_FILL, Argument, Task
 from tkd_agent.engines.ansor.describe import describe_computation
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
-from tkd_agent.tiling.space import Space, main_operation
-from tkd_core.computation import Computation
-from tkd_core.device import Device
+from tkd_agent.engines.protocol import UNTILED_FILL, Argument, Task
+from tkd_agent.search.spaces.cpu.space import Space, main_operation
+from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import Computation
 
 
 class Tunable(NamedTuple):

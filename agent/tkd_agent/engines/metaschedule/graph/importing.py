@@ -14,14 +14,14 @@ from tvm import relax
 from tvm.relax import transform
 from tvm.relax.frontend.onnx import from_onnx
 
+from tkd_agent.engines.common.refusals import depends_on_data, failed_import
+from tkd_agent.engines.common.top_k import native_top_k
 from tkd_agent.engines.metaschedule.graph import operators
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
-from tkd_agent.engines.shared.refusals import depends_on_data, failed_import
-from tkd_agent.engines.shared.top_k import native_top_k
-from tkd_agent.network import Network
-from tkd_core.device import Device
-from tkd_core.runtime import write_simplified
+from tkd_agent.frontend.network import Network
+from tkd_core.hardware.device import Device
+from tkd_core.system.sessions import write_simplified
 
 INPUT = "input_"  # and its position among the model's
 

@@ -7,14 +7,14 @@ from typing import Any, Dict, List
 import tvm
 from tvm import relax, tirx
 
+from tkd_agent.engines.common.code import generate
+from tkd_agent.engines.common.top_k import native_top_k
 from tkd_agent.engines.metaschedule.graph.plan import trace_calls
 from tkd_agent.engines.metaschedule.targets import compiler_target
-from tkd_agent.engines.shared.code import generate
-from tkd_agent.engines.shared.top_k import native_top_k
+from tkd_agent.frontend.network import Network
 from tkd_agent.graph.emit import TVM_ENTRY
 from tkd_agent.graph.executable import Argument, Executable, Step
-from tkd_agent.network import Network
-from tkd_core.device import Device
+from tkd_core.hardware.device import Device
 
 
 def lower_untuned(module: Any, network: Network, device: Device, stem: str) -> Executable:

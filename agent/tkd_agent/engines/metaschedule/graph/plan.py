@@ -8,14 +8,14 @@ import msgspec
 import tvm
 from tvm import relax
 
-from tkd_agent.engines import Argument, Extraction, NeedsTvm, Task
 from tkd_agent.engines.metaschedule.functions import as_argument, saved
+from tkd_agent.engines.metaschedule.graph.algorithms import Alternatives, alternatives
 from tkd_agent.engines.metaschedule.graph.importing import INPUT
 from tkd_agent.engines.metaschedule.graph.tasks import digest, make_task
-from tkd_agent.engines.metaschedule.graph.ways import Alternatives, alternatives
-from tkd_agent.engines.shared.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
-from tkd_agent.network import Network
-from tkd_core.device import Device
+from tkd_agent.engines.protocol import Argument, Extraction, NeedsTvm, Task
+from tkd_agent.frontend.network import Network
+from tkd_agent.graph.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
+from tkd_core.hardware.device import Device
 
 _Key = Tuple[str, Tuple[bool, ...]]  # a function, and which of its inputs are constants
 

@@ -9,11 +9,11 @@ from typing import Any, Optional, Sequence
 import tvm
 import tvm_ffi
 
-from tkd_agent.engines import UNTILED_FILL, Task
 from tkd_agent.engines.metaschedule.functions import as_argument, blocks_of, position_of, reductions_of, saved
 from tkd_agent.engines.metaschedule.traces import workload_of
-from tkd_agent.tiling.space import Space, main_operation
-from tkd_core.device import Device
+from tkd_agent.engines.protocol import UNTILED_FILL, Task
+from tkd_agent.search.spaces.cpu.space import Space, main_operation
+from tkd_core.hardware.device import Device
 
 
 def digest(function: Any) -> str:

@@ -1,0 +1,1 @@
+"""The Relay operators that TKD defines in place of TVM's own."""

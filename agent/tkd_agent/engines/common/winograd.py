@@ -1,0 +1,87 @@
+"""The transforms of Winograd's 3x3 convolution, in NHWC. Between them comes a batched product, which is tuned."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import add
+from typing import Any, Callable, List, NamedTuple, Sequence
+
+from tvm import te
+
+from tkd_agent.engines.common.dialect import tir
+
+LANES = 16  # a cache line: all the planes that a transform touches may fall in one set
+
+# By the side of an output tile, for the interpolation points 0, 1, -1, then 2 and -2, and infinity.
+# Each matrix M is applied as M X M^T.
+_OF_INPUT = {
+    2: [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]],
+    4: [
+        [4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1],
+    ],
+}  # fmt: skip
+_OF_OUTPUT = {
+    2: [[1, 1, 1, 0], [0, 1, -1, 1]],
+    4: [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
+}
+
+
+class Grid(NamedTuple):
+    """Of output tiles."""
+
+    tile: int
+    batch: int
+    rows: int
+    columns: int
+    top: int  # the convolution's padding
+    left: int
+
+    @classmethod
+    def over(cls, output: Sequence[int], tile: int, top: int, left: int) -> Grid:
+        return cls(tile, output[0], -(-output[1] // tile), -(-output[2] // tile), top, left)
+
+    @property
+    def places(self) -> int:
+        """The product's rows. A few idle ones cost less than a count, such as 49, that no good tile divides."""
+        places = self.batch * self.rows * self.columns
+        return places if places < 7 else min(-(-places // tile) * tile for tile in (4, 5, 6))
+
+
+def _transform(matrix: List[List[int]], source: Any) -> Any:
+    """M X M^T over the first two axes, by rows and then by columns."""
+
+    def product(index: Any, element: Callable[[int], Any]) -> Any:
+        sums = [reduce(add, [element(n) * float(factor) for n, factor in enumerate(row) if factor]) for row in matrix]
+        # The choice folds away when its loop is unrolled.
+        return reduce(lambda other, n: tir.Select(index == n, sums[n], other), range(1, len(sums)), sums[0])
+
+    size, (_, window, *others) = len(matrix), source.shape
+    rows = te.compute((size, window, *others), lambda i, *at: product(i, lambda n: source(n, *at)), "rows")
+    return te.compute((size, size, *others), lambda i, j, *at: product(j, lambda n: rows(i, n, *at)), "columns")
+
+
+def transform_input(data: Any, grid: Grid) -> Any:
+    """To [plane, place, channel]."""
+    (tile, batch, rows, columns, top, left), side, sizes = grid, grid.tile + 2, (grid.places, data.shape[3])
+
+    def element(i: Any, j: Any, place: Any, c: Any) -> Any:
+        h, w = place // columns % rows * tile + i - top, place % columns * tile + j - left
+        inside = tir.all(h >= 0, h < data.shape[1], w >= 0, w < data.shape[2])
+        return tir.if_then_else(inside, data[place // (rows * columns) % batch, h, w, c], 0.0)
+
+    planes = _transform(_OF_INPUT[tile], te.compute((side, side, *sizes), element, "windows"))
+    return te.compute(
+        (side**2, *sizes), lambda plane, place, c: planes[plane // side, plane % side, place, c], "planes"
+    )
+
+
+def transform_output(products: Any, shape: Sequence[int], grid: Grid) -> Any:
+    (tile, batch, rows, columns, _, _), side = grid, grid.tile + 2
+
+    def element(i: Any, j: Any, n: Any, y: Any, x: Any, c: Any) -> Any:
+        return products[i * side + j, (n * rows + y) * columns + x, c]
+
+    gathered = te.compute((side, side, batch, rows, columns, products.shape[2]), element, "gathered")
+    tiles = _transform(_OF_OUTPUT[tile], gathered)
+    return te.compute(shape, lambda n, h, w, c: tiles[h % tile, w % tile, n, h // tile, w // tile, c], "image")

@@ -1,0 +1,195 @@
+"""The seam to the compiler. Only this package imports TVM, and only worker processes load an engine."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Callable, Dict, List, NamedTuple, Optional, Protocol, Tuple
+
+import numpy as np
+from msgspec import Struct
+
+from tkd_agent.engines.installed import ANSOR, import_tvm, installed_engine
+from tkd_agent.frontend.network import Network
+from tkd_agent.graph.executable import Argument, Code, Executable, Platform
+from tkd_agent.runtime.binding import Limits
+from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import Computation
+
+ENTRY = "tkd_kernel"  # the function in a Kernel's library
+UNTILED_FILL = 0.1  # a guess, for a Task with no tilings
+
+Packer = Callable[[np.ndarray], np.ndarray]  # puts weights in the layout that a program reads
+
+
+class NeedsTvm(Exception):
+    """The network has a step that only TVM's own runtime can take."""
+
+
+class Task(Struct, frozen=True, cache_hash=True):
+    key: str
+    name: str
+    computation: Computation
+    arguments: Tuple[Argument, ...]
+    tiled: bool  # its programs can be written from a Tiling
+    fill: float  # the share of the device's arithmetic that its shape lets a program use
+    definition: str  # from which the engine rebuilds the task in another process
+
+    @property
+    def points(self) -> int:
+        """Iterations of all its loop nests: a size that needs no measurement."""
+        return sum(math.prod(step.spatial + step.reduction) for step in self.computation if step.cost)
+
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions of its reductions."""
+        return 2 * sum(math.prod(nest.spatial + nest.reduction) for nest in self.computation if nest.reduction)
+
+
+class Fixture(Struct, frozen=True):
+    """A kernel with one fixed schedule, such as a Winograd transform. It is timed, and not tuned."""
+
+    key: str
+    arguments: Tuple[Argument, ...]
+    definition: str
+
+
+class Way(Struct, frozen=True):
+    """One way to compute some layers: how often it runs each task and fixture, by key."""
+
+    name: str
+    tasks: Dict[str, int]
+    fixtures: Dict[str, int]
+
+
+class Extraction(Struct, frozen=True):
+    """What there is to decide about a network."""
+
+    tasks: List[Task]
+    fixtures: List[Fixture]
+    choices: Dict[str, List[Way]]  # the plainest way first
+    kernels: int  # distinct ones in the whole network, tuned or not
+    weight_bytes: int
+
+
+class Decision(Struct, frozen=True):
+    ways: Dict[str, str]  # by choice
+    programs: Dict[str, str]  # by task
+    seconds: Dict[str, float] = {}  # of those that were measured
+
+
+class Donor(Struct, frozen=True):
+    """A good program of another task, or from another device."""
+
+    computation: Computation
+    program: str
+    vector_bytes: int
+
+
+class Leads(Struct, frozen=True):
+    """What one round of search starts from, and how far it looks."""
+
+    parents: List[str] = []  # the fastest measured programs, best first
+    measured: List[str] = []
+    donors: List[Donor] = []
+    descend: bool = False
+    evolve: bool = False
+    frugal: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
+    wanted: int = 7  # programs that will be measured
+    seed: int = 0
+
+
+class Candidate(Struct, frozen=True):
+    program: str
+    score: float
+    origin: str  # for the report
+
+
+class Proposal(Struct, frozen=True):
+    best: List[Candidate]  # unmeasured, in the order in which they are worth measuring
+    sampled: List[Candidate]  # unguided programs
+
+
+class Kernel(Struct, frozen=True):
+    """A library of one kernel and the runtime, which can be timed."""
+
+    path: str
+    arguments: Tuple[Argument, ...]
+    gpu: bool = False
+
+
+class Probes(Struct, frozen=True):
+    """Kernels that are known to be good, each of which meets one limit of the device."""
+
+    arithmetic: Kernel
+    operations: int  # of that kernel
+    streaming: Kernel  # reads weights
+    copying: Kernel  # reads and writes activations
+
+
+class Lowered(NamedTuple):
+    """A kernel for a network's library."""
+
+    code: Code
+    positions: Optional[List[int]] = None  # of its inputs among the function's, if they are in another order
+    packers: Dict[int, Packer] = {}  # noqa: RUF012 (by the positions of its inputs)
+
+
+class Compiler(Protocol):
+    """What an engine does with TVM. It writes kernels, and never runs one: the runtime does."""
+
+    def name(self) -> str: ...
+
+    def describe_device(self, target: str, threads: int, gpu: Optional[Limits] = None) -> Device:
+        """`gpu` is what its driver says, for a target that has one."""
+
+    def platform(self, device: Device) -> Platform: ...
+
+    def extract(self, network: Network, device: Device) -> Extraction: ...
+
+    def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
+        """Up to `count` distinct unguided programs."""
+
+    def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
+        """Guided by the bundle at `student`, or by chance without one."""
+
+    def build(self, task: Task, device: Device, program: str, path: str) -> Kernel: ...
+
+    def build_fixture(self, fixture: Fixture, device: Device, path: str) -> Kernel: ...
+
+    def build_probes(self, device: Device, path: str) -> Probes:
+        """Their paths begin with `path`."""
+
+    def lower(self, function: str, tuned: Optional[Tuple[Task, str]], device: Device, name: str, stem: str) -> Lowered:
+        """One of a plan's functions, with its task's program or else its fixed schedule, as the kernel `name`.
+
+        The paths of the files that it writes begin with `stem`.
+        """
+
+    def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
+        """The whole network, with TVM's own passes and schedules. It may raise NeedsTvm."""
+
+    def runs_by_itself(self, device: Device) -> bool:
+        """TVM's own runtime can drive the device."""
+
+    def export_for_tvm(self, network: Network, device: Device, path: str) -> None:
+        """Writes the untuned library as stock TVM would, for a network that needs TVM's runtime."""
+
+    def describe_for_tvm(self, inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
+        """Writes the files which, linked into a native library, let TVM's executor load it and call the runtime."""
+
+    def attach_schedules(self, library: str, measured: List[Tuple[Task, str, float]], device: Device) -> None:
+        """Adds the programs, each with its seconds, to the library's archive, if stock TVM has a use for them."""
+
+
+@lru_cache  # it registers operators, which a process can do once
+def load_compiler() -> Compiler:
+    name = installed_engine()
+    import_tvm()
+    if name == ANSOR:
+        from tkd_agent.engines.ansor.compiler import AnsorCompiler
+
+        return AnsorCompiler()
+    from tkd_agent.engines.metaschedule.compiler import MetaScheduleCompiler
+
+    return MetaScheduleCompiler()

@@ -1,0 +1,1 @@
+"""The user's ONNX model, its shapes and its input data, before any engine sees them."""

@@ -1,0 +1,129 @@
+"""The user's ONNX model: checked, with every input's size settled, before any slow work starts."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from pathlib import Path
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
+
+import numpy as np
+from msgspec import Struct
+
+from tkd_agent.frontend.shapes import Declared
+from tkd_agent.graph.executable import Argument, Executable, Step
+from tkd_core.errors import InputError, gist
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.native import DEFAULT_NAME
+from tkd_core.jobs.networks import external_tensors, parse_network
+
+_OLDEST_OPSET, _CONVERTED_OPSET = 7, 13  # ONNX Runtime promises nothing for an older one
+_DTYPES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
+    10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
+}  # fmt: skip
+
+Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape, by name
+
+
+class Network(Struct, frozen=True):
+    name: str
+    path: str
+    inputs: Inputs
+    outputs: Tuple[str, ...]
+    dtype: Optional[str] = None  # that it is converted to
+    sized: Tuple[str, ...] = ()  # the inputs whose shapes the model leaves open
+    samples: Optional[str] = None  # a file of the user's data for some inputs
+    library: str = DEFAULT_NAME  # the name of its library's files and functions
+
+    def kept(self, device: Device, suffix: str) -> Path:
+        """Where something that was slow to make for this device lies, for a run that resumes."""
+        made_for = device.target + (self.dtype or "")
+        return Path(f"{self.path}.{hashlib.sha256(made_for.encode()).hexdigest()[:8]}.{suffix}")
+
+    def executable(
+        self,
+        tensors: List[Argument],
+        inputs: Mapping[str, int],
+        outputs: List[int],
+        steps: List[Step],
+        weight: Callable[[int], np.ndarray],
+    ) -> Executable:
+        """With the model's own inputs in their order, though TVM may have dropped one that nothing reads."""
+        tensors, numbers = list(tensors), {}
+        for name, (dtype, shape) in self.inputs.items():
+            numbers[name] = inputs.get(name, len(tensors))
+            if name not in inputs:
+                tensors.append(Argument(dtype, shape))
+        if len(outputs) != len(self.outputs):
+            raise ValueError(f"TVM gives {len(outputs)} outputs, and the model has {len(self.outputs)}")
+        return Executable(tensors, numbers, list(zip(self.outputs, outputs)), steps, weight)
+
+
+class Model:
+    """A parsed file. `content` is that file, or a form of it that ONNX Runtime and TVM both read."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name, self.content = name, content
+        model = parse_network(content, name)
+        if next(external_tensors(model), None) is not None:
+            raise InputError(f"{name} keeps its weights in other files; send it as one, as `tkd tune` does")
+        weights = {weight.name for weight in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in weights]
+        for value in model.graph.output:
+            self._dtype("output", value)
+        self.outputs = tuple(value.name for value in model.graph.output)
+        self._dtypes = {value.name: self._dtype("input", value) for value in inputs}
+        self.declared: Declared = {value.name: _dimensions(value.type.tensor_type) for value in inputs}
+        if (plain := self._plain(model)) is not model:
+            self.content = plain.SerializeToString()
+
+    def _dtype(self, role: str, value: Any) -> str:
+        import onnx
+
+        kind, number = value.type.WhichOneof("value"), value.type.tensor_type.elem_type
+        if not isinstance(value.name, str):  # protobuf gives bytes
+            raise InputError(f"the name of an {role} of {self.name} is not text; export it again")
+        if number in _DTYPES or (role == "output" and not number and kind in (None, "tensor_type")):
+            return _DTYPES.get(number, "")
+        types = onnx.TensorProto.DataType
+        found = types.Name(number).lower() if number and number in types.values() else kind or "no type"
+        raise InputError(
+            f"{role} {value.name!r} of {self.name} holds {found}, which a TVM library cannot; "
+            "export the part of the model that takes and gives tensors of plain numbers"
+        )
+
+    def _plain(self, model: Any) -> Any:
+        opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), _OLDEST_OPSET)
+        try:
+            if model.functions:  # TVM would take each for an unknown operator
+                from onnx import inliner
+
+                model = inliner.inline_local_functions(model)
+            if opset < _OLDEST_OPSET:
+                from onnx import version_converter
+
+                model = version_converter.convert_version(model, _CONVERTED_OPSET)
+                model.ir_version = max(model.ir_version, 7)  # in which the new constants need not be inputs
+        except Exception as error:  # its C++ errors share no base class
+            raise InputError(
+                f"{self.name} cannot be converted from opset {opset} ({gist(error)}); "
+                f"export it at opset {_CONVERTED_OPSET}, with no local functions"
+            ) from None
+        return model
+
+    def inputs(self, shapes: Mapping[str, Tuple[int, ...]]) -> Inputs:
+        inputs = {name: (dtype, shapes[name]) for name, dtype in self._dtypes.items()}
+        needed = sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in inputs.values())
+        if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise InputError(
+                f"the inputs of {self.name} take {needed >> 30} GiB, more than the agent has; give a smaller --shape"
+            )
+        return inputs
+
+
+def _dimensions(tensor: Any) -> Optional[Tuple[Any, ...]]:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(each.dim_value if each.dim_value > 0 else str(each.dim_param or "?") for each in tensor.shape.dim)

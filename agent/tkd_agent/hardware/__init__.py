@@ -1,0 +1,1 @@
+"""What the agent's own machine is, and whether it is ready to tune."""

@@ -1,0 +1,189 @@
+"""Checks a board, and says how to mend what is wrong with it."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import tempfile
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import Callable, Iterator, List, NamedTuple, Optional, Tuple
+
+from tkd_agent.engines.installed import ANSOR, TESTED, installed_engine
+from tkd_agent.hardware import board
+from tkd_agent.measure import cooling
+from tkd_core.errors import InputError, Interrupted, TkdError, gist
+from tkd_core.hardware.device import backend_of, kind_of
+from tkd_core.jobs.specs import Progress
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.connection import Connection, Unreachable
+from tkd_core.protocol.keys import Key, read_key
+from tkd_core.system import lock
+from tkd_core.system.files import lack_of_room, make_writable_folder
+
+OK, WARNING, FAILED = "ok", "warning", "FAILED"
+_FULL_TRIALS = 24
+
+
+class Finding(NamedTuple):
+    verdict: str
+    subject: str
+    text: str
+
+
+class _Warning(Exception):
+    """The agent works in spite of it."""
+
+
+class Doctor:
+    """Each check returns what it found, or raises the cause and the remedy."""
+
+    def __init__(
+        self, host: Optional[str], key: Optional[str], name: Optional[str], state: Path, target: Optional[str]
+    ) -> None:
+        self._address, self._key_path, self._name, self._state = host, key, name, state
+        self._board = board.read_board()
+        self._target = target or ("cuda" if self._board.gpu else "cpu")
+        self._key: Optional[Key] = None
+
+    def examine(self, full: bool, progress: Callable[[Progress], None]) -> Iterator[Finding]:
+        on_cuda = backend_of(self._target) == "cuda"
+        gpu = [("CUDA", self._cuda), ("GPU access", self._gpu_access)] if on_cuda else []
+        checks: List[Tuple[str, Callable[[], str]]] = [
+            ("board", self._describe), ("Python", self._python), ("TVM", self._tvm), ("predictor", self._predictor),
+            *gpu, ("clocks", self._clocks), ("heat", self._heat), ("state", self._folder), ("key", self._read_key),
+            ("host", self._host), ("lock", self._lock), ("kernel", self._kernel),
+        ]  # fmt: skip
+        if full:
+            checks.append(("network", lambda: self._network(progress)))
+        for subject, check in checks:
+            try:
+                yield Finding(OK, subject, check())
+            except _Warning as warning:
+                yield Finding(WARNING, subject, str(warning))
+            except Interrupted:
+                raise
+            except TkdError as error:
+                yield Finding(FAILED, subject, str(error))
+
+    def _describe(self) -> str:
+        release = board.jetpack_release()
+        return f"{self._board.kind}, {self._board.memory_bytes / 2**30:.1f} GiB{f', L4T {release}' if release else ''}"
+
+    def _python(self) -> str:
+        try:
+            import onnx
+        except ImportError as error:
+            raise InputError(f"onnx does not load ({gist(error)}); run: pip install 'onnx<1.18'") from None
+        if self._board.tvm.startswith(TESTED[ANSOR]) and not hasattr(onnx, "mapping"):
+            raise InputError(
+                f"TVM 0.19 cannot import models with onnx {onnx.__version__}; run: pip install 'onnx<1.18'"
+            )
+        return f"{platform.python_version()}, with onnx {onnx.__version__}"
+
+    def _tvm(self) -> str:
+        engine, version = installed_engine(), self._board.tvm
+        if not version.startswith(TESTED[engine]):
+            raise _Warning(f"this is {version}, and TKD is tested with {TESTED[engine]}; see docs/engines.md")
+        return f"{version}, for the {engine} engine"
+
+    def _predictor(self) -> str:
+        from tkd_agent.predictor import Predictor, wants_cuda
+        from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+
+        predictor = Predictor(SHIPPED_STUDENTS[kind_of(self._target)], cuda=wants_cuda())
+        return f"the shipped student gives its check scores, on the {predictor.provider}"
+
+    def _cuda(self) -> str:
+        from tkd_agent.runtime import nvrtc
+
+        return f"NVRTC {nvrtc.version()}"
+
+    def _gpu_access(self) -> str:
+        patterns = "nvmap", "nvhost-ctrl", "nvhost-ctrl-gpu", "nvhost-gpu", "nvhost-as-gpu", "nvidiactl"
+        nodes = [node for pattern in patterns for node in board.system_path("dev").glob(pattern)]
+        if not nodes:
+            raise InputError("/dev has no NVIDIA device; load the driver, and keep PrivateDevices out of the unit")
+        if shut := [node.name for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
+            raise InputError(f"this user may not open /dev/{shut[0]}; add it to the group video, and log in again")
+        return ", ".join(node.name for node in nodes)
+
+    def _clocks(self) -> str:
+        clocks = board.read_clocks()
+        if loose := [name for name, clock in clocks.items() if clock.lowest != clock.highest]:
+            remedy = "sudo jetson_clocks" if self._board.gpu else "a fixed frequency"
+            raise _Warning(f"{', '.join(loose)} may change speed, which blurs timings; pin them with {remedy}")
+        return ", ".join(f"{name} at {clock.now / 1e6:.0f} MHz" for name, clock in clocks.items()) or "none is shown"
+
+    def _heat(self) -> str:
+        celsius = board.read_celsius()
+        if board.is_throttled() or (celsius or 0) >= cooling.HOT_CELSIUS:
+            raise _Warning("the board is hot or throttled, so the agent will wait often; check its fan")
+        return "no sensor is shown" if celsius is None else f"{celsius:.0f} C"
+
+    def _folder(self) -> str:
+        make_writable_folder(self._state)
+        if full := lack_of_room(self._state, "agent"):
+            raise TkdError(full)
+        if refused := len(list(self._state.glob("spool/refused/*"))):
+            raise _Warning(f"{refused} messages lie in {self._state}/spool/refused; the agent's log says why")
+        return f"{self._state}, with {shutil.disk_usage(self._state).free / 2**30:.1f} GiB free"
+
+    def _read_key(self) -> str:
+        if self._key_path is None:
+            return "none, which only a host on this machine accepts"
+        self._key = read_key(self._key_path)
+        if Path(self._key_path).expanduser().stat().st_mode & 0o007:
+            raise _Warning(f"every user can read {self._key_path}; run: chmod o= {self._key_path}")
+        return f"of {self._key.name}"
+
+    def _host(self) -> str:
+        if self._address is None:
+            raise _Warning("not checked; give --host, or the service's --config")
+        with closing(Connection(self._address, self._key)) as host:
+            try:
+                welcome = host.ask(m.Ping(), m.Welcome)
+            except Unreachable as error:
+                raise InputError(f"{error}; start `tkd serve` there, and check its --listen and its firewall") from None
+        if welcome.role == "client":
+            raise InputError("the key is a client's; make one with `tkd keys create --role board`")
+        if welcome.name not in (None, self._name or (self._key and self._key.name)):
+            raise InputError(f"the host knows this key as {welcome.name!r}; give that as --name")
+        return f"{self._address} lets this board in"
+
+    def _lock(self) -> str:
+        if lock.is_taken():
+            raise _Warning("another TKD process is at work on this machine, so the next checks wait for their turn")
+        return "no other TKD process is at work"
+
+    def _kernel(self) -> str:
+        from tkd_agent.measure.pool import Workshop
+
+        with tempfile.TemporaryDirectory() as folder, Workshop(
+            Path(folder), self._target, None, threading.Event()
+        ) as shop:
+            return f"{shop.peak.operations / 1e9:.0f} GFLOP/s on {shop.device.target}"
+
+    def _network(self, progress: Callable[[Progress], None]) -> str:
+        from tkd_agent.jobs.standalone import tune_alone
+        from tkd_agent.jobs.workloads import acceptance_model
+
+        notices: List[str] = []
+
+        def show(news: Progress) -> None:
+            notices.extend(filter(None, [news.notice]))
+            progress(news)
+
+        with tempfile.TemporaryDirectory() as folder:
+            (model := Path(folder, "tiny.onnx")).write_bytes(acceptance_model())
+            result = tune_alone(model, Path(folder, "out"), trials=_FULL_TRIALS, target=self._target, progress=show)
+        if not result.tasks_tuned and not any("is slower" in notice for notice in notices):
+            raise TkdError(
+                f"only the untuned library works ({notices[-1] if notices else 'no trial did'}); see docs/jetson.md"
+            )
+        return (
+            f"{result.trials} trials; {result.latency_ms:.3g} ms, against {result.untuned_ms:.3g} ms untuned; "
+            f"within {result.max_abs_error:.2g} of ONNX Runtime"
+        )

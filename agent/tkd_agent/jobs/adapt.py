@@ -1,0 +1,145 @@
+"""The paper's second phase: sample a pool, and in rounds let the filter pick what the device measures."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
+
+import numpy as np
+
+from tkd_agent.jobs.link import Link, report_all
+from tkd_agent.jobs.preparing import store_networks
+from tkd_agent.jobs.profiler import Journal
+from tkd_agent.jobs.rounds import Rounds
+from tkd_agent.jobs.testbeds import Testbed
+from tkd_agent.jobs.testbeds.machine import Machine
+from tkd_agent.jobs.testbeds.replay import Replay
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.predictor import Predictor
+from tkd_core.costmodel.sampling import SAMPLERS, has_settled, pick_at_random
+from tkd_core.errors import InputError
+from tkd_core.ir.computation import operator_kind
+from tkd_core.jobs.profile import Account
+from tkd_core.jobs.specs import AdaptJob, AdaptResult, Progress
+from tkd_core.records.logs import Record, decode_records
+
+ROUNDS = 3
+_BATCH = 32  # programs measured between two reports
+_LAST_TRAINING = 0.05  # of the time budget
+
+
+def adapt(
+    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
+) -> Tuple[AdaptResult, bytes, Account]:
+    """`files` are ONNX models, or the log to replay. The bytes are the last student."""
+    deadline = time.monotonic() + (job.seconds * (1 - _LAST_TRAINING) if job.seconds is not None else math.inf)
+    link.progress(Progress("importing"))
+    journal = Journal()
+    with _testbed(job, files, history, link, folder, journal) as testbed:
+        result, student = adapt_on(testbed, job, history, link, deadline, journal)
+    info = Predictor(student).info
+    if not info.tasks:
+        raise InputError(f"{result.trials} measurements gave no student that beats random weights; raise --ratio")
+    if testbed.device.name not in info.devices:
+        unlearned = "no student won, so the result has not learned from this device's measurements; raise --ratio"
+        link.progress(Progress("distilling", result.trials, notice=unlearned))
+    return result, student, journal.account(job.names, testbed.device, len(history))
+
+
+@contextmanager
+def _testbed(
+    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path, journal: Journal
+) -> Iterator[Testbed]:
+    if job.replay:
+        replay = Replay(decode_records(b"".join(files)))
+        link.begin(replay.device)
+        yield replay
+        return
+    names = job.names
+    if not files:
+        from tkd_agent.jobs.workloads import spread_model
+
+        names, files = ("the built-in spread",), [spread_model()]
+    networks = store_networks(names, files, job.shapes, folder)
+    with Workshop(folder, job.target, job.threads, link.stop, journal) as workshop:
+        link.begin(workshop.device)
+        yield Machine(workshop, networks, history, job.seed)
+
+
+def adapt_on(
+    testbed: Testbed,
+    job: AdaptJob,
+    history: Sequence[Record],
+    link: Link,
+    deadline: float = math.inf,
+    journal: Optional[Journal] = None,
+) -> Tuple[AdaptResult, bytes]:
+    journal = journal or Journal()
+    journal.turn_to("sampling")
+    link.progress(Progress("sampling"))
+    pools = testbed.pools()
+    link.offer([program for pool in pools for program in pool])
+    rng, sampler = np.random.default_rng(job.seed), SAMPLERS[job.sampler]
+    kinds = [operator_kind(pool[0].computation) if pool else "" for pool in pools]
+    quotas = sampler.quotas(list(map(len, pools)), kinds, job.ratio, rng)
+    measured = {(record.task, record.identity) for record in history if record.device.may_be(testbed.device)}
+    chosen = [[n for n, record in enumerate(pool) if (record.task, record.identity) in measured] for pool in pools]
+    budget, trials = sum(quotas), sum(map(len, chosen))
+    if trials > budget:
+        link.progress(Progress("sampling", notice=f"using all {trials} earlier measurements, which exceed --ratio"))
+    students: Set[int] = set()
+    rounds, ends_early = Rounds(testbed.device), job.transfer == "moses"
+    predictions: List[Dict[int, np.ndarray]] = [{} for _ in pools]  # by student: a kept one says nothing new
+
+    def retrained() -> bytes:
+        journal.turn_to("distilling")
+        link.progress(Progress("distilling", trials))
+        bundle = link.student(retrained=True)
+        assert bundle, "a host always has a student"
+        students.add(hash(bundle))
+        return bundle
+
+    for number in range(1, ROUNDS + 1):
+        if time.monotonic() > deadline or trials >= sum(quotas):
+            break
+        chooser = retrained() if ends_early or sampler.pick is not pick_at_random else None
+        predictor = Predictor(chooser) if chooser else None
+        journal.turn_to("choosing")
+        rounds.begin(predictor)
+        picked: List[Record] = []
+        for task, (pool, taken) in enumerate(zip(pools, chosen)):
+            count = math.ceil(quotas[task] * number / ROUNDS) - len(taken)
+            if count > 0:
+                schedules = [program.schedule for program in pool]
+                scores = predictor.score(schedules, testbed.device) if predictor else np.zeros(len(pool))
+                predictions[task][hash(chooser)] = scores
+                if ends_early and has_settled(list(predictions[task].values())):
+                    quotas[task] = len(taken)
+                    continue
+                picks = sampler.pick(scores, count, rng, taken)
+                rounds.choose(scores, picks)
+                taken += picks
+                picked += [pool[pick] for pick in picks]
+        del picked[max(sum(quotas) - trials, 0) :]  # an earlier run may have spent the budget on other tasks
+        for start in range(0, len(picked), _BATCH):
+            left = deadline - time.monotonic()
+            phase = f"{'replaying, ' if job.replay else ''}round {number} of {ROUNDS}"
+            link.progress(Progress(phase, trials, left if left < math.inf else None))
+            journal.turn_to("replaying" if job.replay else "building")
+            batch = report_all(link, testbed.measure(picked[start : start + _BATCH], deadline))
+            rounds.measure(batch)
+            trials += len(batch)
+            journal.mark(trials)
+
+    if trials < 2:
+        raise InputError("nothing was measured, so there is no student; give more --minutes")
+    if trials < sum(quotas):
+        link.progress(Progress("distilling", trials, notice="--minutes ran out before --ratio was reached"))
+    elif sum(quotas) < budget:
+        link.progress(Progress("distilling", trials, notice="some tasks' scores settled before --ratio was reached"))
+    student = retrained()
+    rounds.write(journal)
+    return AdaptResult(len(pools), sum(map(len, pools)), trials, len(students), job.replay), student

@@ -1,0 +1,86 @@
+"""From a model's bytes to its tasks. The slow results are kept in the job's folder, for a run that resumes."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import List, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from tkd_agent.engines.protocol import Compiler, Extraction, Task
+from tkd_agent.frontend.inputs import fit, parse_array, require_inputs, save_arrays
+from tkd_agent.frontend.network import Model, Network
+from tkd_agent.frontend.shapes import check_names, is_open, settle
+from tkd_agent.graph.assembly import build_untuned
+from tkd_agent.measure.pool import Workshop, must
+from tkd_agent.measure.worker import Worker
+from tkd_agent.verify.isolate import Broken
+from tkd_core.errors import InputError
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.specs import Shapes, TuneJob
+from tkd_core.system.files import write_file
+
+GRAPH_SECONDS = 3600  # the limit on importing or compiling a whole network
+
+
+def store_networks(names: Sequence[str], contents: Sequence[bytes], shapes: Shapes, folder: Path) -> List[Network]:
+    models = list(map(Model, names, contents))
+    check_names(shapes, [model.declared for model in models])
+    return [_store(model, shapes, folder) for model in models]
+
+
+def store_to_tune(job: TuneJob, files: Sequence[bytes], folder: Path) -> Network:
+    """An input's data also gives its shape."""
+    model, samples = Model(job.names[0], files[0]), dict(zip(job.samples, map(parse_array, job.samples, files[1:])))
+    check_names(job.shapes, [model.declared])
+    require_inputs(samples, model.declared)
+    for name, array in samples.items():
+        if not array.size:
+            raise InputError(f"the data for input {name!r} is empty; give an array with sizes of 1 or more")
+    network = _store(model, {**{name: array.shape for name, array in samples.items()}, **job.shapes}, folder)
+    path = f"{network.path}.samples.npz" if samples else None
+    if path:
+        save_arrays(Path(path), fit(samples, network.inputs))
+    return replace(network, dtype=job.dtype, samples=path, library=job.name)
+
+
+def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
+    inputs = model.inputs(settle(model.declared, shapes))
+    digest = hashlib.sha256(model.content)
+    digest.update(msgspec.json.encode(inputs))
+    path = folder.resolve() / f"{digest.hexdigest()[:16]}.onnx"
+    write_file(path, model.content)
+    sized = tuple(name for name in inputs if is_open(model.declared[name]))
+    return Network(model.name, str(path), inputs, model.outputs, sized=sized)
+
+
+def extract(builder: Worker, network: Network, device: Device) -> Extraction:
+    kept = network.kept(device, "extraction.json")
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(kept.read_bytes(), type=Extraction)
+    extraction = builder.call(Compiler.extract, network, device, timeout=GRAPH_SECONDS)
+    write_file(kept, msgspec.json.encode(extraction))
+    return extraction
+
+
+def distinct_tasks(workshop: Workshop, networks: Sequence[Network]) -> List[Task]:
+    """Of every way."""
+
+    def tasks_of(builder: Worker, network: Network) -> List[Task]:
+        with must(f"extract the tasks of {network.name}"):
+            return extract(builder, network, workshop.device).tasks
+
+    return list({task.key: task for tasks in workshop.share_out(tasks_of, networks) for task in tasks}.values())
+
+
+def compile_untuned(builder: Worker, network: Network, device: Device) -> Path:
+    untuned = network.kept(device, f"untuned.{network.library}.so")
+    if not untuned.exists():
+        draft = untuned.with_suffix(".draft.so")
+        with must(f"compile {network.name}", Broken):
+            builder.call(build_untuned, network, device, str(draft), timeout=GRAPH_SECONDS)
+        draft.replace(untuned)
+    return untuned

@@ -1,0 +1,79 @@
+"""What a job notes as it works, for its report."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections import Counter
+from typing import Dict, List, Optional, Sequence, Tuple, TypeVar
+
+import numpy as np
+
+from tkd_agent.hardware.board import read_conditions
+from tkd_core.hardware.device import Device
+from tkd_core.jobs.profile import Account, Moment, Part, Round
+
+Item = TypeVar("Item")
+
+# An account must fit one frame of a message, even if all its text needs escapes.
+_MOST_MOMENTS, _MOST_PREDICTIONS, _MOST_PARTS, _MOST_LINES, _LONGEST = 400, 1500, 500, 30, 300
+_PATH = re.compile(r"/\S+/\S+")  # differs between two failures of one cause
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.rounds: List[Round] = []
+        self.notices: List[str] = []
+        self._began = self._turned = time.monotonic()
+        self._activity = "importing"
+        self._activities: Dict[str, float] = {}
+        self._moments: List[Moment] = []
+        self._predictions: List[Tuple[float, float]] = []
+        self._failures: List[str] = []
+
+    def turn_to(self, activity: str) -> str:
+        """The time from now on is spent on that. Returns the last one."""
+        now, last = time.monotonic(), self._activity
+        self._activities[last] = self._activities.get(last, 0) + now - self._turned
+        self._activity, self._turned = activity, now
+        return last
+
+    def mark(self, trials: int, latency_ms: Optional[float] = None) -> None:
+        conditions, seconds = read_conditions(), round(time.monotonic() - self._began, 2)
+        self._moments.append(Moment(seconds, trials, latency_ms, conditions.celsius, conditions.throttled))
+
+    def compare(self, outcomes: Sequence[Tuple[float, float]]) -> None:
+        """The scores and latencies of some programs of one task. A score is twice the logarithm of speed."""
+        speeds = np.array([(score / 2, -math.log(latency)) for score, latency in outcomes if math.isfinite(score)])
+        if len(speeds) > 1:
+            self._predictions += map(tuple, (speeds - speeds.mean(axis=0)).round(3).tolist())
+
+    def fail(self, stage: str, cause: str) -> None:
+        """From any thread."""
+        self._failures.append(f"{stage}: {_PATH.sub('...', cause)}"[:_LONGEST])
+
+    def account(
+        self, names: Sequence[str], device: Device, earlier_trials: int, parts: Sequence[Part] = (), peak: float = 0
+    ) -> Account:
+        self.turn_to(self._activity)
+        failures = Counter(dict(Counter(self._failures).most_common(_MOST_LINES)))
+        failures["other causes"] = len(self._failures) - sum(failures.values())
+        return Account(
+            names=[name[-_LONGEST:] for name in names[:_MOST_LINES]],
+            device=device.platform or device.name,
+            earlier_trials=earlier_trials,
+            activities={name: round(seconds, 2) for name, seconds in self._activities.items()},
+            moments=_thinned(self._moments, _MOST_MOMENTS),
+            parts=sorted(parts, key=lambda part: -part.ms)[:_MOST_PARTS],
+            peak_operations=peak,
+            predictions=_thinned(self._predictions, _MOST_PREDICTIONS),
+            failures=dict(+failures),
+            rounds=self.rounds,
+            notices=[notice[:_LONGEST] for notice in self.notices[:_MOST_LINES]],
+        )
+
+
+def _thinned(items: List[Item], most: int) -> List[Item]:
+    """Evenly, with the first and the last."""
+    return [items[n] for n in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]

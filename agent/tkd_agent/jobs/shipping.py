@@ -1,0 +1,119 @@
+"""Which library the user gets: the faster of those that compile, run, and agree with ONNX Runtime."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, List, Sequence, Tuple
+
+from msgspec.structs import replace
+
+from tkd_agent.engines.protocol import Decision
+from tkd_agent.frontend.network import Network
+from tkd_agent.graph.assembly import Built, Order, build_order, link_tuned, list_orders
+from tkd_agent.graph.executable import CUDA
+from tkd_agent.jobs.preparing import GRAPH_SECONDS
+from tkd_agent.measure.pool import Workshop, must
+from tkd_agent.measure.stopwatch import try_kernel
+from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.verify.compare import Comparison, Verdict, compare, is_correct
+from tkd_agent.verify.isolate import Broken, Misread
+from tkd_core.hardware.device import backend_of
+
+Tell = Callable[[str], None]
+
+_PATIENCE = 4  # times a trial's limit, for a chosen program
+
+
+def rehearse(workshop: Workshop, network: Network, untuned: Path, decide: Callable[[], Decision], seed: int) -> None:
+    """Raises now what the check would after the search: a model that TVM misreads is wrong in every library."""
+    with workshop.runner() as runner, suppress(CallFailed):
+        if runner.call(is_correct, network, str(untuned), seed, timeout=GRAPH_SECONDS):
+            return
+    tuned, _ = compile_tuned(workshop, network, decide(), lambda _: None)
+    choose_library(network, check(workshop, network, [untuned, *tuned], seed, lambda _: None), lambda _: None)
+
+
+def compile_tuned(workshop: Workshop, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
+    """The library, unless it fails, and how many tasks have their program in it."""
+    device, tuned = workshop.device, network.kept(workshop.device, "tuned.so")
+    try:
+        with tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
+            orders = workshop.build(lambda one: one.call(list_orders, network, device, decision, timeout=GRAPH_SECONDS))
+            kernels = _build_kernels(workshop, network, orders, folder, tell)
+            facts = network, device, decision, kernels, str(tuned)
+            workshop.build(lambda builder: builder.call(link_tuned, *facts, timeout=GRAPH_SECONDS))
+    except CallFailed as failure:
+        workshop.catch_up()  # the untuned one may fail too
+        tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
+        return [], 0
+    unapplied = {each.order.task for each in kernels if not each.order.program}
+    return [tuned], len({each.order.task for each in kernels} - unapplied)
+
+
+def _build_kernels(workshop: Workshop, network: Network, orders: List[Order], folder: str, tell: Tell) -> List[Built]:
+    """A program may never have been tried. If it fails to build, or to launch, its task alone gets TVM's schedule."""
+    causes: List[str] = []
+
+    def build(builder: Worker, order: Order) -> Built:
+        limit = _PATIENCE * workshop.build_limit if order.program else GRAPH_SECONDS
+        try:
+            return builder.call(build_order, network, workshop.device, order, folder, timeout=limit)
+        except CallFailed as failure:
+            if not order.program:
+                raise
+            causes.append(failure.cause)
+            return build(builder, replace(order, program=None))
+
+    kernels = workshop.share_out(build, orders)
+    for number, kernel in enumerate(kernels):
+        try:
+            if kernel.alone:
+                with workshop.runner() as runner:
+                    runner.call(try_kernel, kernel.alone, timeout=_PATIENCE * workshop.build_limit)
+        except CallFailed as failure:
+            causes.append(failure.cause)
+            (kernels[number],) = workshop.share_out(build, [replace(kernel.order, program=None)])
+    if causes:
+        tell(f"{len(causes)} of the chosen programs failed ({causes[0]}), so their tasks have TVM's own schedules")
+    return kernels
+
+
+def check(workshop: Workshop, network: Network, libraries: Sequence[Path], seed: int, tell: Tell) -> Comparison:
+    """A kernel that was never tried may fail to launch. Its library then counts as wrong, with a latency of 0."""
+
+    def run(some: Sequence[Path]) -> Comparison:
+        facts = workshop.device.cores, seed, backend_of(workshop.device.target) == CUDA
+        return runner.call(compare, network, list(map(str, some)), *facts, timeout=GRAPH_SECONDS)
+
+    with workshop.runner() as runner, must("run the compiled network", Broken):
+        try:
+            return run(libraries)
+        except CallFailed as failure:
+            for sound, broken in ((1, "untuned"), (0, "tuned")) if len(libraries) > 1 else ():
+                with suppress(CallFailed):
+                    alone, verdicts = run([libraries[sound]]), [Verdict(0, None, False)] * 2
+                    verdicts[sound] = alone.libraries[0]
+                    tell(f"the {broken} library does not run ({failure})")
+                    return replace(alone, libraries=verdicts)
+            raise
+
+
+def choose_library(network: Network, comparison: Comparison, tell: Tell, converged: bool = False) -> int:
+    """The faster of those that are correct. The first is the untuned one."""
+    verdicts = comparison.libraries
+    correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
+    if not correct:
+        error = verdicts[-1].max_abs_error
+        how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
+        raise Misread(
+            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
+            + "; leave out --dtype" * bool(network.dtype)
+        )
+    shipped = min(correct, key=lambda number: verdicts[number].ms)
+    if shipped != len(verdicts) - 1 and verdicts[-1].ms:
+        slower = "is slower" if converged else "is slower; give it more --minutes"
+        why = slower if verdicts[-1].correct else "differs from ONNX Runtime"
+        tell(f"the untuned library is shipped, because the tuned one {why}")
+    return shipped

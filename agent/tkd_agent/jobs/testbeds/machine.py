@@ -1,0 +1,41 @@
+"""The agent's own machine: the engine samples the programs, and they are built and timed."""
+
+from __future__ import annotations
+
+from typing import Iterator, List, Sequence
+
+from tkd_agent.engines.protocol import Compiler, Task
+from tkd_agent.frontend.network import Network
+from tkd_agent.jobs.preparing import distinct_tasks
+from tkd_agent.measure.measurer import Measurer
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_core.costmodel.metrics import POOL
+from tkd_core.errors import InputError
+from tkd_core.records.logs import Record, unmeasured_record
+
+FOOTPRINT = 32 << 20  # the weights of a middling network
+
+
+class Machine:
+    def __init__(self, workshop: Workshop, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
+        self.device = workshop.device
+        self._workshop, self._seed = workshop, seed
+        self._measurer = Measurer(workshop, history, FOOTPRINT)
+        self._tasks = {task.key: task for task in distinct_tasks(workshop, networks)}
+        if not self._tasks:
+            raise InputError("the models have no task to learn from; give one with convolutions or matrix products")
+
+    def pools(self) -> List[List[Record]]:
+        return self._workshop.share_out(self._sample, self._tasks.values())
+
+    def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
+        return self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], deadline)
+
+    def _sample(self, builder: Worker, task: Task) -> List[Record]:
+        seconds = 900 if self.device.kind == "gpu" else 120  # each is lowered for the verifier
+        try:
+            programs = builder.call(Compiler.sample, task, self.device, POOL, self._seed, timeout=seconds)
+        except CallFailed:
+            return []  # one task that cannot be sampled takes nothing from the others
+        return [unmeasured_record(self.device, task.computation, program) for program in programs]

@@ -1,0 +1,36 @@
+"""A recorded log in the place of a device."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import Iterator, List, Sequence
+
+import msgspec
+
+from tkd_core.costmodel.metrics import pools
+from tkd_core.errors import InputError
+from tkd_core.records.logs import Record
+from tkd_core.system.garbage import without_collection
+
+
+class Replay:
+    """Only `measure` gives a result away. The device's name marks all that is learned from it as replayed."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        devices = {record.device for record in records}
+        if len(devices) != 1:
+            raise InputError(f"--replay got logs of {len(devices)} devices; give the logs of one")
+        (recorded,) = devices
+        self.device = msgspec.structs.replace(recorded, name=f"{recorded.name} (replayed)")
+        self._pools = [[replace(record, device=self.device) for record in pool] for pool in pools(records)]
+        self._results = {(record.task, record.identity): record for pool in self._pools for record in pool}
+
+    @without_collection()
+    def pools(self) -> List[List[Record]]:
+        return [[record.unmeasured() for record in pool] for pool in self._pools]
+
+    def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
+        for program in programs:
+            if time.monotonic() <= deadline:
+                yield self._results[program.task, program.identity]

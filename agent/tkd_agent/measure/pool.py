@@ -1,0 +1,209 @@
+"""All the workers of one job: builders that work side by side, and one runner that has the machine to itself."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import time
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, Type, TypeVar
+
+from msgspec.structs import replace
+
+from tkd_agent.engines.protocol import Compiler, Probes
+from tkd_agent.graph.executable import CPU, CUDA, OPENCL
+from tkd_agent.hardware.board import read_board
+from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.jobs.profiler import Journal
+from tkd_agent.measure.stopwatch import time_kernels
+from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.predictor import wants_cuda
+from tkd_agent.runtime.binding import Limits
+from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.runtime.toolchain import runtime_object
+from tkd_agent.search.roofline import Peak
+from tkd_core.errors import InputError, TkdError, gist
+from tkd_core.hardware.device import Device, backend_of
+from tkd_core.system import lock
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_BUILDERS = 6  # each holds a copy of TVM
+_FAR = 64 << 20  # bytes of weights that no cache holds
+
+
+class Workshop:
+    device: Device
+    engine: str
+    gpu: Optional[Limits] = None
+    probe_seconds: float  # to build a trivial kernel
+    _probes: Probes
+
+    def __init__(
+        self,
+        folder: Path,
+        target: str,
+        threads: Optional[int],
+        stop: threading.Event,
+        journal: Optional[Journal] = None,
+    ) -> None:
+        self.journal = journal or Journal()
+        self.folder = folder.resolve()
+        self.stop = stop
+        self._target, self._backend = target, backend_of(target)
+        self._threads = choose_threads(threads)
+        count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+        environment = {**thread_environment(self._threads), "TMPDIR": str(self.folder)}
+        log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
+        self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)
+        self._builders = [Worker(environment, log, stop, builds_on_gpu, compiles=True) for _ in range(count)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for builder in self._builders:
+            self._idle.put(builder)
+        self._background: List[Tuple[Worker, Future[Any]]] = []
+        self.peak = Peak(0, 0, 0)
+
+    def __enter__(self) -> Workshop:
+        try:
+            if self._backend != CPU:  # first, since a missing driver need not wait for TVM
+                with must(f"look for a device for --target {self._backend}", InputError):
+                    self.gpu = self._runner.call(find_gpu, self._backend, str(self.folder), timeout=120)
+            with lock.working(self.stop), ThreadPoolExecutor() as pool, must("start TVM"):
+                started = pool.map(Worker.start, [self._runner, *self._builders])
+                self._compile_runtime()
+                list(started)
+                self.engine = self._builders[0].call(Compiler.name, timeout=60)
+            self._probe()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for builder, future in self._background:
+            while wait([future], timeout=0.02).not_done:
+                builder.kill()
+        self.dismiss_builders()
+        self._runner.close()
+
+    def _compile_runtime(self) -> None:
+        try:
+            runtime_object(self._backend, self.folder)
+        except RuntimeError as error:
+            raise InputError(
+                f"the agent's C compiler fails on TKD's runtime ({gist(error)}); install gcc and libc6-dev, or set CC"
+            ) from None
+
+    def _probe(self) -> None:
+        """Describe the device and run kernels that are known to be good, so that a broken set-up is named at once."""
+
+        def build(builder: Worker) -> None:
+            described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
+            self.device = replace(described, platform=read_board().kind)
+            start = time.monotonic()
+            self._probes = builder.call(Compiler.build_probes, self.device, str(self.folder / "probe"), timeout=120)
+            self.probe_seconds = (time.monotonic() - start) / 3
+
+        try:
+            self.build(build)
+            with self.runner() as runner:
+                self._time_probes(runner, _FAR)
+        except CallFailed as failure:
+            needs = "a working driver" if self.gpu else "a C compiler"
+            raise InputError(
+                f"the agent cannot run a trivial kernel for {self._target!r} ({failure.cause}); it needs {needs}, "
+                "and a target that its own machine runs: to tune for a board, run the agent on the board"
+            ) from None
+
+    @property
+    def build_limit(self) -> float:
+        """Seconds for one program. They follow the machine: a board builds ten times slower than a server."""
+        return max(15.0, 100 * self.probe_seconds)
+
+    def compiling_seconds(self, kernels: int) -> float:
+        """What the runner may need before it can time so many: an OpenCL driver compiles them as they are loaded."""
+        return kernels * self.build_limit if self._backend == OPENCL else 0.0
+
+    def measure_peak(self, footprint: int) -> None:
+        """`peak` is the best that the probes have reached, with weights from as far away as `footprint` sends them."""
+        with self.runner() as runner, must("time the device's limits"):
+            self._time_probes(runner, footprint)
+
+    def _time_probes(self, runner: Worker, footprint: int) -> None:
+        kernels = [self._probes.arithmetic, self._probes.streaming, self._probes.copying]
+        timed = runner.call(time_kernels, kernels, footprint, False, timeout=120)
+        work = self._probes.operations, *(sum(argument.size for argument in k.arguments) for k in kernels[1:])
+        rates = [amount / sorted(costs)[len(costs) // 4] for amount, costs in zip(work, timed)]
+        self.peak = Peak(*map(max, rates, self.peak))
+
+    def new_kernel_path(self) -> str:
+        return str(self.folder / f"kernel-{uuid.uuid4().hex}.so")  # dlopen remembers a name
+
+    @property
+    def builders(self) -> int:
+        return len(self._builders)
+
+    def dismiss_builders(self) -> None:
+        """Frees their memory."""
+        for builder in self._builders:
+            builder.close()
+
+    def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
+        """Do `work` on each item, with whichever builder is free."""
+
+        def lend(item: Item) -> Result:
+            builder = self._idle.get()
+            try:
+                return work(builder, item)
+            finally:
+                self._idle.put(builder)
+
+        with lock.working(self.stop), ThreadPoolExecutor(self.builders) as pool:
+            return list(pool.map(lend, items))
+
+    def build(self, work: Callable[[Worker], Result]) -> Result:
+        """Do `work` with one builder."""
+        return self.share_out(lambda builder, _: work(builder), [None])[0]
+
+    def meanwhile(self, work: Callable[[Worker], Result]) -> Future[Result]:
+        """Takes one builder from the others until `work` is done. Nothing is timed before then."""
+        held = ExitStack()
+        held.enter_context(lock.working(self.stop))
+        builder = self._idle.get()
+        held.callback(self._idle.put, builder)
+
+        def lend() -> Result:
+            with held:
+                return work(builder)
+
+        pool = ThreadPoolExecutor(1)
+        self._background.append((builder, pool.submit(lend)))
+        pool.shutdown(wait=False)
+        return self._background[-1][1]
+
+    def catch_up(self) -> None:
+        """Wait for the work that goes on meanwhile, and raise what it raised."""
+        for _, future in self._background:
+            future.result()
+
+    @contextmanager
+    def runner(self) -> Iterator[Worker]:
+        activity = self.journal.turn_to("waiting for the untuned build or for training")
+        self.catch_up()
+        with lock.timing(self.stop):
+            self.journal.turn_to(activity)
+            yield self._runner
+
+
+@contextmanager
+def must(action: str, fault: Type[TkdError] = TkdError) -> Iterator[None]:
+    """For the calls that a job cannot go on without."""
+    try:
+        yield
+    except CallFailed as failure:
+        raise fault(f"could not {action}: {failure}") from None

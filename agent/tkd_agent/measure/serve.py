@@ -1,0 +1,87 @@
+"""A worker's side: one JSON request a line on standard input, one JSON reply a line on standard output."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import queue
+import sys
+import threading
+import traceback
+from typing import Any, Callable, Dict, List, Optional, get_type_hints
+
+import msgspec
+
+from tkd_agent.engines.protocol import Compiler, load_compiler
+from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
+from tkd_agent.measure.stopwatch import time_kernels, try_kernel
+from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
+from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.verify.compare import compare, is_correct, run_and_time, try_reference
+from tkd_agent.verify.excerpts import cut_out
+from tkd_core.errors import TkdError, gist
+
+
+def is_ready() -> bool:
+    return True
+
+
+_FUNCTIONS: Dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        is_ready, build_order, build_untuned, link_tuned, list_orders, cut_out,
+        find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference,
+    )
+}  # fmt: skip
+
+
+class Request(msgspec.Struct):
+    function: str  # one of the functions above, or a method of the compiler, which is loaded when it is first needed
+    arguments: List[Any]
+
+
+class Reply(msgspec.Struct):
+    value: Any = None
+    error: Optional[str] = None
+    exit_code: Optional[int] = None  # set if the error is one for the user, not a failed trial
+    spent: bool = False  # the worker must be replaced
+
+
+def _answer(request: Request) -> bytes:
+    try:
+        declared = _FUNCTIONS.get(request.function) or getattr(Compiler, request.function)
+        types = [hint for name, hint in get_type_hints(declared).items() if name != "return"]
+        call = _FUNCTIONS.get(request.function) or getattr(load_compiler(), request.function)
+        arguments = [msgspec.convert(value, kind, str_keys=True) for value, kind in zip(request.arguments, types)]
+        return msgspec.json.encode(Reply(call(*arguments)))
+    except TkdError as error:
+        return msgspec.json.encode(Reply(error=str(error), exit_code=error.exit_code))
+    except Exception as error:
+        traceback.print_exc()
+        # After an illegal access, or a launch that timed out, every later call to a GPU's driver may fail.
+        spent = isinstance(error, RuntimeFailure) and error.status == DEVICE_FAILED
+        return msgspec.json.encode(Reply(error=gist(error), spent=spent))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # TVM prints
+    requests: queue.Queue[bytes] = queue.Queue()
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            requests.put(line)
+        os._exit(0)  # the agent is gone, however it went, and whatever this process is stuck in
+
+    threading.Thread(target=listen, daemon=True).start()
+    # glibc keeps what a compile freed, which would look like a leak.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+    while True:
+        reply = _answer(msgspec.json.decode(requests.get(), type=Request))
+        trim(0)
+        replies.write(reply + b"\n")
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The search spaces that TKD writes itself, by kind of device."""

@@ -1,0 +1,73 @@
+"""Which tilings to measure next: fitted donors, and the student's walk over neighbouring tile sizes."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Callable, Dict, Hashable, Iterable, List, Sequence
+
+import numpy as np
+
+from tkd_agent.search.spaces.cpu.space import Space, Tiling
+
+Scorer = Callable[[Sequence[Tiling]], np.ndarray]
+
+_BEAM, _STEPS = 3, 3
+_A_STEP = 96  # tilings scored in one step, and of one kind of move
+_NOISE = 0.03  # on a score, which is twice the logarithm of speed, so that a stalled task tries something else
+_HOPELESS = 0.6  # below the score of the fastest measured tiling
+_PER_SOURCE = 8
+
+
+class Descent:
+    """Of one round. Scores are kept, and a tiling is offered only if none like it was measured or offered."""
+
+    def __init__(
+        self, space: Space, scorer: Scorer, measured: Iterable[Tiling], frugal: bool, rng: np.random.Generator
+    ) -> None:
+        self._space, self._scorer, self._frugal, self._rng = space, scorer, frugal, rng
+        self._taken = set(map(self._identity, measured))
+        self.scores: Dict[Tiling, float] = {}
+
+    def _identity(self, tiling: Tiling) -> Hashable:
+        return self._space.essence(tiling) if self._frugal else tiling
+
+    def ranked(self, tilings: Iterable[Tiling], most: int = 4 * _A_STEP) -> List[Tiling]:
+        """Best first, less the near-duplicates. Of more than `most`, a random few are scored."""
+        wanted = (tiling for tiling in tilings if not self._frugal or self._space.is_frugal(tiling))
+        distinct = list({self._identity(tiling): tiling for tiling in wanted}.values())
+        distinct = [distinct[n] for n in self._rng.permutation(len(distinct))[:most]]
+        fresh = [tiling for tiling in distinct if tiling not in self.scores]
+        self.scores.update(zip(fresh, map(float, self._scorer(fresh))))
+        noisy = np.array([self.scores[tiling] for tiling in distinct]) + self._rng.gumbel(0, _NOISE, len(distinct))
+        return [distinct[n] for n in np.argsort(-noisy)]
+
+    def walk(self, starts: Sequence[Tiling]) -> List[Tiling]:
+        """Several moves deep, by the student alone."""
+        seen = self.ranked(starts)
+        for _ in range(_STEPS):
+            around = [near for t in seen[:_BEAM] for kind in self._space.neighbours(t).values() for near in kind]
+            seen = self.ranked(seen[: 2 * _PER_SOURCE] + self.ranked(around, _A_STEP))
+        return seen
+
+    def around(self, fastest: Tiling) -> List[List[Tiling]]:
+        """One move from a measured tiling. Each kind of move gets a list, because the student is blind to some."""
+        kinds = [self.ranked(self._untried(kind), _A_STEP) for kind in self._space.neighbours(fastest).values()]
+        return sorted(filter(None, (self.hopeful(kind, fastest) for kind in kinds)), key=lambda k: -self.scores[k[0]])
+
+    def hopeful(self, scored: Iterable[Tiling], fastest: Tiling) -> List[Tiling]:
+        if fastest not in self.scores:
+            self.scores[fastest] = float(self._scorer([fastest])[0])
+        return [tiling for tiling in scored if self.scores[tiling] > self.scores[fastest] - _HOPELESS]
+
+    def _untried(self, tilings: Iterable[Tiling]) -> List[Tiling]:
+        return [tiling for tiling in tilings if self._identity(tiling) not in self._taken]
+
+    def in_turn(self, sources: Sequence[Sequence[Tiling]]) -> List[Tiling]:
+        """The best untried tiling of each source, then the second best, and so on."""
+        offered = []
+        for turn in itertools.zip_longest(*(self._untried(source)[:_PER_SOURCE] for source in sources)):
+            for tiling in filter(None, turn):
+                if self._untried([tiling]):
+                    self._taken.add(self._identity(tiling))
+                    offered.append(tiling)
+        return offered

@@ -1,0 +1,256 @@
+"""The tilings of one task: a convolution, a matrix product or a pool, with what is fused around it.
+
+The loops are Ansor's: two spatial levels, a reduction, a spatial, a reduction, and a last spatial level. That one is
+the register tile, with vectors along the last axis.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import Dict, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+
+from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import Computation, Operation, Read
+
+Factors = Tuple[int, ...]  # of one axis, outermost first: four for a spatial axis, and two for a reduction
+Loop = Tuple[int, int]  # axis and extent
+
+UNROLLS = 16, 64, 512  # the first that covers a register tile is the least that a tiling needs
+_FEWEST_LANES = 4
+_LONGEST_VECTOR = 64  # Ansor's limit on an innermost factor
+_BALANCED = 0.97  # of the cores' time
+_LONGEST_BODY = 100  # statements; more only cost compile time
+
+
+class Staging(IntEnum):
+    """Where a padded input is made."""
+
+    WHOLE = 0
+    INLINE = 1
+    FIRST_LEVEL = 2
+    SECOND_LEVEL = 3
+    REDUCTION = 4
+
+
+class Tiling(NamedTuple):
+    factors: Tuple[Factors, ...]
+    staging: Staging
+    unroll: int
+
+
+@lru_cache(maxsize=None)
+def divisors(number: int) -> Tuple[int, ...]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return tuple(sorted({*small, *(number // n for n in small)}))
+
+
+def _apart(one: float, other: float) -> float:
+    return abs(math.log(one / other))
+
+
+def _refit(factors: Factors, extent: int, innermost: Optional[int] = None) -> Factors:
+    """The nearest factors of another extent. The outermost loop takes what is left, so the loops keep their order."""
+    fitted, last = [1] * len(factors), len(factors) - 1
+    if innermost:
+        fitted[last], extent, last = innermost, extent // innermost, last - 1
+    outermost = next((level for level in range(last + 1) if factors[level] > 1), 1)
+    for level in range(last, outermost, -1):
+        fitted[level] = min(divisors(extent), key=lambda divisor: _apart(divisor, factors[level]))
+        extent //= fitted[level]
+    fitted[outermost] = extent
+    return tuple(fitted)
+
+
+def _follows_last_axis(read: Read, axis: int) -> bool:
+    """Whether a vector along `axis` is one load, or one broadcast."""
+    dimensions = [terms for size, terms in zip(read.shape, read.indices) if size > 1]
+    outer = any(term == axis for terms in dimensions[:-1] for term, _ in terms)
+    return read.packed or not (outer or any(t == axis and step > 1 for terms in dimensions[-1:] for t, step in terms))
+
+
+def main_operation(computation: Computation) -> Optional[int]:
+    """The position of the nest to tile, if there is one, and all that comes after it is elementwise."""
+    reducing = [position for position, operation in enumerate(computation) if operation.reduction]
+    if len(reducing) != 1 or not computation[reducing[0]].spatial:
+        return None
+    main, after = computation[reducing[0]], set(reducing)
+    same_place = tuple(((axis, 1.0),) if extent > 1 else () for axis, extent in enumerate(main.spatial))
+    for position, operation in enumerate(computation):
+        for read in operation.reads:
+            if read.source in after:
+                if (operation.spatial, read.indices) != (main.spatial, same_place):
+                    return None
+                after.add(position)
+    vectors = main.spatial[-1] > 1 and all(_follows_last_axis(read, len(main.spatial) - 1) for read in main.reads)
+    return reducing[0] if vectors and len(computation) - 1 in after else None
+
+
+def kernel_class(computation: Computation) -> Optional[Hashable]:
+    """Tasks of one class can lend each other tilings, whatever their shapes, and whatever is fused after them."""
+    position = main_operation(computation)
+    if position is None:
+        return None
+    main = computation[position]
+    return len(main.spatial), len(main.reduction), len(main.reads), any(read.packed for read in main.reads)
+
+
+class Space:
+    def __init__(self, computation: Computation, device: Device) -> None:
+        position = main_operation(computation)
+        assert position is not None, "the task has no tilings"
+        self.computation, self.device, self.position = computation, device, position
+        self.main: Operation = computation[position]
+        self.rank, self.extents = len(self.main.spatial), self.main.spatial + self.main.reduction
+        self._widest = max(device.vector_bytes // 4, 1)
+        # A vector with a ragged end is often ten times slower than whole ones of half or a quarter of the width.
+        whole = math.gcd(self._widest, self.main.spatial[-1])
+        self.lanes = whole if whole >= _FEWEST_LANES else self._widest
+        self.padded = [read for read in self.main.reads if computation[read.source].branches]
+
+    @cached_property
+    def register_tiles(self) -> List[Factors]:
+        """Whole vectors where the extent has them, times rows of at most two other axes."""
+        *others, last = self.main.spatial
+        widths = [width for width in divisors(last) if width <= _LONGEST_VECTOR]
+        whole = [width for width in widths if width % self.lanes == 0]
+        widths = whole or sorted(widths, key=lambda width: -width / math.ceil(width / self.lanes))[:3]
+        most = self.device.registers
+        rows = itertools.product(*([n for n in divisors(extent) if n <= most] for extent in others))
+        tiles = [(*row, width) for row in rows if sum(n > 1 for n in row) <= 2 for width in widths]
+        return [tile for tile in tiles if self._vectors(tile) <= most] or [min(tiles, key=math.prod)]
+
+    @cached_property
+    def _full_tiles(self) -> List[Factors]:
+        most = max(map(self._vectors, self.register_tiles))
+        return [tile for tile in self.register_tiles if self._vectors(tile) >= 0.4 * most]
+
+    @property
+    def fill(self) -> float:
+        """Of the multiply-add units, by the best register tile: it needs eight sums in flight, and few loads."""
+
+        def filled(tile: Factors) -> float:
+            rows, vectors = math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)
+            lanes = tile[-1] / (vectors * self._widest) / (2 if tile[-1] % self.lanes else 1)
+            return lanes * min(1, rows * vectors / 8, rows * vectors / (rows + vectors))
+
+        return max(map(filled, self.register_tiles))
+
+    def _vectors(self, tile: Sequence[int]) -> int:
+        return math.prod(tile[:-1]) * math.ceil(tile[-1] / self.lanes)
+
+    def register_tile(self, tiling: Tiling) -> Factors:
+        return tuple(factors[-1] for factors in tiling.factors[: self.rank])
+
+    def with_tile(self, tiling: Tiling, tile: Factors) -> Tiling:
+        """`tiling` may be of any task of this class."""
+        factors = [_refit(*axis) for axis in itertools.zip_longest(tiling.factors, self.extents, tile)]
+        return Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll)
+
+    def fit(self, donor: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
+        """With the register tiles that are most like the donor's, counted in vectors."""
+        *rows, width = self.register_tile(donor)
+        width_here = width * 4 * self.lanes / vector_bytes
+
+        def distance(tile: Factors) -> float:
+            by_axis = sum(map(_apart, tile, rows))
+            return _apart(tile[-1], width_here) + _apart(math.prod(tile[:-1]), math.prod(rows)) + by_axis / 8
+
+        return [self.with_tile(donor, tile) for tile in sorted(self.register_tiles, key=distance)[:count]]
+
+    def plain(self) -> List[Tiling]:
+        """For a task with no donor: each full register tile, with the last axis outermost or innermost."""
+        reductions = [(1, extent) for extent in self.main.reduction]
+        rows_first, columns_first = [(2, 1, 1, 1)] * (self.rank - 1), [(1, 2, 1, 1)] * (self.rank - 1)
+        orders = [*rows_first, (1, 2, 1, 1)], [*columns_first, (2, 1, 1, 1)]
+        tilings = [Tiling((*order, *reductions), Staging.WHOLE, UNROLLS[0]) for order in orders]
+        return [self.with_tile(tiling, tile) for tile in self._full_tiles for tiling in tilings]
+
+    def draw(self, rng: np.random.Generator) -> Tiling:
+        tile, factors = self._full_tiles[rng.integers(len(self._full_tiles))], []
+        for axis, extent in enumerate(self.extents):
+            inner = tile[axis : axis + 1]
+            outer, left = [1] * (3 if inner else 2), extent // math.prod(inner)
+            first, second = rng.choice(len(outer), 2)
+            part = int(rng.choice(divisors(left)))
+            outer[first] *= part
+            outer[second] *= left // part
+            factors.append((*outer, *inner))
+        staging = Staging(int(rng.integers(len(Staging)))) if self.padded else Staging.INLINE
+        return Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2])))
+
+    def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
+        """One move away, by the kind of move."""
+        tile = self.register_tile(tiling)
+        close = [other for other in self.register_tiles if sum(a != b for a, b in zip(other, tile)) == 1]
+        return {
+            "registers": [self.with_tile(tiling, other) for other in {*close, *self._full_tiles} - {tile}],
+            "blocks": list(self._moved(tiling, range(self.rank), levels=3)),
+            "reduction": list(self._moved(tiling, range(self.rank, len(self.extents)), levels=2)),
+            "staging": [tiling._replace(staging=s) for s in Staging if self.padded and s != tiling.staging],
+            "unrolling": [tiling._replace(unroll=unroll) for unroll in UNROLLS if unroll != tiling.unroll],
+        }
+
+    def _moved(self, tiling: Tiling, axes: range, levels: int) -> Iterator[Tiling]:
+        for axis, (source, target) in itertools.product(axes, itertools.permutations(range(levels), 2)):
+            for part in divisors(tiling.factors[axis][source])[1:]:
+                moved = list(tiling.factors[axis])
+                moved[source] //= part
+                moved[target] *= part
+                yield tiling._replace(factors=(*tiling.factors[:axis], tuple(moved), *tiling.factors[axis + 1 :]))
+
+    def _level(self, tiling: Tiling, level: int, reduction: bool = False) -> List[Loop]:
+        axes = range(self.rank, len(self.extents)) if reduction else range(self.rank)
+        return [(axis, tiling.factors[axis][level]) for axis in axes]
+
+    def _inner_loops(self, tiling: Tiling) -> List[Loop]:
+        return self._level(tiling, 0, True) + self._level(tiling, 2) + self._level(tiling, 1, True)
+
+    def parallel(self, tiling: Tiling) -> Tuple[int, float]:
+        """How many outer loops the cores share, and how evenly."""
+        loops = self._level(tiling, 0) + ([] if tiling.staging == Staging.FIRST_LEVEL else self._level(tiling, 1))
+        best, iterations = (0, 0.0), 1
+        for count, (_, extent) in enumerate(loops, 1):
+            iterations *= extent
+            balance = iterations / (math.ceil(iterations / self.device.cores) * self.device.cores)
+            if best[1] < min(balance, _BALANCED):
+                best = count, balance
+        return best
+
+    def vector(self, tiling: Tiling) -> int:
+        """A row of the register tile is cut into such vectors: LLVM makes slow code of one with 24 lanes."""
+        width = self.register_tile(tiling)[-1]
+        return width if width % self.lanes else width & -width
+
+    def _statements(self, tiling: Tiling) -> int:
+        return math.prod(self.register_tile(tiling)) // self.vector(tiling)
+
+    def unroll_limit(self, tiling: Tiling) -> int:
+        """Accumulators stay in registers only if their tile is unrolled."""
+        return max(tiling.unroll, self._statements(tiling))
+
+    def _body(self, tiling: Tiling) -> int:
+        statements, limit = self._statements(tiling), self.unroll_limit(tiling)
+        for _, extent in reversed(self._inner_loops(tiling)):
+            if statements * extent > limit:
+                break
+            statements *= extent
+        return statements
+
+    def is_frugal(self, tiling: Tiling) -> bool:
+        return self._body(tiling) <= _LONGEST_BODY
+
+    def essence(self, tiling: Tiling) -> Hashable:
+        """Equal for tilings that run the same loops in the same order, and so are not both worth building."""
+        first, second = self._level(tiling, 0), self._level(tiling, 1)
+        runs = [first, second] if tiling.staging == Staging.FIRST_LEVEL else [first + second]
+        merged = []
+        for loops in (*runs, self._inner_loops(tiling)):
+            by_axis = itertools.groupby((loop for loop in loops if loop[1] > 1), key=lambda loop: loop[0])
+            merged.append(tuple((axis, math.prod(extent for _, extent in same)) for axis, same in by_axis))
+        balance = round(self.parallel(tiling)[1], 1)
+        return tuple(merged), self.register_tile(tiling), tiling.staging, self._body(tiling), balance

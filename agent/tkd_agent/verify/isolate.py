@@ -1,0 +1,74 @@
+"""When TVM fails on a whole network, finds an operator on which it fails alone."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from contextlib import contextmanager
+from typing import Iterator, List, Optional
+
+from tkd_agent.frontend.network import Network
+from tkd_agent.graph.assembly import build_untuned
+from tkd_agent.jobs.link import Link
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.worker import CallFailed, CallTimedOut, Worker
+from tkd_agent.verify.compare import is_correct
+from tkd_agent.verify.excerpts import cut_out
+from tkd_core.errors import InputError, Interrupted, TkdError
+from tkd_core.jobs.specs import Progress
+
+_SECONDS = 60  # after which no further operator is tried
+
+
+class Broken(TkdError):
+    """Not even the untuned library compiles and runs."""
+
+
+class Misread(TkdError):
+    """Not even the untuned library agrees with ONNX Runtime."""
+
+
+@contextmanager
+def naming_the_operator(workshop: Workshop, network: Network, seed: int, link: Link) -> Iterator[None]:
+    try:
+        yield
+    except (Broken, Misread) as fault:
+        link.progress(Progress("looking for the operator at fault"))
+        culprit = _find_culprit(workshop, network, seed, type(fault))
+        if culprit is None:
+            raise
+        raise TkdError(f"{fault}; {culprit} fails by itself too, so export the model without it") from None
+
+
+def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) -> Optional[str]:
+    """Only one that fails in the same way counts."""
+    starts: List[float] = []  # of the tries, so that a wait for the lock does not count
+    culprits: List[str] = []
+
+    def try_alone(builder: Worker, excerpt: Network) -> None:
+        starts.append(time.monotonic())
+        if not culprits and starts[-1] - starts[0] < _SECONDS and _fault_of(builder, workshop, excerpt, seed) is fault:
+            culprits.append(excerpt.name)
+
+    try:
+        with tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
+            control, *excerpts = workshop.build(lambda one: one.call(cut_out, network, seed, folder, timeout=_SECONDS))
+            workshop.share_out(try_alone, excerpts)
+            if culprits and workshop.build(lambda one: _fault_of(one, workshop, control, seed)) is not None:
+                return None  # the machine is at fault
+    except Interrupted:
+        raise
+    except (CallFailed, TkdError, OSError):  # the user needs the first fault, not this one
+        return None
+    return culprits[0] if culprits else None
+
+
+def _fault_of(builder: Worker, workshop: Workshop, excerpt: Network, seed: int) -> Optional[type]:
+    library = f"{excerpt.path}.so"
+    try:
+        builder.call(build_untuned, excerpt, workshop.device, library, timeout=_SECONDS)
+        return None if builder.call(is_correct, excerpt, library, seed, timeout=_SECONDS) else Misread
+    except (CallTimedOut, InputError):  # which says nothing of the operator in its network
+        return None
+    except CallFailed:
+        return Broken

@@ -1,0 +1,1 @@
+"""What the two commands share: options, configuration files and the console."""

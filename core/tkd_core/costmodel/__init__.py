@@ -1,0 +1,1 @@
+"""What host and agent both know of a cost model: its file, its accuracy, and the samplers that use its scores."""

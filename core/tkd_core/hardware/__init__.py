@@ -1,0 +1,1 @@
+"""Descriptions of boards, and of the devices that programs run on."""

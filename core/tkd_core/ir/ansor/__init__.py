@@ -1,0 +1,46 @@
+"""Ansor's transform steps as a Schedule, with no TVM and no lowering."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+from typing import List, Optional, Sequence, Tuple
+
+import msgspec
+
+from tkd_core.ir.ansor.kernels import KernelPlan, plan_kernels
+from tkd_core.ir.ansor.nests import make_nests
+from tkd_core.ir.ansor.sketch import Sketch, outline
+from tkd_core.ir.computation import Computation
+from tkd_core.ir.schedule import Kernel, Nest, Step
+
+
+class AnsorSchedule:
+    def __init__(self, steps: Sequence[Step], computation: Computation) -> None:
+        self.steps = steps
+        self._sketch, self.plans = _replay(msgspec.json.encode(outline(steps)), computation)
+        self._extents = self._sketch.extents(steps)
+
+    @cached_property
+    def nests(self) -> List[Nest]:
+        return make_nests(self._sketch, self._extents)
+
+    @property
+    def kernels(self) -> List[Kernel]:
+        return [plan.kernel(self._extents) for plan in self.plans]
+
+
+@lru_cache(maxsize=2048)
+def _replay(outlined: bytes, computation: Computation) -> Tuple[Sketch, List[KernelPlan]]:
+    """Most programs of a task differ only in their split factors, and share this work."""
+    described = () if any(operation.inferred for operation in computation) else computation
+    sketch = Sketch(msgspec.json.decode(outlined), described)
+    make_nests(sketch, [1] * sketch.slots)  # so that damaged steps fail now, and not when their nests are wanted
+    return sketch, plan_kernels(sketch, computation[0] if computation and not described else None)
+
+
+def parse_steps(steps: Sequence[Step], computation: Optional[Computation] = None) -> AnsorSchedule:
+    """Raises ValueError for steps that Ansor cannot have written."""
+    try:
+        return AnsorSchedule(steps, computation or ())
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError) as error:
+        raise ValueError(f"not Ansor's steps: {error!r}") from None

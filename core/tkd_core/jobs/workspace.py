@@ -1,0 +1,228 @@
+"""What a run keeps beside its output, so that the same command resumes: its records, and the time it has spent."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import io
+import logging
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Dict, List, Optional, Sequence
+
+import msgspec
+
+from tkd_core.errors import InputError, TkdError, check_version
+from tkd_core.jobs.native import DEFAULT_NAME, HEADER_START, attachments, header_file, library_file, name_among
+from tkd_core.jobs.profile import Account
+from tkd_core.jobs.results import (
+    DATABASE,
+    DATABASE_FILES,
+    LIBRARY,
+    RECORDS,
+    RESULT,
+    Report,
+    read_report,
+    report_paths,
+    with_library,
+)
+from tkd_core.jobs.specs import AdaptResult, Job, TuneResult
+from tkd_core.records.logs import LogWriter, Record, decode_records
+from tkd_core.report.page import render
+from tkd_core.system.files import check_output_file, make_writable_folder, read_file, write_file
+
+_CLOCK_VERSION = 1
+
+_log = logging.getLogger(__name__)
+
+
+class _Clock(msgspec.Struct):
+    version: int
+    job: str = ""
+    seconds: float = 0.0
+
+
+class Workspace:
+    """Enter it for the length of a run. `state` is a hidden folder that only one run may use at a time."""
+
+    history: List[Record]
+
+    def __init__(self, log: Path, state: Path, products: Sequence[Path], report: Sequence[Path]) -> None:
+        self.log, self.state, self._report = log, state, report
+        self.outputs = [*products, *report, log]
+        self._writer = LogWriter()
+        self._began = time.monotonic()
+        self.digest: Optional[str] = None  # of the job and its models
+
+    @classmethod
+    def for_tuning(cls, folder: Path, name: str = DEFAULT_NAME) -> Workspace:
+        products = [folder / file for file in (LIBRARY, library_file(name), header_file(name), RESULT)]
+        return cls(folder / RECORDS, folder / ".tkd", products, report_paths(folder, True))
+
+    @classmethod
+    def for_adapting(cls, bundle: Path) -> Workspace:
+        log, state = bundle.parent / f"{bundle.stem}.records.json", bundle.parent / f".{bundle.stem}.tkd"
+        return cls(log, state, [bundle], report_paths(bundle, False))
+
+    def __enter__(self) -> Workspace:
+        self._new_folder = not os.path.exists(self.log.parent)
+        for path in self.outputs:
+            check_output_file(path)
+        make_writable_folder(self.state)
+        self._lock = os.open(self.state, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another run is writing {self.log}; wait for it, or choose another --out") from None
+            self.history = _open_log(self.log)
+            self._lines = {record.line for record in self.history}
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: Optional[BaseException], trace: object) -> None:
+        try:
+            if error is None:
+                (self.state / "clock.json").unlink(missing_ok=True)  # the next run has a budget of its own
+            elif not isinstance(error, InputError):
+                self._save_clock()
+            elif not self.log.exists():  # refused before any work: leave nothing behind
+                shutil.rmtree(self.state, ignore_errors=True)
+                if self._new_folder:
+                    with suppress(OSError):
+                        self.log.parent.rmdir()
+        finally:
+            os.close(self._lock)
+
+    @property
+    def seconds(self) -> float:
+        """Spent on this job, in the interrupted runs before this one too."""
+        return time.monotonic() - self._began
+
+    def resume(self, job: Job, models: Sequence[bytes]) -> None:
+        """Count the time of an interrupted run, if it was of the same job with the same budget."""
+        digest = hashlib.sha256(msgspec.json.encode([sorted(job.shapes.items()), job.target, job.threads, job.seconds]))
+        for model in models:
+            digest.update(model)
+        self.digest = digest.hexdigest()
+        with suppress(OSError, ValueError, msgspec.DecodeError):  # a lost clock costs only time
+            clock = msgspec.json.decode((self.state / "clock.json").read_bytes(), type=_Clock)
+            check_version(str(self.state / "clock.json"), clock.version, _CLOCK_VERSION)
+            self._began -= clock.seconds if clock.job == self.digest else 0
+
+    def add(self, records: Sequence[Record]) -> None:
+        """Those that the log lacks."""
+        new = [record for record in records if record.line not in self._lines]
+        self._writer.append(self.log, new)
+        self._lines.update(record.line for record in new)
+        self.history = [*self.history, *new]
+        self._save_clock()
+
+    def ship(
+        self, result: TuneResult, library: bytes, account: Optional[Account], seconds: Optional[float] = None
+    ) -> TuneResult:
+        """Write a tuning job's files. Those that describe the library come last, so never describe an older one."""
+        folder = self.log.parent
+        for path in (folder / RESULT, *self._report):
+            path.unlink(missing_ok=True)
+        attached = attachments(io.BytesIO(library))
+        name = name_among(attached)
+        if name is None:
+            _remove_native_library(folder)
+        elif result.library is None:  # an older host passes on none of its facts
+            result = with_library(result, library)
+        write_file(folder / LIBRARY, library)
+        if name and (theirs := _users_own(folder, name)):
+            _log.warning(
+                "note: %s is not TKD's, so the library is only %s; for C, give another --name", theirs, LIBRARY
+            )
+            result = msgspec.structs.replace(result, library=LIBRARY)
+        elif name:
+            _write_native_library(folder, name, library, attached[header_file(name)])
+        _write_database(folder / DATABASE, attached)
+        self._writer.append(self.log, [])
+        result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
+        write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        self._write_report(Report(tuned=result, account=account))
+        return result
+
+    def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
+        write_file(self.outputs[0], bundle)
+        reported, records = self.state / "reported", hashlib.sha256("\n".join(sorted(self._lines)).encode()).digest()
+        with suppress(TkdError):
+            if account and not account.rounds and read_file(reported) == records:
+                account = self._with_earlier_rounds(account)
+        self._write_report(Report(adapted=result, account=account))
+        write_file(reported, records)
+        return result
+
+    def _with_earlier_rounds(self, account: Account) -> Account:
+        """A run that measured nothing has no rounds: those of the last report of its records chose them."""
+        last = read_report(self._report[0]).account
+        if not last or not last.rounds:
+            return account
+        notices = [*account.notices, "this run measured nothing, so the rounds and predictions are an earlier run's"]
+        return msgspec.structs.replace(account, rounds=last.rounds, predictions=last.predictions, notices=notices)
+
+    def _write_report(self, report: Report) -> None:
+        for path, content in zip(self._report, (msgspec.json.encode(report) + b"\n", render(report))):
+            write_file(path, content)
+
+    def _save_clock(self) -> None:
+        if self.digest:
+            write_file(
+                self.state / "clock.json", msgspec.json.encode(_Clock(_CLOCK_VERSION, self.digest, self.seconds))
+            )
+
+
+def _users_own(folder: Path, name: str) -> Optional[Path]:
+    """A file of somebody else's where the header or the library would go."""
+    header, library = folder / header_file(name), folder / library_file(name)
+    if header.exists():
+        return None if read_file(header).startswith(HEADER_START) else header
+    return library if library.exists() and not name_among(attachments(library)) else None
+
+
+def _write_native_library(folder: Path, name: str, library: bytes, header: bytes) -> None:
+    """One file has both names, for C and for TVM."""
+    write_file(folder / header_file(name), header)
+    (folder / library_file(name)).unlink(missing_ok=True)
+    try:
+        os.link(folder / LIBRARY, folder / library_file(name))
+    except OSError:  # such as on a memory card's FAT
+        write_file(folder / library_file(name), library)
+
+
+def _remove_native_library(folder: Path) -> None:
+    """Of the run before, which would otherwise pass for this one's."""
+    name = name_among(attachments(folder / LIBRARY))
+    if name and not _users_own(folder, name):
+        for file in (library_file(name), header_file(name)):
+            (folder / file).unlink(missing_ok=True)
+
+
+def _write_database(folder: Path, attached: Dict[str, bytes]) -> None:
+    """The MetaSchedule engine's libraries end with one. Without, an earlier database stays: its records still hold."""
+    if attached.keys() >= {*DATABASE_FILES}:
+        make_writable_folder(folder)
+        for file in DATABASE_FILES:
+            write_file(folder / file, attached[file])
+
+
+def _open_log(path: Path) -> List[Record]:
+    """The records so far. A line that a crash tore is cut off, because Ansor's reader aborts on one."""
+    content = read_file(path) if path.exists() else b""
+    records = decode_records(content)
+    if content and not records and not content.startswith(b"# tkd "):
+        raise InputError(f"{path} is not a plain tuning log; move it away, or choose another --out")
+    whole, _, last = content.rpartition(b"\n")
+    if last:
+        write_file(path, content + b"\n" if decode_records(last) else whole and whole + b"\n")
+    if content and not os.access(path, os.W_OK):
+        raise InputError(f"cannot write {path}; make it writable, or choose another --out")
+    return records

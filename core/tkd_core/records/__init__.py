@@ -1,0 +1,1 @@
+"""Tuning logs: files of programs with their measured times."""

@@ -1,0 +1,1 @@
+"""What each `tkd` command does, as functions."""

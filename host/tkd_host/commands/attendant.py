@@ -1,0 +1,108 @@
+"""Stays with a command's job. Ctrl-C cancels the job; a command that was killed finds it again."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Callable, Optional, Sequence, Tuple
+
+import msgspec
+
+from tkd_core.client import Client
+from tkd_core.errors import Interrupted
+from tkd_core.jobs.specs import AnyJob, Progress
+from tkd_core.jobs.workspace import Workspace
+from tkd_core.protocol import frames
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.frames import Refused
+from tkd_core.records.logs import encode_records
+from tkd_core.system.files import PathLike, write_file
+
+_CANCEL_SECONDS = 5  # for a cancelled job's last batch
+
+
+class _Ticket(msgspec.Struct):
+    job: m.Token
+    wish: str  # a digest of all that the command asked for
+
+
+def _digest(wish: object) -> str:
+    return frames.digest(msgspec.json.encode(wish))
+
+
+class Attendant:
+    def __init__(
+        self,
+        host: str,
+        key: Optional[PathLike],
+        workspace: Workspace,
+        stop: threading.Event,
+        progress: Callable[[Progress], None],
+    ) -> None:
+        self._workspace, self._stop, self._progress = workspace, stop, progress
+        self._ticket, self._job = workspace.state / "job.json", ""
+        self._giving_up, self._away = math.inf, False
+        self._client = Client(host, key, waiting=self._waiting)
+
+    def __enter__(self) -> Attendant:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def _waiting(self, away: bool) -> None:
+        if away and not self._away:
+            self._progress(Progress("", notice="the host is away; the board carries on, and this command waits"))
+        self._away = away
+        if time.monotonic() > self._giving_up or (self._stop.is_set() and self._giving_up == math.inf):
+            raise Interrupted
+
+    def rejoin(self, wish: object) -> bool:
+        """An earlier run's job that does not fit the `wish` is cancelled, and its measurements are kept."""
+        try:
+            ticket = msgspec.json.decode(self._ticket.read_bytes(), type=_Ticket)
+            state = self._client.job(ticket.job).state
+        except (OSError, ValueError, msgspec.DecodeError, Refused):
+            return False
+        self._job = ticket.job
+        if wish is not None and ticket.wish == _digest(wish) and state in ("queued", "running", "done"):
+            return True
+        self._cancel()
+        return False
+
+    def submit(
+        self, wish: object, spec: AnyJob, models: Sequence[bytes], cost_model: bytes, device: Optional[str], alone: bool
+    ) -> None:
+        self._job = uuid.uuid4().hex
+        write_file(self._ticket, msgspec.json.encode(_Ticket(self._job, _digest(wish))))
+        history = encode_records(self._workspace.history)
+        self._client.submit(
+            spec, models, job=self._job, cost_model=cost_model, history=history,
+            device=device, alone=alone, patient=False,
+        )  # fmt: skip
+
+    def wait(self) -> Tuple[m.Outcome, bytes]:
+        try:
+            status = self._client.follow(self._job, self._progress, self._workspace.add, patient=False)
+        except Interrupted:
+            self._giving_up = time.monotonic() + _CANCEL_SECONDS
+            self._cancel()
+            raise
+        if status.state != "done":
+            self._ticket.unlink()
+        return status.outcome, self._client.download(status)
+
+    def _cancel(self) -> None:
+        self._client.cancel(self._job)
+        self._client.follow(self._job, report=self._workspace.add, patient=False)
+        self.release()
+
+    def release(self) -> None:
+        self._ticket.unlink(missing_ok=True)
+        self._giving_up = time.monotonic() + _CANCEL_SECONDS
+        with suppress(Interrupted, Refused):  # the host forgets it by itself, in time
+            self._client.release(self._job)
+        self._giving_up = math.inf

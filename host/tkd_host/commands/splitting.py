@@ -1,0 +1,67 @@
+"""`tkd eval --split`: train a model on one part of some logs, and judge it on the other."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Callable, List, Optional
+
+import numpy as np
+from msgspec.structs import replace
+
+from tkd_core.costmodel import metrics
+from tkd_core.jobs.specs import Progress
+from tkd_core.system.files import PathLike
+from tkd_host.commands import teaching
+from tkd_host.data import pruning, splits
+from tkd_host.data.cache import forget_mappings
+from tkd_host.learning import transfer
+from tkd_host.learning.architectures import TEACHERS, check_name, teacher_architecture
+from tkd_host.learning.model import CostModel
+from tkd_host.learning.storage import read_model
+from tkd_host.learning.team import ALONE
+
+
+def evaluate_split(
+    model: PathLike,
+    paths: List[PathLike],
+    split: str,
+    prune: float,
+    cache: Optional[PathLike],
+    seed: int,
+    progress: Callable[[Progress], None],
+) -> metrics.Evaluation:
+    splits.check_name(split)
+    pruning.check_share(prune)
+    progress(Progress("reading"))
+    start = _untrained(os.fspath(model), paths, seed)
+    with nullcontext(cache) if cache else TemporaryDirectory(prefix="tkd-") as folder:
+        try:
+            examples, sources = teaching.read_examples(paths, start.info, Path(folder), progress)
+            if split == "by_target":
+                progress(Progress("reading", notice=f"holding out {teaching.last_device(examples, paths).name}"))
+            learned, judged = splits.split(examples, split, seed)
+            lesson = transfer.from_scratch(start, teaching.pruned(learned, prune, seed, progress), seed)
+            checkpoint = teaching.checkpoint_of(lesson, [*sources, prune, split], Path(folder), ALONE)
+            trained = teaching.run(lesson, checkpoint, ALONE, progress)
+            scores = [trained.score(task.all_features()) for task in judged]
+            checkpoint.discard()
+        finally:
+            forget_mappings()
+    figures = metrics.judge(zip(scores, (task.best / task.labels.astype(np.float64) for task in judged)), seed)
+    return replace(
+        figures, seen_tasks=sum(trained.info.knows(task.group.task, task.group.fingerprint) for task in judged)
+    )
+
+
+def _untrained(model: str, paths: List[PathLike], seed: int) -> CostModel:
+    """A file gives only its architecture, since its weights may have seen the held-out part."""
+    if model not in TEACHERS and (os.path.exists(model) or not model.isalnum()):
+        info = read_model(model).info
+        info.require_kind(teaching.kind_of(paths))
+        return transfer.new_model(info.architecture, info.kind, seed)
+    check_name(model)
+    kind = teaching.kind_of(paths)
+    return transfer.new_model(teacher_architecture(model, kind), kind, seed)

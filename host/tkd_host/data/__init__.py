@@ -1,0 +1,1 @@
+"""From users' logs to the examples that a model trains on."""

@@ -1,0 +1,40 @@
+"""The teachers that `--arch` names, and the student of each."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from tkd_core.costmodel.bundle import Architecture
+from tkd_core.errors import InputError
+from tkd_core.hardware.device import Kind
+
+DEFAULT = "tiles"
+TEACHERS = {
+    "tiles": Architecture("tiles", width=64, heads=4, encoder_layers=3, decoder_layers=3),
+    "tkd": Architecture("primitives", width=128, heads=8, encoder_layers=3, decoder_layers=3),
+    "tlp": Architecture("primitives", width=256, heads=8, encoder_layers=1, decoder_layers=2, network="tlp"),
+    "mamba": Architecture("primitives", width=128, heads=1, encoder_layers=1, decoder_layers=3, network="mamba"),
+    "bilstm": Architecture("hardware", width=64, heads=2, encoder_layers=3, decoder_layers=3, network="bilstm"),
+}
+_GPU_TEACHERS = {
+    "tiles": Architecture("gpu-tiles", 64, heads=1, encoder_layers=2, decoder_layers=2, network="ensemble", members=8)
+}
+
+
+def check_name(name: str) -> None:
+    if name not in TEACHERS:
+        raise InputError(f"there is no architecture {name!r}; choose from {', '.join(TEACHERS)}")
+
+
+def teacher_architecture(name: str, kind: Kind) -> Architecture:
+    check_name(name)
+    return _GPU_TEACHERS.get(name, TEACHERS[name]) if kind == "gpu" else TEACHERS[name]
+
+
+def student_architecture(teacher: Architecture) -> Architecture:
+    """At the same width, so that it can start from its teacher's weights, and their attention maps compare."""
+    if teacher.network == "ensemble":
+        return replace(teacher, members=1)
+    if teacher.network == "tlp":
+        return replace(teacher, decoder_layers=1)
+    return replace(teacher, encoder_layers=min(teacher.encoder_layers, 2), decoder_layers=2)

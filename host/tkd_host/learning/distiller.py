@@ -1,0 +1,96 @@
+"""The students of one job: the one that it starts with, and each better one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import List, Optional, Sequence
+
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.hardware.device import Kind
+from tkd_core.jobs.specs import AdaptJob, AnyJob
+from tkd_core.records.logs import Record
+from tkd_core.system.files import read_file
+from tkd_host.data.examples import Examples, measured_examples, unmeasured_examples
+from tkd_host.learning import promotion, transfer
+from tkd_host.learning.architectures import student_architecture
+from tkd_host.learning.methods import METHODS
+from tkd_host.learning.methods.pool import Pool
+from tkd_host.learning.model import CostModel
+from tkd_host.learning.plans import is_published
+from tkd_host.learning.storage import load_model, read_model, to_bundle
+from tkd_host.learning.training import Proceed
+
+_FEWEST_HELD = 6
+_SHIPPED = Path(__file__).parent.parent / "shipped"
+SHIPPED_TEACHERS = {kind: _SHIPPED / f"{kind}-teacher.safetensors" for kind in SHIPPED_STUDENTS}
+
+
+class Course:
+    """`given` is the teacher of an adapting job, or a tuning job's first student and its teacher too.
+
+    Every student starts from the first one again: one that went on from the last would overfit the earliest batches.
+    """
+
+    def __init__(self, spec: AnyJob, given: Optional[CostModel], kind: Kind) -> None:
+        self._seed, self._adapting = spec.seed, isinstance(spec, AdaptJob)
+        self._transfer = spec.transfer if isinstance(spec, AdaptJob) else "distill"
+        self._teacher = given or read_model(SHIPPED_TEACHERS[kind])
+        self._teacher.info.require_kind(kind)
+        self._pool: List[Examples] = []
+        self._method, self._method_pool = METHODS.get(self._transfer), Pool([], [])
+        self._untrained = False  # the first student is its teacher cut down, and knows less
+        self._bundle: Optional[bytes] = None
+        if self._transfer == "scratch":
+            self._first = transfer.new_model(student_architecture(self._teacher.info.architecture), kind, self._seed)
+        elif self._transfer == "finetune" or self._method or (given and not self._adapting):
+            self._first = self._teacher
+        elif given:
+            self._first, self._untrained = transfer.cut_down(given), True
+        else:
+            self._bundle = read_file(SHIPPED_STUDENTS[kind])
+            self._first = load_model(self._bundle, str(SHIPPED_STUDENTS[kind]))
+        self.student = self._first
+
+    @property
+    def bundle(self) -> bytes:
+        self._bundle = self._bundle or to_bundle(self._teacher if self._untrained else self.student)
+        return self._bundle
+
+    def study(self, pool: Sequence[Record], proceed: Proceed = lambda _: True) -> None:
+        """Take the unmeasured programs on which students learn their teacher's scores. The paper's students do not."""
+        if self._method:
+            self._method_pool = Pool.of(pool, self._teacher.info)
+        elif self._transfer == "distill" and not is_published(self._teacher.info.architecture):
+            self._pool = unmeasured_examples(pool, self._teacher.info)
+            if self._pool and self._untrained:
+                self._first = transfer.imitate(self._first, self._teacher, self._pool, self._seed).run(proceed)
+                self.promote(self._first)
+
+    def learn(self, records: Sequence[Record], proceed: Proceed = lambda _: True) -> Optional[bool]:
+        """Whether a new student took the last one's place; None while the records are too few to try."""
+        parts = promotion.hold_back(records, whole_tasks=self._adapting)
+        examples, held = (measured_examples(part, self._first.info) for part in parts)
+        # A tuning job's time for training is short, and is not spent on a verdict that would be chance.
+        if not examples or sum(len(task.labels) for task in held) < (2 if self._adapting else _FEWEST_HELD):
+            return None
+        challenger = self._train(examples, proceed)
+        won = promotion.wins(challenger, self.student, held)
+        if won:
+            self.promote(challenger)
+        return won
+
+    def _train(self, examples: List[Examples], proceed: Proceed) -> CostModel:
+        if self._method:
+            pool = self._method_pool if self._method_pool.here else Pool(examples, examples)
+            return self._method(self._teacher, examples, pool, self._seed, proceed)
+        if self._transfer == "scratch":
+            return transfer.from_scratch(self._first, examples, self._seed).run(proceed)
+        if self._transfer == "finetune":
+            return transfer.update(self._first, examples, self._seed).run(proceed)
+        if not self._pool:
+            return transfer.update(self._first, examples, self._seed, self._teacher).run(proceed)
+        adapted = transfer.adapted_teacher(self._teacher, examples, self._seed, proceed)
+        return transfer.imitate(self._first, adapted, self._pool, self._seed).run(proceed)
+
+    def promote(self, student: CostModel) -> None:
+        self.student, self._untrained, self._bundle = student, False, None

@@ -1,0 +1,271 @@
+"""The host's answer to each request: those of anyone, of clients, and of boards."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional, Tuple, Union
+
+from msgspec.structs import replace
+
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.errors import TkdError
+from tkd_core.jobs.specs import AdaptJob, TuneJob, TuneResult
+from tkd_core.protocol import messages as m
+from tkd_core.protocol.frames import Refused
+from tkd_core.records.logs import encode_records, parse_log
+from tkd_core.system.files import read_file
+from tkd_host.serving.authentication import Call
+from tkd_host.serving.fleet import Fleet
+from tkd_host.serving.keyring import HOST
+from tkd_host.storage.chunks import Chunks
+from tkd_host.storage.job_store import Job, Ledger
+from tkd_host.storage.store import Store
+
+Answer = Union[m.Message, Tuple[m.Message, bytes]]
+
+OPEN_JOBS = 1000
+MOST_STARTS = 10  # with nothing measured in between: the job is what kills its agent
+_ENDED_SHOWN = 20
+_ANYONE = m.Ping, m.Have, m.Put, m.Get, m.Records
+_STORING = m.Put, m.Submit, m.Borrow, m.Batch, m.Pool
+
+
+@dataclass
+class State:
+    """What the desks share."""
+
+    folder: Path
+    store: Store
+    ledger: Ledger
+    chunks: Chunks
+    fleet: Fleet
+    trouble: Optional[str] = None  # why no work can go on
+
+    def find(self, job: str) -> Optional[Job]:
+        return self.fleet.jobs.get(job) or self.ledger.job(job)
+
+
+def answer(state: State, call: Call) -> Answer:
+    request, holder = call.request, call.holder
+    name = str(request.__struct_config__.tag)
+    desk = (
+        _CommonDesk if isinstance(request, _ANYONE) else _BoardDesk if isinstance(request, m.FromBoard) else _ClientDesk
+    )
+    if holder and desk is not _CommonDesk and holder.role != ("board" if desk is _BoardDesk else "client"):
+        raise Refused("forbidden", f"a {holder.role}'s key may not send `{name}`; use a key of the other role")
+    if holder and isinstance(request, m.FromBoard) and request.board != holder.name:
+        raise Refused("forbidden", f"the key of {holder.name!r} may not report as {request.board!r}; leave out --name")
+    if state.trouble and isinstance(request, _STORING):
+        raise Refused("unavailable", state.trouble)
+    return getattr(desk(state, call), name)(request)
+
+
+class _Desk:
+    """It has a method for each request that it takes, of that request's name."""
+
+    def __init__(self, state: State, call: Call) -> None:
+        self._state, self._holder, self._data = state, call.holder, call.data
+        self._store, self._ledger, self._chunks, self._fleet = state.store, state.ledger, state.chunks, state.fleet
+
+    def _own(self, name: str) -> Job:
+        job = self._state.find(name)
+        if job is None:
+            raise Refused("unknown", f"the host has no job {name}; see `tkd status`")
+        if not self._may_see(job):
+            raise Refused("forbidden", f"job {name} is not of this key; use the key that submitted it")
+        return job
+
+    def _may_see(self, job: Job) -> bool:
+        holder = self._holder
+        return not holder or holder.name in (job.joined if holder.role == "board" else (job.owner, HOST))
+
+
+class _CommonDesk(_Desk):
+    def ping(self, _: m.Ping) -> Answer:
+        return m.Welcome(self._holder.name, self._holder.role) if self._holder else m.Welcome(None, None)
+
+    def have(self, request: m.Have) -> Answer:
+        return m.Missing(self._chunks.missing(request.file))
+
+    def put(self, request: m.Put) -> Answer:
+        self._chunks.put(request.sha256, self._data)
+        return m.Ok()
+
+    def get(self, request: m.Get) -> Answer:
+        return m.Chunk(), self._chunks.get(request.sha256)
+
+    def records(self, request: m.Records) -> Answer:
+        records = self._store.of_job(self._own(request.job).number, request.after)
+        return m.Page(request.after + len(records)), encode_records(records)
+
+
+class _ClientDesk(_Desk):
+    def submit(self, request: m.Submit) -> Answer:
+        if self._state.find(request.job):
+            job = self._own(request.job)
+            if (job.spec, job.models) != (request.spec, request.models):
+                raise Refused("invalid", f"another job has the id {job.id}; choose a new one")
+            return self._status(job)
+        if len(request.models) != request.spec.file_count:
+            raise Refused(
+                "invalid", "`models` does not fit the spec; give a file for each of its `names` and `samples`"
+            )
+        if len(self._fleet.jobs) >= OPEN_JOBS:
+            raise Refused("unavailable", f"the host has {OPEN_JOBS} open jobs; submit this one when some have ended")
+        self._chunks.require(request.cost_model, request.history, *request.models)
+        job = Job(
+            id=request.job, owner=self._holder.name if self._holder else None, submitted=time.time(), spec=request.spec,
+            models=request.models, cost_model=request.cost_model, history=request.history,
+            wanted=request.device, alone=request.alone, patient=request.patient,
+        )  # fmt: skip
+        self._fleet.add(job)
+        return self._status(job)
+
+    def follow(self, request: m.Follow) -> Answer:
+        return self._status(self._own(request.job))
+
+    def cancel(self, request: m.Cancel) -> Answer:
+        job = self._own(request.job)
+        if job.state not in m.ENDED:
+            job.state = "cancelling"
+            self._ledger.save(job)
+            self._fleet.dispatch()
+        return self._status(job)
+
+    def release(self, request: m.Release) -> Answer:
+        job = self._own(request.job)
+        if job.state not in m.ENDED:
+            raise Refused("invalid", f"job {job.id} is {job.state}; cancel it, or wait for its end")
+        job.file = []
+        self._ledger.save(job)
+        return self._status(job)
+
+    def status(self, _: m.Status) -> Answer:
+        fleet, boards = self._fleet, []
+        for name, board in sorted(fleet.boards.items()):
+            job, kind = fleet.seats.get(name), board.description.kind
+            facts = board.description, board.conditions, job.id if job else None, board.spooled
+            boards.append(m.BoardStatus(name, kind, fleet.is_online(name), *facts))
+        jobs = [self._status(job, brief=True) for job in (*self._ledger.ended_jobs(_ENDED_SHOWN), *fleet.jobs.values())]
+        return m.HostStatus(boards, jobs, self._store.devices(), self._state.trouble)
+
+    def _status(self, job: Job, brief: bool = False) -> m.JobStatus:
+        """To know a file's chunks is to be able to read it, so only its owner is told them."""
+        outcome = job.outcome if self._may_see(job) else m.Outcome()
+        outcome = replace(outcome, account=None) if brief else outcome
+        notices, file = ([], []) if brief else (self._ledger.notices(job), job.file)
+        return m.JobStatus(
+            job.id, job.owner, job.spec, job.state, list(job.team), job.seconds, job.records,
+            self._fleet.progress(job), notices, outcome, file, self._state.trouble,
+        )  # fmt: skip
+
+
+class _BoardDesk(_Desk):
+    """What a board spooled may come long after its job has ended, and is then taken without effect."""
+
+    def _open(self, request: m.OfJob) -> Optional[Job]:
+        job = self._fleet.jobs.get(request.job)
+        return job if job and request.board in job.joined else None
+
+    def hello(self, request: m.Hello) -> Answer:
+        fleet = self._fleet
+        fleet.hear(request)
+        job = fleet.seats.get(request.board)
+        if job is None or job.state != "running" or self._state.trouble:
+            return m.Orders()
+        team = fleet.searchers(job)
+        others = [fleet.boards[name].work_on(job) for name in team if name != request.board]
+        resting = all(work and work.resting == team for work in others)
+        student = self._ledger.lesson(job).student or (m.Student(job.first_student) if job.first_student else None)
+        return m.Orders(job.id, team, resting, len(job.joined) > 1, student)
+
+    def take(self, request: m.Take) -> Answer:
+        job = self._open(request)
+        if job and job.team[:1] == [request.board] and job.taken != request.token:
+            job.starts, job.taken = job.starts + 1, request.token
+            self._ledger.save(job)
+            if job.starts > MOST_STARTS:
+                cause = f"the job was started {MOST_STARTS} times, and measured nothing"
+                self._fleet.fail(job, TkdError.exit_code, f"{cause}; see the agent's log, and its memory limit")
+        if job is None or request.board not in job.team:
+            raise Refused("unknown", f"job {request.job} is not this board's")
+        return m.Assignment(job.spec, job.models, job.history, job.seconds)
+
+    def started(self, request: m.Started) -> Answer:
+        job = self._open(request)
+        if job and job.device is None:
+            if isinstance(job.spec, TuneJob) and not job.cost_model:
+                best = self._store.students(request.device).best
+                usable = best and not self._chunks.missing(best)
+                job.first_student = (
+                    best if usable else self._chunks.write(read_file(SHIPPED_STUDENTS[request.device.kind]))
+                )
+            job.device = request.device
+            self._ledger.save(job)
+        return m.Ok()
+
+    def borrow(self, request: m.Borrow) -> Answer:
+        job = self._open(request)
+        if job is None or not isinstance(job.spec, TuneJob):
+            raise Refused("unknown", f"job {request.job} is not a tuning job of this board's")
+        settled = self._store.settled(request.device, request.tasks, job.spec.seconds, job.spec.trials)
+        return m.Loan(self._chunks.write(encode_records(self._store.library(request.device, request.tasks))), settled)
+
+    def batch(self, request: m.Batch) -> Answer:
+        log = parse_log(self._data.decode(errors="replace").split("\n"), "a batch")
+        if log.skipped_lines and not log.records:
+            raise Refused("invalid", "a batch holds no record that can be read; send an Ansor log")
+        if self._ledger.is_new(request):
+            self._store.add(log.records)
+            job = self._state.find(request.job)
+            if job and request.board in job.joined:
+                self._store.credit(job.number, job.records, log.records)
+                job.records, job.starts = job.records + len(log.records), 0
+                job.seconds = max(job.seconds, request.seconds)
+                self._ledger.save(job)
+        return m.Stored(log.skipped_lines)
+
+    def note(self, request: m.Note) -> Answer:
+        if job := self._open(request):
+            self._ledger.notify(job, request.text, request.token)
+        return m.Ok()
+
+    def pool(self, request: m.Pool) -> Answer:
+        if job := self._open(request):
+            self._chunks.require(request.file)
+            job.pool = request.file
+            self._ledger.save(job)
+        return m.Ok()
+
+    def want(self, request: m.Want) -> Answer:
+        if job := self._open(request):
+            job.want = request.token
+            self._ledger.save(job)
+        return m.Ok()
+
+    def finish(self, request: m.Finish) -> Answer:
+        job, outcome = self._open(request), request.outcome
+        if job and outcome.failure:
+            self._fleet.note_failure(job, request.board, outcome.failure)
+        elif job:
+            if not (request.file and (outcome.tuned if isinstance(job.spec, TuneJob) else outcome.adapted)):
+                raise Refused("invalid", "`finish` lacks the job's kind of result, or its file; see docs/protocol.md")
+            self._chunks.require(request.file)
+            job.file = request.file
+            if job.device and job.records and isinstance(job.spec, TuneJob) and outcome.tuned:
+                self._store.note_budget(job.device, request.tasks, *_budget(job.spec, outcome.tuned))
+            if job.device and isinstance(job.spec, AdaptJob) and job.spec.transfer == "distill":
+                student = self._ledger.lesson(job).student  # the trainer's own, not a board's word for it
+                if student and student.file == request.file:
+                    self._store.promote(job.device, student.file, adapted=True)
+            job.seconds = outcome.tuned.seconds if outcome.tuned else job.seconds
+            self._fleet.end(job, "done", outcome)
+        return m.Ok()
+
+
+def _budget(spec: TuneJob, result: TuneResult) -> Tuple[float, int]:
+    """The seconds and the trials that a job had. A limit that it did not need still counts, if it was the only one."""
+    seconds = (spec.trials is None and spec.seconds) or result.seconds
+    return seconds, (spec.seconds is None and spec.trials) or result.trials

@@ -1,0 +1,1 @@
+"""What a running host keeps on its disk."""

@@ -1,0 +1,70 @@
+"""Models, libraries and bundles, kept as the chunks in which they travel, each named by its hash."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterable, List
+
+from tkd_core.errors import TkdError
+from tkd_core.protocol import frames
+from tkd_core.protocol.frames import Refused
+from tkd_core.protocol.messages import File
+from tkd_core.system.files import make_writable_folder, write_file
+
+
+class Chunks:
+    def __init__(self, folder: Path) -> None:
+        make_writable_folder(folder)
+        self._folder = folder
+
+    def missing(self, names: Iterable[str]) -> List[str]:
+        """The others count as new again, and so escape the next sweep."""
+        lacking = []
+        for name in dict.fromkeys(names):
+            try:
+                os.utime(self._folder / name)
+            except OSError:
+                lacking.append(name)
+        return lacking
+
+    def require(self, *files: File) -> None:
+        if lacking := self.missing(name for file in files for name in file):
+            raise Refused("missing", f"the host lacks the chunk {lacking[0]}; put it first")
+
+    def put(self, name: str, chunk: bytes) -> None:
+        if frames.digest(chunk) != name:
+            raise Refused("invalid", "a chunk does not have the hash that came with it; send it again")
+        try:
+            write_file(self._folder / name, chunk, durable=True)
+        except TkdError as error:
+            raise Refused("unavailable", f"the host {error}") from None
+
+    def get(self, name: str) -> bytes:
+        try:
+            chunk = (self._folder / name).read_bytes()
+            if frames.digest(chunk) == name:
+                return chunk
+            (self._folder / name).unlink()  # so that it can be put again
+        except OSError:
+            pass
+        raise Refused("missing", f"the host has lost the chunk {name}; submit the job again")
+
+    def write(self, content: bytes) -> File:
+        file, chunks = frames.split(content)
+        for name in self.missing(file):
+            self.put(name, bytes(chunks[name]))
+        return file
+
+    def read(self, file: File) -> bytes:
+        return b"".join(map(self.get, file))
+
+    def sweep(self, kept: Iterable[File], age: float) -> None:
+        """A younger chunk may be part of an upload."""
+        names = {name for file in kept for name in file}
+        for path in self._folder.iterdir():
+            with suppress(OSError):
+                if path.name not in names and path.stat().st_mtime <= time.time() - age:
+                    path.unlink()

@@ -1,0 +1,132 @@
+"""The host's SQLite file, and its schema in every release."""
+
+from __future__ import annotations
+
+import hashlib
+import sqlite3
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator, Sequence
+
+import msgspec
+
+from tkd_core.errors import InputError, TkdError, check_version
+from tkd_core.records.logs import line_latency
+
+_FIRST_SCHEMA = """
+CREATE TABLE devices (id INTEGER PRIMARY KEY, description TEXT NOT NULL UNIQUE);
+CREATE TABLE tasks (key TEXT PRIMARY KEY, computation TEXT NOT NULL);
+CREATE TABLE records (
+    id INTEGER PRIMARY KEY,
+    device INTEGER NOT NULL REFERENCES devices,
+    task TEXT NOT NULL,
+    line TEXT NOT NULL,
+    digest BLOB NOT NULL,
+    UNIQUE (device, digest)
+);
+"""
+_LIBRARY = """
+ALTER TABLE records ADD COLUMN latency REAL;
+UPDATE records SET latency = line_latency(line);
+CREATE INDEX fastest ON records (device, task, latency);
+CREATE TABLE budgets (
+    device INTEGER NOT NULL REFERENCES devices,
+    task TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    trials REAL NOT NULL,
+    PRIMARY KEY (device, task)
+);
+"""
+_FLEET = """
+ALTER TABLE devices ADD COLUMN records INTEGER NOT NULL DEFAULT 0;
+UPDATE devices SET records = (SELECT COUNT(*) FROM records WHERE device = devices.id);
+UPDATE records SET digest = line_digest(line);
+CREATE INDEX newest ON records (device);
+CREATE TABLE students (
+    device INTEGER PRIMARY KEY REFERENCES devices,
+    version INTEGER NOT NULL,
+    file TEXT NOT NULL,
+    adapted_file TEXT NOT NULL
+);
+CREATE TABLE boards (name TEXT PRIMARY KEY, description TEXT NOT NULL);
+CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, ended REAL, job TEXT NOT NULL);
+CREATE INDEX ending ON jobs (ended);
+CREATE TABLE lessons (job INTEGER PRIMARY KEY REFERENCES jobs, lesson TEXT NOT NULL);
+CREATE TABLE notices (job INTEGER NOT NULL REFERENCES jobs, token TEXT UNIQUE, text TEXT NOT NULL);
+CREATE INDEX noticed ON notices (job);
+CREATE TABLE batches (
+    board TEXT NOT NULL,
+    token TEXT NOT NULL,
+    job TEXT NOT NULL,
+    received REAL NOT NULL,
+    conditions TEXT NOT NULL,
+    PRIMARY KEY (board, token)
+);
+CREATE TABLE job_records (
+    job INTEGER NOT NULL REFERENCES jobs,
+    position INTEGER NOT NULL,
+    record INTEGER NOT NULL REFERENCES records,
+    PRIMARY KEY (job, position)
+) WITHOUT ROWID;
+"""
+_MIGRATIONS = _FIRST_SCHEMA, _LIBRARY, _FLEET
+SCHEMA_VERSION = len(_MIGRATIONS)
+
+
+class DatabaseFailed(TkdError):
+    """What the transaction had written is undone."""
+
+
+def as_text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def line_digest(line: str) -> bytes:
+    """It begins with the record's time, so that a commit rewrites a few pages of the index, not one for each record."""
+    stamp = line.rpartition("]")[0].rpartition(",")[2]
+    return stamp.strip()[:20].encode() + hashlib.sha256(line.encode()).digest()[:16]
+
+
+class Database:
+    """For one thread at a time. With a write-ahead log, the trainer's reading holds up no commit."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._depth = path, 0
+        try:
+            self._connection = database = sqlite3.connect(path, timeout=20, check_same_thread=False)
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            check_version(str(path), version, SCHEMA_VERSION)
+            if version < SCHEMA_VERSION:
+                database.create_function("line_latency", 1, line_latency)
+                database.create_function("line_digest", 1, line_digest)
+                steps = "".join(_MIGRATIONS[version:])
+                database.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")
+            database.executescript(
+                "SELECT digest FROM records LIMIT 1; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+                "PRAGMA cache_size = -16000; PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 67108864;"
+            )
+        except sqlite3.Error as error:
+            remedy = "make room on that disk" if "full" in str(error) else "move it away to start a new one"
+            raise InputError(f"cannot open the host's store {path} ({error}); {remedy}") from None
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """The outermost one commits."""
+        self._depth += 1
+        try:
+            if self._depth > 1:
+                yield self._connection
+            else:
+                with self._connection:
+                    yield self._connection
+        except sqlite3.Error as error:
+            raise DatabaseFailed(f"the host's store {self._path} failed: {error}") from None
+        finally:
+            self._depth -= 1
+
+    def run(self, statement: str, *values: object) -> Sequence[Any]:
+        with self.transaction() as database:
+            return database.execute(statement, values).fetchall()

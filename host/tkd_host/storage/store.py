@@ -1,0 +1,159 @@
+"""What the host knows of each device: every record, how long each task was tuned, and its student."""
+
+from __future__ import annotations
+
+import itertools
+from functools import lru_cache
+from pathlib import Path
+from typing import Iterable, List, NamedTuple, Optional, Sequence, Tuple
+
+import msgspec
+
+from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import Computation
+from tkd_core.protocol.messages import DeviceStatus, File
+from tkd_core.records.logs import Record, record_from_line
+from tkd_host.storage.database import Database, as_text, line_digest
+
+_OF_A_TASK, _OTHER_TASKS = 400, 2000  # the most records that a job borrows
+_PAGE = 500
+_MOST = 1 << 62  # that SQLite holds
+_SLACK = 1.1  # two jobs of one budget lose different times to their start
+_DESCRIBED = (
+    "SELECT description, computation, line FROM records "
+    "JOIN devices ON devices.id = device LEFT JOIN tasks ON key = task "
+)
+
+
+class Students(NamedTuple):
+    """Of one device. An empty file stands for the shipped student."""
+
+    best: File
+    adapted: File  # from which tuning jobs train theirs
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.database = Database(path)
+        self._run = self.database.run
+
+    def add(self, records: Iterable[Record]) -> None:
+        """A record that is already there is left out, so that a resumed job may send its whole log."""
+        with self.database.transaction() as database:
+            for device, group in itertools.groupby(records, lambda record: record.device):
+                number, some = self._enrol(device), list(group)
+                for task, computation in {r.task: r.computation for r in some if r.computation}.items():
+                    database.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", [task, as_text(computation)])
+                added = database.executemany(
+                    "INSERT OR IGNORE INTO records (device, task, line, digest, latency) VALUES (?, ?, ?, ?, ?)",
+                    [(number, r.task, r.line, line_digest(r.line), None if r.throttled else r.latency) for r in some],
+                ).rowcount
+                database.execute("UPDATE devices SET records = records + ? WHERE id = ?", [added, number])
+
+    def credit(self, job: int, before: int, records: Sequence[Record]) -> None:
+        """Stored records follow the job's first `before`."""
+        numbers = {device: self._number(device) for device in {record.device for record in records}}
+        with self.database.transaction() as database:
+            database.executemany(
+                "INSERT INTO job_records SELECT ?, ?, id FROM records WHERE device = ? AND digest = ?",
+                [(job, n, numbers[r.device], line_digest(r.line)) for n, r in enumerate(records, before + 1)],
+            )
+
+    def of_job(self, job: int, after: int) -> List[Record]:
+        """The next page."""
+        page = "JOIN job_records ON record = records.id WHERE job = ? AND position > ? ORDER BY position LIMIT ?"
+        return _records(self._run(_DESCRIBED + page, job, after, _PAGE))
+
+    def newest(self, device: Device, limit: int) -> List[Record]:
+        """A device's last records, oldest first."""
+        rows = self._run(_DESCRIBED + "WHERE device = ? ORDER BY records.id DESC LIMIT ?", self._number(device), limit)
+        return _records(rows[::-1], device)
+
+    def library(self, device: Device, tasks: Sequence[str]) -> List[Record]:
+        """The fastest record of each of a device's tasks, and then the history of `tasks`, oldest first."""
+        described, number = _DESCRIBED + "WHERE records.id IN ({}) ORDER BY records.id", self._number(device)
+        fastest = (
+            "SELECT id FROM (SELECT id, MIN(latency) AS best FROM records WHERE device = ? GROUP BY task) "
+            "WHERE best IS NOT NULL ORDER BY id DESC LIMIT ?"
+        )
+        history = "SELECT id FROM records WHERE device = ? AND task = ? ORDER BY latency IS NULL, latency LIMIT ?"
+        best = self._run(described.format(fastest), number, _OTHER_TASKS)
+        own = [row for task in tasks for row in self._run(described.format(history), number, task, _OF_A_TASK)]
+        lines = {line for *_, line in own}
+        return _records([row for row in best if row[2] not in lines] + own, device)
+
+    def note_budget(self, device: Device, tasks: Sequence[str], seconds: float, trials: int) -> None:
+        """Of a job that ran to its end. Each task is credited with an equal part."""
+        number = self._number(device)
+        with self.database.transaction():
+            for task in tasks if number else ():
+                self._run("INSERT OR IGNORE INTO budgets VALUES (?, ?, 0, 0)", number, task)
+                self._run(
+                    "UPDATE budgets SET seconds = MAX(seconds, ?), trials = MAX(trials, ?) "
+                    "WHERE device = ? AND task = ?",
+                    *(seconds / len(tasks), min(max(trials, 0), _MOST) / len(tasks), number, task),
+                )
+
+    def settled(
+        self, device: Device, tasks: Sequence[str], seconds: Optional[float], trials: Optional[int]
+    ) -> List[str]:
+        """Those of `tasks` that a job has tuned with as many seconds for each, or as many trials."""
+        rows = self._run(
+            "SELECT task FROM budgets WHERE device = ?1 AND (seconds * ?2 >= ?3 OR trials * ?2 >= ?4)",
+            *(self._number(device), _SLACK * len(tasks), seconds, trials and min(trials, _MOST)),
+        )
+        return sorted({task for (task,) in rows} & {*tasks})
+
+    def students(self, device: Device) -> Students:
+        rows = self._run("SELECT file, adapted_file FROM students WHERE device = ?", self._number(device))
+        return Students(*map(msgspec.json.decode, rows[0])) if rows else Students([], [])
+
+    def promote(self, device: Device, student: File, adapted: bool) -> None:
+        with self.database.transaction():
+            number = self._enrol(device)
+            self._run("INSERT OR IGNORE INTO students VALUES (?, 0, '[]', '[]')", number)
+            self._run(
+                "UPDATE students SET version = version + (file != ?1), file = ?1, "
+                "adapted_file = CASE WHEN ?2 THEN ?1 ELSE adapted_file END WHERE device = ?3",
+                *(as_text(student), adapted, number),
+            )
+
+    def student_files(self) -> List[File]:
+        return [
+            msgspec.json.decode(file) for row in self._run("SELECT file, adapted_file FROM students") for file in row
+        ]
+
+    def devices(self) -> List[DeviceStatus]:
+        rows = self._run("SELECT description, records, version FROM devices LEFT JOIN students ON device = id")
+        return [DeviceStatus(_device(description), records, version or 0) for description, records, version in rows]
+
+    def _number(self, device: Device) -> Optional[int]:
+        """By what a description means, not by its text, which lacks what later releases added."""
+        for (number,) in self._run("SELECT id FROM devices WHERE description = ?", as_text(device)):
+            return int(number)
+        rows = self._run("SELECT description, id FROM devices ORDER BY id")
+        return next((number for description, number in rows if device.may_be(_device(description))), None)
+
+    def _enrol(self, device: Device) -> int:
+        """The first platform that fits a device of unknown platform takes over its records."""
+        number, text = self._number(device), as_text(device)
+        if number is None:
+            self._run("INSERT OR IGNORE INTO devices (description) VALUES (?)", text)
+            return self._enrol(device)
+        if device.platform:
+            self._run("UPDATE devices SET description = ?1 WHERE id = ?2 AND description != ?1", text, number)
+        return number
+
+
+def _records(rows: Sequence[Tuple[str, Optional[str], str]], device: Optional[Device] = None) -> List[Record]:
+    return [record_from_line(device or _device(stored), _computation(text), line) for stored, text, line in rows]
+
+
+@lru_cache(maxsize=1024)
+def _device(text: str) -> Device:
+    return msgspec.json.decode(text, type=Device)
+
+
+@lru_cache(maxsize=1024)
+def _computation(text: Optional[str]) -> Optional[Computation]:
+    return msgspec.json.decode(text, type=Computation) if text else None

@@ -1,0 +1,121 @@
+"""What Ansor's search does for a TX2, with no GPU: real TVM, sketches, lowering and verifier."""
+
+import json
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import tvm
+from msgspec.structs import replace
+from onnx import helper
+
+from sample_board import GPU_BRAKE
+from samples import onnx_model, tiny_network
+from tkd_agent.engines.ansor import kernels
+from tkd_agent.engines.ansor.cost_model import read_state
+from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+from tkd_agent.engines.protocol import Decision, Leads, load_compiler
+from tkd_agent.graph.assembly import build_order, list_orders
+from tkd_agent.hardware.board import read_board
+from tkd_agent.jobs.preparing import distinct_tasks, store_networks
+from tkd_agent.measure.measurer import Measurer
+from tkd_agent.measure.pool import Workshop
+from tkd_agent.search import strategy
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.records.logs import by_task, encode_records, program_steps
+from tx2_limits import fits_a_tx2
+
+MATMUL = helper.make_node("MatMul", ["x", "w"], ["y"])
+
+
+@pytest.fixture
+def device(tx2):
+    return replace(read_board().gpu, target="cuda -arch=sm_62 -max_num_threads=256")
+
+
+@pytest.fixture
+def network(tmp_path):
+    return store_networks(["tiny"], [tiny_network(batch=8)], {}, tmp_path)[0]
+
+
+@pytest.fixture
+def convolution(network, device):
+    return load_compiler().extract(network, device).tasks[0]
+
+
+def verdict(task, device, program):
+    dag = search_task(task, device).compute_dag
+    return fits_a_tx2(kernels.lower_program(dag, read_state(program), False, device, "main")[0])
+
+
+def with_tiles(program, tiles):
+    """For each output axis: virtual threads, threads, and two levels within a thread."""
+    parsed = json.loads(program)
+    for step, factors in zip([step for step in parsed[1][1] if step[0] == "SP" and len(step[4]) == 4], tiles):
+        step[4] = factors
+    return json.dumps(parsed)
+
+
+def test_only_programs_that_verify_are_proposed_and_no_other_can_be_built(convolution, device, tmp_path):
+    engine = load_compiler()
+    proposal = engine.search(convolution, device, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=3))
+    assert [verdict(convolution, device, candidate.program) for candidate in proposal.best] == [True] * 3
+
+    crowded = with_tiles(proposal.best[0].program, [[1, n, 1, 1] for n in (8, 12, 12, 2)])
+    assert not verdict(convolution, device, crowded)
+    assert not strategy.likely_to_launch(AnsorEvolution(convolution, device), [program_steps(crowded)])[0]
+    assert not AnsorEvolution(convolution, device).is_valid(crowded)
+    with pytest.raises(tvm.TVMError, match="more threads or shared memory"):
+        engine.build(convolution, device, crowded, str(tmp_path / "kernel.so"))
+
+    cramped = replace(device, shared_bytes=4)
+    assert not AnsorEvolution(convolution, cramped).is_valid(proposal.best[0].program)
+
+
+def test_a_block_that_would_run_out_of_a_tx2s_registers_is_avoided(convolution, device):
+    (program,) = load_compiler().sample(convolution, device, 1, 0)
+    steps = program_steps(with_tiles(program, [[1, 4, 1, 2], [1, 12, 1, 1], [1, 12, 1, 1], [1, 1, 1, 16]]))
+    roomy = replace(device, shared_bytes=1 << 20)
+    assert not strategy.likely_to_launch(AnsorEvolution(convolution, roomy), [steps])[0]
+    assert strategy.likely_to_launch(AnsorEvolution(convolution, replace(roomy, block_registers=64 << 10)), [steps])[0]
+
+
+def test_a_copy_in_vectors_of_over_16_bytes_is_avoided(convolution, device):
+    steps = program_steps(*load_compiler().sample(convolution, device, 1, 0))
+    fetch = next(step for step in steps if step[0] == "SP" and step[4] == [1])
+    for lanes, likely in ((4, True), (8, False)):
+        fetch[4] = [lanes]
+        assert strategy.likely_to_launch(AnsorEvolution(convolution, device), [steps])[0] == likely
+
+
+def test_half_precision_has_tasks_of_its_own(network, convolution, device):
+    half = load_compiler().extract(replace(network, dtype="float16"), device).tasks[0]
+    assert half.key != convolution.key
+    assert {argument.dtype for argument in half.arguments} == {"float16"}
+    assert verdict(half, device, *load_compiler().sample(half, device, 1, 0))
+
+
+@pytest.mark.parametrize("lanes", [3, 5, 6])
+def test_a_fetch_of_halves_has_only_vectors_that_opencl_has(device, lanes, tmp_path):
+    (network,) = store_networks(["product"], [onnx_model([MATMUL], {"x": (8, 60)}, {"w": (60, 16)})], {}, tmp_path)
+    network, device = replace(network, dtype="float16"), replace(device, target="opencl")
+    (task,) = load_compiler().extract(network, device).tasks
+    program = json.loads(with_tiles(*load_compiler().sample(task, device, 1, 0), [[1, 2, 1, 1], [1, 2, 1, 1]]))
+    for step in (step for step in program[1][1] if step[0] == "SP" and len(step[4]) < 4):
+        step[4] = [lanes] if len(step[4]) == 1 else [60, 1]
+    orders = list_orders(network, device, Decision({}, {task.key: json.dumps(program)}))
+    (order,) = (order for order in orders if order.program)
+    text = Path(build_order(network, device, order, str(tmp_path)).code.path).read_text()
+    assert set(re.findall(r"vload(\d+)", text)) == ({"3"} if lanes == 3 else set())
+
+
+def test_what_is_timed_under_a_brake_is_marked_and_still_an_ansor_record(tx2, network, tmp_path):
+    (tx2 / GPU_BRAKE).write_text("1")
+    with Workshop(tmp_path, "cpu", 1, threading.Event()) as workshop:
+        task = distinct_tasks(workshop, [network])[0]
+        (program,) = load_compiler().sample(task, workshop.device, 1, 0)
+        records = list(Measurer(workshop).measure([(task, program)]))
+    assert ([record.throttled for record in records], by_task(records)) == ([True], [])
+    (tmp_path / "log").write_bytes(encode_records(records))
+    assert len(list(tvm.auto_scheduler.load_records(str(tmp_path / "log")))) == 1

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from handmade import handmade_library
+from hosting import RESULT
+from tkd_core.errors import InputError, Interrupted
+from tkd_core.jobs.profile import Account, Round
+from tkd_core.jobs.results import read_report
+from tkd_core.jobs.specs import AdaptResult, TuneJob
+from tkd_core.jobs.workspace import Workspace
+from tkd_core.records.logs import encode_records, read_logs
+
+JOB = TuneJob(names=("model",))
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(0, 5), (1, 5), (30, 4)])
+def test_a_torn_log_is_repaired_before_it_grows(tmp_path, records, cut, kept):
+    content = encode_records(records[:5])
+    (tmp_path / "records.json").write_bytes(content[: len(content) - cut])
+    with Workspace.for_tuning(tmp_path) as workspace:
+        assert workspace.history == records[:kept]
+        workspace.add(records[5:7])
+    log = read_logs([tmp_path])
+    assert (log.records, log.skipped_lines) == (records[:kept] + records[5:7], 0)
+
+
+def test_a_file_that_is_no_log_is_left_alone(tmp_path):
+    (tmp_path / "records.json").write_text('{"albums": []}')
+    with pytest.raises(InputError, match="not a plain tuning log"), Workspace.for_tuning(tmp_path):
+        pass
+    assert (tmp_path / "records.json").read_text() == '{"albums": []}'
+
+
+def test_one_run_at_a_time(tmp_path):
+    with Workspace.for_tuning(tmp_path), pytest.raises(InputError, match="another run"), Workspace.for_tuning(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(("model", "counted"), [(b"the same", True), (b"another", False)])
+def test_an_interrupted_runs_time_counts_for_the_same_job(tmp_path, model, counted):
+    with pytest.raises(Interrupted), Workspace.for_tuning(tmp_path) as workspace:
+        workspace.resume(JOB, [b"the same"])
+        raise Interrupted
+    clock = tmp_path / ".tkd" / "clock.json"
+    clock.write_text(json.dumps({**json.loads(clock.read_text()), "seconds": 5000}))
+    with Workspace.for_tuning(tmp_path) as workspace:
+        workspace.resume(JOB, [model])
+        assert (workspace.seconds >= 5000) == counted
+    assert not clock.exists()
+
+
+def test_refused_input_leaves_no_folder(tmp_path):
+    with pytest.raises(InputError), Workspace.for_tuning(tmp_path / "out"):
+        raise InputError("no")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_native_library_from_an_older_host_is_described_and_spares_a_users_header(tmp_path):
+    library = handmade_library(tmp_path).read_bytes()
+    for name, header, file in (("new", None, "libmodel.so"), ("new", None, "libmodel.so"), ("src", "mine", "model.so")):
+        with Workspace.for_tuning(tmp_path / name) as workspace:
+            if header:
+                (tmp_path / name / "model.h").write_text(header)
+            result = workspace.ship(RESULT, library, None)
+        assert (result.library, result.library_bytes) == (file, len(library))
+        assert (tmp_path / name / file).read_bytes() == library
+        assert (header or "tkd_run") in (tmp_path / name / "model.h").read_text()
+
+
+def adapt(folder, records, rounds=()):
+    with Workspace.for_adapting(folder / "student.onnx") as workspace:
+        workspace.add(records)
+        workspace.ship_student(AdaptResult(1, 50, 5, 1), b"student", Account(rounds=list(rounds)))
+    return read_report(folder / "student.report.json").account
+
+
+def test_a_report_keeps_earlier_rounds_only_of_the_same_records(tmp_path, records):
+    rounds = [Round([5] * 10, [0] * 9 + [5])]
+    adapt(tmp_path, records[:5], rounds)
+    assert adapt(tmp_path, []).rounds == adapt(tmp_path, []).rounds == rounds
+
+    (tmp_path / "student.records.json").unlink()
+    with pytest.raises(Interrupted), Workspace.for_adapting(tmp_path / "student.onnx") as workspace:
+        workspace.add(records[5:10])
+        raise Interrupted
+    assert adapt(tmp_path, []) == Account()
+    assert adapt(tmp_path, []) == Account()  # nor does it speak of rounds that it has not kept

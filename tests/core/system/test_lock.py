@@ -1,0 +1,59 @@
+import threading
+
+import pytest
+
+from samples import wait_until
+from tkd_core.errors import Interrupted
+from tkd_core.system import lock
+
+
+@pytest.fixture
+def impatient(tmp_path, monkeypatch):
+    """A stop that is already set: taking the lock either works at once or is interrupted."""
+    monkeypatch.setenv("TKD_LOCK", str(tmp_path / "lock"))
+    stop = threading.Event()
+    stop.set()
+    return stop
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted"), [(lock.timing, lock.working), (lock.working, lock.timing), (lock.timing, lock.timing)]
+)
+def test_timing_excludes_all_else(impatient, held, wanted):
+    with held(), pytest.raises(Interrupted), wanted(impatient):
+        pass
+
+
+def test_a_taken_lock_is_seen_without_waiting():
+    with lock.working():
+        assert lock.is_taken()
+    assert not lock.is_taken()
+
+
+def test_work_is_shared_and_released(impatient):
+    entered = []
+    with lock.working(), lock.working(impatient):
+        entered.append("both")
+    with lock.timing(impatient):
+        entered.append("alone")
+    assert entered == ["both", "alone"]
+
+
+def test_new_work_waits_behind_a_waiting_timing(impatient):
+    def time_something():
+        with lock.timing():
+            pass
+
+    def refused():
+        try:
+            with lock.working(impatient):
+                return False
+        except Interrupted:
+            return True
+
+    timer = threading.Thread(target=time_something)
+    with lock.working():
+        timer.start()
+        wait_until(refused, seconds=20)
+    timer.join()
+    assert not refused()
