@@ -15,9 +15,9 @@ from tkd_agent.engines.protocol import Extraction
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
 from tkd_agent.jobs.testbeds.machine import FOOTPRINT
-from tkd_agent.jobs.workloads import spread_model
-from tkd_agent.measure.pool import Workshop
-from tkd_agent.search.tuner import ROUND_TRIALS, Search
+from tkd_agent.jobs.workloads import training_model
+from tkd_agent.measure.pool import WorkerPool
+from tkd_agent.search.tuner import ROUND_TRIALS, Tuner
 from tkd_core.records.logs import LogWriter, read_logs
 
 _TASKS_A_ROUND = 8
@@ -36,9 +36,9 @@ def main() -> None:
     student = arguments.model and arguments.model.read_bytes()
     link = StandaloneLink(student, lambda records: writer.append(arguments.log, records))
     history = read_logs([arguments.log]).records if arguments.log.exists() else []
-    with Workshop(folder, "cpu", None, link.stop) as workshop:
-        tasks = distinct_tasks(workshop, store_networks(["spread"], [spread_model()], {}, folder))
-        search = Search(workshop, Extraction(tasks, [], {}, 0, FOOTPRINT), link, history, without=["shipped-library"])
+    with WorkerPool(folder, "cpu", None, link.stop) as workers:
+        tasks = distinct_tasks(workers, store_networks(["spread"], [training_model()], {}, folder))
+        search = Tuner(workers, Extraction(tasks, [], {}, 0, FOOTPRINT), link, history, without=["shipped-library"])
         with tqdm(total=arguments.trials * len(tasks), initial=search.trials, mininterval=10) as bar:
             while waiting := [s for s in search.states.values() if s.trials < arguments.trials and not s.exhausted]:
                 turn = sorted(waiting, key=lambda state: state.trials)[:_TASKS_A_ROUND]

@@ -22,7 +22,7 @@ from tkd_agent.graph.executable import Argument, Code, Launch, Operand, Platform
 from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.shipping import compile_tuned
 from tkd_agent.measure.measurer import Measurer
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.stopwatch import try_kernel
 from tkd_agent.predictor import Predictor
 from tkd_agent.verify.compare import is_correct
@@ -136,32 +136,32 @@ def written_kernel(path, body, threads=1):
 
 def test_a_kernel_that_hangs_or_kills_its_driver_costs_only_itself(tmp_path, monkeypatch):
     require_opencl()
-    with Workshop(tmp_path, "opencl", None, threading.Event()) as workshop:
+    with WorkerPool(tmp_path, "opencl", None, threading.Event()) as workers:
         (network,) = store_networks(["small"], [small_network()], {}, tmp_path)
-        tasks = workshop.build(lambda builder: extract(builder, network, workshop.device)).tasks[:2]
-        programs = workshop.share_out(lambda w, t: w.call(Compiler.sample, t, workshop.device, 4, 0, timeout=99), tasks)
+        tasks = workers.build(lambda builder: extract(builder, network, workers.device)).tasks[:2]
+        programs = workers.share_out(lambda w, t: w.call(Compiler.sample, t, workers.device, 4, 0, timeout=99), tasks)
 
-        measurer, outcomes = Measurer(workshop), []
+        measurer, outcomes = Measurer(workers), []
         for program, body in zip(programs[0], ["x[1L << 40] = 1;", "no such words", "while (!x[0]);", None]):
             if body:
-                measurer._kernels[program] = written_kernel(workshop.new_kernel_path(), body)
+                measurer._kernels[program] = written_kernel(workers.new_kernel_path(), body)
             with monkeypatch.context() as patient:
                 if body and "while" in body:
-                    patient.setattr(Workshop, "build_limit", 3)
+                    patient.setattr(WorkerPool, "build_limit", 3)
                 outcomes += [json.loads(record.line)["r"][1] for record in measurer.measure([(tasks[0], program)])]
         assert outcomes == [Outcome.RUN_FAILED, Outcome.RUN_FAILED, Outcome.RUN_TIMEOUT, Outcome.OK]
 
         # The first untried pick builds, and then does not launch.
-        too_wide, calls, notes = [written_kernel(workshop.new_kernel_path(), "", 1 << 20)], workshop._runner.call, []
+        too_wide, calls, notes = [written_kernel(workers.new_kernel_path(), "", 1 << 20)], workers._runner.call, []
 
         def call(function, *arguments, timeout):
             return calls(
                 function, *([too_wide.pop()] if function is try_kernel and too_wide else arguments), timeout=timeout
             )
 
-        monkeypatch.setattr(workshop._runner, "call", call)
+        monkeypatch.setattr(workers._runner, "call", call)
         decision = Decision({}, {task.key: some[-1] for task, some in zip(tasks, programs)})
-        (library,), applied = compile_tuned(workshop, network, decision, notes.append)
+        (library,), applied = compile_tuned(workers, network, decision, notes.append)
         assert (applied, ["threads in a group" in note for note in notes]) == (1, [True])
         assert calls(is_correct, network, str(library), 0, timeout=120)
 

@@ -18,7 +18,7 @@ from tkd_core.jobs.results import read_report
 from tkd_core.jobs.specs import AdaptJob
 from tkd_core.records.logs import read_logs
 from tkd_host.data.logs import stream_records
-from tkd_host.learning.distiller import SHIPPED_TEACHERS, Course
+from tkd_host.learning.distiller import SHIPPED_TEACHERS, Distiller
 from tkd_host.learning.storage import digest, read_model
 
 
@@ -132,5 +132,5 @@ def test_moses_ends_a_task_once_two_students_agree_on_it(adapted, monkeypatch):
     job, trials = AdaptJob(names=(), ratio=0.6, transfer="moses", replay=True), []
     for variation in (0, 10):
         monkeypatch.setattr("tkd_core.costmodel.sampling.SETTLED_VARIATION", variation)
-        trials.append(adapt_on(Replay(records), job, [], DirectLink(Course(job, teacher, "gpu")))[0].trials)
+        trials.append(adapt_on(Replay(records), job, [], DirectLink(Distiller(job, teacher, "gpu")))[0].trials)
     assert trials[0] > 100 and trials[1] == pytest.approx(trials[0] / 3, abs=4)

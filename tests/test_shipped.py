@@ -8,7 +8,7 @@ import pytest
 
 from samples import ROOT, gpu_logs, run
 from tkd_agent.predictor import Predictor
-from tkd_agent.search.database import SHIPPED_LIBRARY, Library
+from tkd_agent.search.database import SHIPPED_SCHEDULES, ScheduleDatabase
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.records.logs import read_logs
 from tkd_host.learning.distiller import SHIPPED_TEACHERS
@@ -62,7 +62,7 @@ def kept(records):
 
 def test_the_library_is_the_best_of_the_kept_tilings(kept, records):
     tilings = kept[len(records) :]
-    assert read_logs([SHIPPED_LIBRARY]).records == Library(tilings[0].device, tilings).records
+    assert read_logs([SHIPPED_SCHEDULES]).records == ScheduleDatabase(tilings[0].device, tilings).records
 
 
 def test_no_benchmark_task_or_twin_was_measured(kept):

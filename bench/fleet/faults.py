@@ -94,7 +94,7 @@ def torment(folder: Path, kills: int, seed: int) -> Tally:
     rng, left = random.Random(seed), set()
     done: Counter[str] = Counter()
     with Rig(folder) as rig, closing(Cable(rig.port)) as cable:
-        journal, spool = rig.folder / "board.journal", rig.folder / "board" / "spool"
+        batch_log, spool = rig.folder / "board.batches", rig.folder / "board" / "spool"
 
         def start_agent() -> None:
             rig.start("board", HERE / "replayer.py", cable.address, rig.folder, _RATE, _BATCH, "board")
@@ -128,7 +128,7 @@ def torment(folder: Path, kills: int, seed: int) -> Tally:
             time.sleep(0.3)
             wait_for(lambda: not list(spool.glob("[0-9]*.spooled")))
             state = client.job(job).state
-    spooled = left | set(map(int, journal.read_text().split()))
+    spooled = left | set(map(int, batch_log.read_text().split()))
     with closing(sqlite3.connect(rig.state / "host.sqlite")) as store:
         counts = [
             Counter(serial_of(line) for (line,) in store.execute(f"SELECT line FROM records {joined}"))

@@ -14,7 +14,7 @@ import psutil
 
 from replayer import JOB, numbered
 from rig import HERE, Rig, wait_for
-from tkd_agent.search.database import SHIPPED_LIBRARY
+from tkd_agent.search.database import SHIPPED_SCHEDULES
 from tkd_core.records.logs import decode_records, encode_records, read_logs
 from tkd_host.storage.store import Store
 
@@ -23,7 +23,7 @@ _BATCH, _AGENTS_A_PROCESS, _PARTS = 28, 100, 4
 
 def store_alone(folder: Path, count: int = 20_000) -> float:
     """Records a second that one core parses and commits, with no socket and no agent."""
-    records, store = read_logs([SHIPPED_LIBRARY]).records, Store(folder / "alone.sqlite")
+    records, store = read_logs([SHIPPED_SCHEDULES]).records, Store(folder / "alone.sqlite")
     every = [numbered(records[n // 7 % len(records)], n) for n in range(count)]
     logs, start = [encode_records(every[n : n + 10 * _BATCH]) for n in range(0, count, 10 * _BATCH)], time.monotonic()
     for log in logs:

@@ -3,7 +3,7 @@
 python bench/fleet/replayer.py ADDRESS FOLDER RATE BATCH NAME...
 
 Each NAME is an agent with the key FOLDER/NAME.key. It makes RATE records a second, each unlike any other, and once a
-batch is spooled it writes their serial numbers in FOLDER/NAME.journal. It stops measuring when FOLDER/enough exists.
+batch is spooled it writes their serial numbers in FOLDER/NAME.batches. It stops measuring when FOLDER/enough exists.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import List, Tuple
 
-from tkd_agent.search.database import SHIPPED_LIBRARY
+from tkd_agent.search.database import SHIPPED_SCHEDULES
 from tkd_agent.service.host_link import HostLink, Inputs
 from tkd_agent.service.service import Service
 from tkd_core.errors import Interrupted
@@ -41,15 +41,15 @@ def serial_of(line: str) -> int:
 
 
 def replay(
-    records: List[Record], journal: Path, rate: float, size: int, inputs: Inputs, link: HostLink, folder: Path
+    records: List[Record], batch_log: Path, rate: float, size: int, inputs: Inputs, link: HostLink, folder: Path
 ) -> Tuple[Outcome, bytes]:
     link.begin(records[0].device)
     link.progress(Progress("replaying"))
     serials, due = itertools.count(random.getrandbits(52)), time.monotonic() + random.random() * size / rate
-    with journal.open("ab", buffering=0) as written:
+    with batch_log.open("ab", buffering=0) as written:
         while not link.stop.wait(max(due - time.monotonic(), 0)):
             due += size / rate
-            if not (journal.parent / "enough").exists():
+            if not (batch_log.parent / "enough").exists():
                 # A round measures several programs of a few tasks.
                 tasks = random.sample(records, -(-size // 7))
                 batch = [numbered(tasks[n // 7], next(serials)) for n in range(size)]
@@ -59,9 +59,9 @@ def replay(
 
 
 def main(address: str, folder: Path, rate: float, size: int, names: List[str]) -> None:
-    records = read_logs([SHIPPED_LIBRARY]).records
+    records = read_logs([SHIPPED_SCHEDULES]).records
     for name in names:
-        perform = partial(replay, records, folder / f"{name}.journal", rate, size)
+        perform = partial(replay, records, folder / f"{name}.batches", rate, size)
         service = Service(address, name, folder / name, read_key(folder / f"{name}.key"), perform=perform)
         threading.Thread(target=service.run, args=[threading.Event()]).start()
 

@@ -21,7 +21,7 @@ import numpy as np
 from tqdm import tqdm
 
 from picks import PORTABLE, builders
-from tkd_agent.engines.protocol import ENTRY, Leads, Task, load_compiler
+from tkd_agent.engines.protocol import ENTRY, SearchRequest, Task, load_compiler
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.cuda_text import cuda_text
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
@@ -68,7 +68,7 @@ def reports_of(folder: Path, picks: int, samples: int, task: Task) -> List[Repor
         engine = load_compiler()
         from tkd_agent.engines.metaschedule.evolution import evolution_of
 
-        best = engine.search(task, ORIN, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=picks)).best
+        best = engine.search(task, ORIN, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=picks)).best
         evolution = evolution_of(task, ORIN)
         unguided = islice(filter(evolution.is_valid, evolution.unguided(12 * samples, 1)), samples)
         programs = {**dict.fromkeys(unguided, False), **{candidate.program: True for candidate in best}}

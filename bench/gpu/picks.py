@@ -14,7 +14,7 @@ from typing import List, Tuple
 import msgspec
 from tqdm import tqdm
 
-from tkd_agent.engines.protocol import Decision, Extraction, Leads, Task, load_compiler
+from tkd_agent.engines.protocol import Decision, Extraction, SearchRequest, Task, load_compiler
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.assembly import Built, build_order, list_orders
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
@@ -49,7 +49,7 @@ def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[
     """The student's first few. They are kept in `folder`, since the search is the slow part."""
     kept = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.json"
     if not kept.exists():
-        found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=count))
+        found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=count))
         write_file(kept, msgspec.json.encode([candidate.program for candidate in found.best]))
     return msgspec.json.decode(kept.read_bytes(), type=List[str])
 
@@ -62,6 +62,6 @@ def first_picks(
     searches = pool.map(partial(best_programs, folder, device, count), extraction.tasks)
     found = list(tqdm(searches, network.name, len(extraction.tasks), leave=False, disable=None))
     decision = Decision({}, {task.key: some[0] for task, some in zip(extraction.tasks, found) if some})
-    (kernels := network.kept(device, "kernels")).mkdir(exist_ok=True)
+    (kernels := network.artifact(device, "kernels")).mkdir(exist_ok=True)
     build = partial(build_order, network, device, folder=str(kernels))
     return extraction, decision, list(pool.map(build, list_orders(network, device, decision)))

@@ -18,8 +18,8 @@ from tkd_agent.graph.executable import Executable
 from tkd_agent.graph.memory import plan_memory
 from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
-from tkd_agent.measure.pool import Workshop
-from tkd_agent.search.tuner import Search
+from tkd_agent.measure.pool import WorkerPool
+from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import run_reference
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.jobs.specs import Shapes
@@ -34,11 +34,11 @@ def make_libraries(model: Path, shapes: Shapes, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.resolve()) as work:
         (network,) = store_networks([model.name], [model.read_bytes()], shapes, Path(work))
-        with Workshop(Path(work), "cpu", None, threading.Event()) as workshop:
-            device, link = workshop.device, StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), lambda _: None)
-            extraction = workshop.build(lambda builder: extract(builder, network, device))
-            decision = Search(workshop, extraction, link).decide(-math.inf)
-            kernels = workshop.share_out(
+        with WorkerPool(Path(work), "cpu", None, threading.Event()) as workers:
+            device, link = workers.device, StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), lambda _: None)
+            extraction = workers.build(lambda builder: extract(builder, network, device))
+            decision = Tuner(workers, extraction, link).decide(-math.inf)
+            kernels = workers.share_out(
                 lambda builder, order: builder.call(build_order, network, device, order, work, timeout=600),
                 list_orders(network, device, decision),
             )

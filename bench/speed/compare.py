@@ -17,7 +17,7 @@ import msgspec
 from arms import Arm, Contest
 from figures import Outcome, draw, tables
 from tkd_agent.jobs.preparing import compile_untuned, store_networks
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.verify.compare import compare
 from tkd_core.jobs.specs import TECHNIQUES
 
@@ -33,16 +33,16 @@ def time_in_turn(contest: Contest, arms: List[Arm]) -> Outcome:
     work.mkdir(exist_ok=True)
     shapes = {name: tuple(shape) for name, shape in contest.shapes.items()}
     (network,) = store_networks([contest.name], [contest.model.read_bytes()], shapes, work)
-    with Workshop(work, "cpu", None, threading.Event()) as workshop:
-        untuned = workshop.build(lambda builder: compile_untuned(builder, network, workshop.device))
+    with WorkerPool(work, "cpu", None, threading.Event()) as workers:
+        untuned = workers.build(lambda builder: compile_untuned(builder, network, workers.device))
         paths = [str(Path(library).resolve()) for library in [str(untuned), *(arm.library for arm in arms)]]
-        with workshop.runner() as runner:
-            turns = [runner.call(compare, network, paths, workshop.device.cores, 0, timeout=900) for _ in range(_TURNS)]
+        with workers.runner() as runner:
+            turns = [runner.call(compare, network, paths, workers.device.cores, 0, timeout=900) for _ in range(_TURNS)]
     wrong = [path for path, verdict in zip(paths, turns[0].libraries) if not verdict.correct]
     assert not wrong, f"these differ from ONNX Runtime: {wrong}"
     untuned_ms, *found = (statistics.median(turn.libraries[n].ms for turn in turns) for n in range(len(paths)))
     timed = [msgspec.structs.replace(arm, ms=ms, library=Path(arm.library).name) for arm, ms in zip(arms, found)]
-    processor = workshop.device.target.partition("-mcpu=")[2].split()[0]
+    processor = workers.device.target.partition("-mcpu=")[2].split()[0]
     return Outcome(contest.name, processor, timed, untuned_ms, statistics.median(t.onnxruntime_ms for t in turns))
 
 

@@ -12,16 +12,16 @@ from tqdm import tqdm
 
 from tenset_loop import statement_features
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
-from tkd_agent.jobs.workloads import spread_model
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.jobs.workloads import training_model
+from tkd_agent.measure.pool import WorkerPool
 from tkd_core.records.logs import Record, by_task, encode_records, read_logs
 from tkd_core.system.files import write_file
 
 
 def main(folder: Path) -> None:
     (work := folder / "work").mkdir(parents=True, exist_ok=True)
-    with Workshop(work, "cpu", None, threading.Event()) as workshop:
-        tasks = {t.key: t for t in distinct_tasks(workshop, store_networks(["spread"], [spread_model()], {}, work))}
+    with WorkerPool(work, "cpu", None, threading.Event()) as workers:
+        tasks = {t.key: t for t in distinct_tasks(workers, store_networks(["spread"], [training_model()], {}, work))}
     records = read_logs(sorted(Path(__file__).parents[2].glob("data/*.json.gz"))).records
     kept: list[Record] = []
     for number, group in enumerate(tqdm([g for g in by_task(records) if g[0].task in tasks], mininterval=10)):

@@ -24,13 +24,13 @@ from typing import Callable, Dict, List, Tuple
 import msgspec
 import psutil
 
-from tkd_agent.engines.protocol import Extraction, Task, Way
+from tkd_agent.engines.protocol import Algorithm, Extraction, Task
 from tkd_agent.hardware.cpu import thread_environment
 from tkd_agent.jobs.preparing import compile_untuned, distinct_tasks, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
 from tkd_agent.jobs.tune import tune
-from tkd_agent.measure.pool import Workshop
-from tkd_agent.search.tuner import Search
+from tkd_agent.measure.pool import WorkerPool
+from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import compare
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
@@ -55,15 +55,15 @@ class Benchmark:
             path.write_text(json.dumps(measure()))
         return json.loads(path.read_text())
 
-    def _workshop(self) -> Workshop:
-        return Workshop(self._work, "cpu", None, threading.Event())
+    def _workers(self) -> WorkerPool:
+        return WorkerPool(self._work, "cpu", None, threading.Event())
 
     def heaviest_tasks(self) -> Tuple[Dict[str, Task], Device]:
-        with self._workshop() as workshop:
-            tasks = sorted(distinct_tasks(workshop, [self._network]), key=lambda task: task.points)
+        with self._workers() as workers:
+            tasks = sorted(distinct_tasks(workers, [self._network]), key=lambda task: task.points)
         kinds = {"direct": "conv2d", "winograd": "batch_matmul"}
         heaviest = {kind: task for kind, word in kinds.items() for task in tasks if word in task.name}
-        return heaviest, workshop.device
+        return heaviest, workers.device
 
     def stock(self, task: Task, device: Device) -> Figures:
         report = self._work / "stock.json"
@@ -81,10 +81,10 @@ class Benchmark:
     def ours(self, task: Task) -> Figures:
         """Starting the workers counts, as stock Ansor's does."""
         start, records = time.perf_counter(), []  # type: float, list
-        with self._workshop() as workshop:
+        with self._workers() as workers:
             link = StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), records.extend)
-            extraction = Extraction([task], [], {task.key: [Way("", {task.key: 1}, {})]}, 1, _FOOTPRINT)
-            Search(workshop, extraction, link, without=["budget"]).run(_ROUND)
+            extraction = Extraction([task], [], {task.key: [Algorithm("", {task.key: 1}, {})]}, 1, _FOOTPRINT)
+            Tuner(workers, extraction, link, without=["budget"]).run(_ROUND)
         valid = sum(record.latency is not None for record in records)
         return {"seconds": time.perf_counter() - start, "trials": len(records), "valid": valid}
 
@@ -109,12 +109,12 @@ class Benchmark:
         return {"trials": result.trials, "tasks_tuned": result.tasks_tuned}
 
     def in_turn(self, libraries: List[Path]) -> Figures:
-        with self._workshop() as workshop:
-            untuned = workshop.meanwhile(lambda builder: compile_untuned(builder, self._network, workshop.device))
+        with self._workers() as workers:
+            untuned = workers.meanwhile(lambda builder: compile_untuned(builder, self._network, workers.device))
             paths = {path.stem: str(path.resolve()) for path in libraries}
             paths["untuned"] = str(untuned.result())
-            arguments = self._network, list(paths.values()), workshop.device.cores, 0
-            with workshop.runner() as runner:
+            arguments = self._network, list(paths.values()), workers.device.cores, 0
+            with workers.runner() as runner:
                 rounds = [runner.call(compare, *arguments, timeout=600) for _ in range(9)]
         times = {name: [found.libraries[n].ms for found in rounds] for n, name in enumerate(paths)}
         times["ONNX Runtime"] = [found.onnxruntime_ms for found in rounds]

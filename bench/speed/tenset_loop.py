@@ -9,9 +9,9 @@ from typing import Any, Optional, Sequence
 
 import numpy as np
 
-from other_judge import tune_with
+from other_model import tune_with
 from tkd_agent.engines.protocol import Task
-from tkd_agent.search.strategy import Judge
+from tkd_agent.search.strategy import CostModel
 from tkd_core.hardware.device import Device
 from tkd_core.system.sessions import open_session
 
@@ -27,24 +27,24 @@ def statement_features(task: Task, device: Device, programs: Sequence[str]) -> n
     return np.nan_to_num(np.array([np.pad(each, ((0, rows - len(each)), (0, 0))) for each in found], np.float32))
 
 
-def _judges(out: Path) -> Any:
+def _cost_models(out: Path) -> Any:
     from tkd_agent.engines.ansor.evolution import AnsorEvolution
 
     @lru_cache(maxsize=1)
     def session() -> Any:
         return open_session(Path(os.environ["TENSET_MLP"]).read_bytes(), threads=1, spin=False)
 
-    def tenset_judge(task: Task, device: Device, student: Optional[str]) -> Judge:
-        def judge(programs: Sequence[Any]) -> np.ndarray:
+    def tenset_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
+        def cost_model(programs: Sequence[Any]) -> np.ndarray:
             if not programs:
                 return np.zeros(0)
             features = statement_features(task, device, list(map(AnsorEvolution(task, device).program, programs)))
             return np.where(features.any(axis=(1, 2)), session().run(None, {"features": features})[0], -100)
 
-        return judge
+        return cost_model
 
-    return tenset_judge
+    return tenset_model
 
 
 if __name__ == "__main__":
-    tune_with(_judges)
+    tune_with(_cost_models)

@@ -20,7 +20,7 @@ from tkd_host.learning import plans
 from tkd_host.learning.architectures import TEACHERS
 from tkd_host.learning.model import CostModel, Trace, rows_present
 from tkd_host.learning.networks.layers import mlp
-from tkd_host.learning.training import Lesson
+from tkd_host.learning.training import TrainingRun
 from tkd_host.learning.transfer import new_model, seeded
 
 _WIDTH, _ROWS = 256, 16
@@ -57,7 +57,9 @@ def train(examples: List[Examples]) -> CostModel:
     maxima = np.max([np.abs(task.all_features()).max(axis=(0, 1)) for task in examples], axis=0)
     with seeded(0):
         model = TenSetMlp(torch.from_numpy(np.where(maxima > 0, maxima, 1)))
-    return Lesson(model, examples, plans.from_random_weights(TEACHERS["tlp"], count_programs(examples)), None, 0).run()
+    return TrainingRun(
+        model, examples, plans.from_random_weights(TEACHERS["tlp"], count_programs(examples)), None, 0
+    ).run()
 
 
 def main(folder: Path, out: Path) -> None:

@@ -8,14 +8,14 @@ from typing import Any, Optional, Sequence
 import msgspec
 import numpy as np
 
-from other_judge import tune_with
+from other_model import tune_with
 from tkd_agent.engines.protocol import Extraction, Task
-from tkd_agent.search.strategy import Judge
+from tkd_agent.search.strategy import CostModel
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.results import RECORDS
 
 
-def _judges(out: Path) -> Any:
+def _cost_models(out: Path) -> Any:
     from tvm import auto_scheduler
 
     from tkd_agent.engines.ansor.cost_model import read_state
@@ -23,23 +23,23 @@ def _judges(out: Path) -> Any:
 
     model = auto_scheduler.XGBModel(num_warmup_sample=1, adaptive_training=True)
 
-    def xgboost_judge(task: Task, device: Device, student: Optional[str]) -> Judge:
+    def xgboost_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
         if (out / RECORDS).exists():
             (kept,) = Path.cwd().glob("*.extraction.json")
             for each in msgspec.json.decode(kept.read_bytes(), type=Extraction).tasks:
                 search_task(each, device)  # so that Ansor can find its graph by its key
             model.update(*auto_scheduler.RecordReader(str(out / RECORDS)).read_lines(skip_lines=len(model.inputs)))
 
-        def judge(programs: Sequence[Any]) -> np.ndarray:
+        def cost_model(programs: Sequence[Any]) -> np.ndarray:
             if model.bst is None or not programs:
                 return np.random.random(len(programs))
             states = [read_state(AnsorEvolution(task, device).program(steps)) for steps in programs]
             return 2 * np.log(np.maximum(model.predict(search_task(task, device), states), 1e-3))
 
-        return judge
+        return cost_model
 
-    return xgboost_judge
+    return xgboost_model
 
 
 if __name__ == "__main__":
-    tune_with(_judges)
+    tune_with(_cost_models)

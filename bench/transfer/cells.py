@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tkd_agent.jobs.adapt import adapt_on
-from tkd_agent.jobs.link import Link, Loan
+from tkd_agent.jobs.link import Link, WarmStart
 from tkd_agent.jobs.testbeds.replay import Replay
 from tkd_core.costmodel import metrics
 from tkd_core.costmodel.bundle import Architecture
@@ -28,7 +28,7 @@ from tkd_host.data.logs import find_logs, stream_records
 from tkd_host.data.pruning import prune
 from tkd_host.learning import transfer
 from tkd_host.learning.architectures import TEACHERS, teacher_architecture
-from tkd_host.learning.distiller import Course
+from tkd_host.learning.distiller import Distiller
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import read_model, to_safetensors
 
@@ -94,23 +94,23 @@ def all_cells(models: Sequence[str]) -> List[Cell]:
 class DirectLink(Link):
     """The host's part in a job, without the sockets and the store."""
 
-    def __init__(self, course: Course) -> None:
+    def __init__(self, distiller: Distiller) -> None:
         self.stop = threading.Event()
-        self._course = course
+        self._distiller = distiller
         self._records: List[Record] = []
 
     def begin(self, device: Device) -> None:
         pass
 
-    def borrow(self, tasks: Sequence[str]) -> Loan:
-        return Loan()
+    def warm_start(self, tasks: Sequence[str]) -> WarmStart:
+        return WarmStart()
 
     def offer(self, pool: Sequence[Record]) -> None:
-        self._course.study(pool)
+        self._distiller.study(pool)
 
     def student(self, *, retrained: bool = False) -> Optional[bytes]:
-        self._course.learn(self._records)
-        return self._course.bundle
+        self._distiller.learn(self._records)
+        return self._distiller.bundle
 
     def report(self, records: Sequence[Record]) -> None:
         self._records += records
@@ -123,12 +123,12 @@ def replay(records: Sequence[Record], teacher: CostModel, method: str, ratio: fl
     """The student that `tkd adapt --replay` makes."""
     how, sampler = {**METHODS, **OTHER_METHODS}[method.removesuffix(STUDENT)]
     job = AdaptJob(names=("log",), ratio=ratio, sampler=sampler, transfer=how, seed=seed, replay=True)
-    course = Course(job, teacher, teacher.info.kind)
-    adapt_on(Replay(records), job, [], DirectLink(course))
+    distiller = Distiller(job, teacher, teacher.info.kind)
+    adapt_on(Replay(records), job, [], DirectLink(distiller))
     if not method.endswith(STUDENT):
-        return course.student
+        return distiller.student
     pool = unmeasured_examples(records, teacher.info)
-    return transfer.imitate(transfer.cut_down(course.student), course.student, pool, seed).run()
+    return transfer.imitate(transfer.cut_down(distiller.student), distiller.student, pool, seed).run()
 
 
 class Ablation(NamedTuple):

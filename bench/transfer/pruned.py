@@ -40,12 +40,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shares", nargs="+", type=float, default=[PRUNED])
     runner = Runner(parser)
-    ways = [("nothing", 0.0), *((how, share) for share in runner.given.shares for how in ("pruned", "at random"))]
-    runs = [Run(*way, seed, fold) for way in ways for seed in SEEDS for fold in FOLDS]
+    cuts = [("nothing", 0.0), *((how, share) for share in runner.given.shares for how in ("pruned", "at random"))]
+    runs = [Run(*cut, seed, fold) for cut in cuts for seed in SEEDS for fold in FOLDS]
     results = runner.results("pruned", partial(train_and_judge, runner.ablation), runs, Tuple[int, Evaluation])
 
     rows = []
-    for how, share in ways:
+    for how, share in cuts:
         found = [[results[Run(how, share, seed, fold)] for fold in FOLDS] for seed in SEEDS]
         records, *figures = np.mean([[(n, e.pairwise, e.tau, e.top1) for n, e in folds] for folds in found], axis=1).T
         cells = [f"{each.mean():.3f} ±{each.std(ddof=1):.3f}" for each in figures]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tkd_core.errors import InputError
-from tkd_core.jobs.profile import Account, Moment, Part, Round
+from tkd_core.jobs.profile import Moment, Part, Profile, Round
 from tkd_core.jobs.results import Report, read_report
 from tkd_core.jobs.specs import AdaptResult, TuneResult
 from tkd_core.report.charts import Axis
@@ -21,7 +21,7 @@ def few(items):
 
 
 accounts = st.builds(
-    Account,
+    Profile,
     names=few(texts),
     device=texts,
     activities=st.dictionaries(texts, numbers, max_size=3),

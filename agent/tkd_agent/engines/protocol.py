@@ -46,7 +46,7 @@ class Task(Struct, frozen=True, cache_hash=True):
         return 2 * sum(math.prod(nest.spatial + nest.reduction) for nest in self.computation if nest.reduction)
 
 
-class Fixture(Struct, frozen=True):
+class FixedKernel(Struct, frozen=True):
     """A kernel with one fixed schedule, such as a Winograd transform. It is timed, and not tuned."""
 
     key: str
@@ -54,31 +54,31 @@ class Fixture(Struct, frozen=True):
     definition: str
 
 
-class Way(Struct, frozen=True):
-    """One way to compute some layers: how often it runs each task and fixture, by key."""
+class Algorithm(Struct, frozen=True):
+    """One algorithm for some layers: how often it runs each task and fixed kernel, by key."""
 
     name: str
     tasks: Dict[str, int]
-    fixtures: Dict[str, int]
+    fixed_kernels: Dict[str, int]
 
 
 class Extraction(Struct, frozen=True):
     """What there is to decide about a network."""
 
     tasks: List[Task]
-    fixtures: List[Fixture]
-    choices: Dict[str, List[Way]]  # the plainest way first
+    fixed_kernels: List[FixedKernel]
+    groups: Dict[str, List[Algorithm]]  # the plainest algorithm first
     kernels: int  # distinct ones in the whole network, tuned or not
     weight_bytes: int
 
 
 class Decision(Struct, frozen=True):
-    ways: Dict[str, str]  # by choice
+    algorithms: Dict[str, str]  # by layer group
     programs: Dict[str, str]  # by task
     seconds: Dict[str, float] = {}  # of those that were measured
 
 
-class Donor(Struct, frozen=True):
+class SourceSchedule(Struct, frozen=True):
     """A good program of another task, or from another device."""
 
     computation: Computation
@@ -86,15 +86,15 @@ class Donor(Struct, frozen=True):
     vector_bytes: int
 
 
-class Leads(Struct, frozen=True):
+class SearchRequest(Struct, frozen=True):
     """What one round of search starts from, and how far it looks."""
 
     parents: List[str] = []  # the fastest measured programs, best first
     measured: List[str] = []
-    donors: List[Donor] = []
+    sources: List[SourceSchedule] = []
     descend: bool = False
     evolve: bool = False
-    frugal: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
+    prune: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
     wanted: int = 7  # programs that will be measured
     seed: int = 0
 
@@ -150,12 +150,12 @@ class Compiler(Protocol):
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
         """Up to `count` distinct unguided programs."""
 
-    def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
+    def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
         """Guided by the bundle at `student`, or by chance without one."""
 
     def build(self, task: Task, device: Device, program: str, path: str) -> Kernel: ...
 
-    def build_fixture(self, fixture: Fixture, device: Device, path: str) -> Kernel: ...
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> Kernel: ...
 
     def build_probes(self, device: Device, path: str) -> Probes:
         """Their paths begin with `path`."""

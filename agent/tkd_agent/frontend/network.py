@@ -37,7 +37,7 @@ class Network(Struct, frozen=True):
     samples: Optional[str] = None  # a file of the user's data for some inputs
     library: str = DEFAULT_NAME  # the name of its library's files and functions
 
-    def kept(self, device: Device, suffix: str) -> Path:
+    def artifact(self, device: Device, suffix: str) -> Path:
         """Where something that was slow to make for this device lies, for a run that resumes."""
         made_for = device.target + (self.dtype or "")
         return Path(f"{self.path}.{hashlib.sha256(made_for.encode()).hexdigest()[:8]}.{suffix}")

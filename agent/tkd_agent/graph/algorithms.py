@@ -1,4 +1,4 @@
-"""When a layer can be computed in another way, and the weights that each way needs."""
+"""When a layer can be computed by another algorithm, and the weights that each algorithm needs."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _transform_filters(filters: np.ndarray, tile: int) -> np.ndarray:
     return (both_ways @ filters.transpose(0, 1, 3, 2).reshape(9, -1)).reshape(-1, filters.shape[3], filters.shape[2])
 
 
-def reform(weights: np.ndarray, way: str, shape: Sequence[int]) -> np.ndarray:
-    if way == PADDED:
+def transform_weights(weights: np.ndarray, algorithm: str, shape: Sequence[int]) -> np.ndarray:
+    if algorithm == PADDED:
         return np.pad(weights, padding(weights.shape, shape))
-    return _transform_filters(weights, WINOGRAD[way]) if way in WINOGRAD else weights.transpose(3, 2, 0, 1)
+    return _transform_filters(weights, WINOGRAD[algorithm]) if algorithm in WINOGRAD else weights.transpose(3, 2, 0, 1)

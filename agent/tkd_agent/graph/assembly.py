@@ -18,7 +18,7 @@ from tkd_agent.engines.protocol import ENTRY, Decision, Kernel, NeedsTvm, load_c
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Argument, Code, Executable, Step
-from tkd_agent.graph.plan import Call, Kept, Plan
+from tkd_agent.graph.plan import Artifacts, Call, Plan
 from tkd_core.hardware.device import Device
 
 
@@ -47,12 +47,12 @@ def _decode_plan(path: Path, written: int) -> Plan:
     return msgspec.json.decode(path.read_bytes(), type=Plan)
 
 
-def _read_plan(kept: Kept) -> Plan:
-    return _decode_plan(kept.plan, kept.plan.stat().st_mtime_ns)
+def _read_plan(artifacts: Artifacts) -> Plan:
+    return _decode_plan(artifacts.plan, artifacts.plan.stat().st_mtime_ns)
 
 
 def list_orders(network: Network, device: Device, decision: Decision) -> List[Order]:
-    plan = _read_plan(Kept.beside(network, device))
+    plan = _read_plan(Artifacts.beside(network, device))
     calls: Dict[Tuple[str, Optional[str]], List[Call]] = {}
     for call in plan.calls(decision):
         if call.function not in plan.reshapes:
@@ -61,15 +61,15 @@ def list_orders(network: Network, device: Device, decision: Decision) -> List[Or
 
 
 def build_order(network: Network, device: Device, order: Order, folder: str) -> Built:
-    kept, compiler, first = Kept.beside(network, device), load_compiler(), order.calls[0]
-    plan, stem = _read_plan(kept), str(Path(folder, f"{ENTRY}_{order.number}"))
+    artifacts, compiler, first = Artifacts.beside(network, device), load_compiler(), order.calls[0]
+    plan, stem = _read_plan(artifacts), str(Path(folder, f"{ENTRY}_{order.number}"))
     # A GPU's kernel has a module of its own. With its trial's name it has the same text, which a driver remembers.
     name = ENTRY if device.kind == "gpu" else Path(stem).name
     tuned = (plan.tasks[str(order.task)], order.program) if order.program else None
     lowered = compiler.lower(plan.functions[first.function], tuned, device, name, stem)
     positions = list(range(len(first.inputs))) if lowered.positions is None else lowered.positions
     packed: Dict[int, Dict[int, str]] = {position: {} for position in lowered.packers}
-    with np.load(kept.weights) as stored:
+    with np.load(artifacts.weights) as stored:
         for position, pack in lowered.packers.items():
             for tensor in {call.inputs[positions[position]] for call in order.calls}:
                 packed[position][tensor] = f"{stem}.{position}.{tensor}.npy"
@@ -83,8 +83,8 @@ def build_order(network: Network, device: Device, order: Order, folder: str) -> 
 
 
 def tuned_executable(network: Network, device: Device, decision: Decision, kernels: List[Built]) -> Executable:
-    kept = Kept.beside(network, device)
-    plan, built = _read_plan(kept), {(each.order.calls[0].function, each.order.task): each for each in kernels}
+    artifacts = Artifacts.beside(network, device)
+    plan, built = _read_plan(artifacts), {(each.order.calls[0].function, each.order.task): each for each in kernels}
     tensors, steps = list(plan.tensors), []
     files: Dict[int, str] = {}
     numbers: Dict[str, int] = {}
@@ -108,13 +108,13 @@ def tuned_executable(network: Network, device: Device, decision: Decision, kerne
         for position, paths in kernel.packed.items():
             inputs[position] = packed(paths[inputs[position]])
         steps.append(Step(kernel.code, inputs, call.outputs))
-    stored = np.load(kept.weights)
+    stored = np.load(artifacts.weights)
     return network.executable(tensors, plan.inputs, plan.outputs, steps, weight)
 
 
 def link_tuned(network: Network, device: Device, decision: Decision, kernels: List[Built], path: str) -> None:
     _link(network, device, tuned_executable(network, device, decision, kernels), path)
-    tasks = _read_plan(Kept.beside(network, device)).tasks
+    tasks = _read_plan(Artifacts.beside(network, device)).tasks
     programs = {str(each.order.task): each.order.program for each in kernels if each.order.program}
     measured = [
         (tasks[key], program, decision.seconds[key]) for key, program in programs.items() if key in decision.seconds

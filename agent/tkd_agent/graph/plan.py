@@ -1,4 +1,4 @@
-"""A network as calls of kernels, with every way in which each layer can be computed.
+"""A network as calls of kernels, with every algorithm for each layer.
 
 It is made once and kept beside the model, so that the final compile repeats none of the graph's passes.
 """
@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tkd_agent.engines.protocol import Argument, Decision, Extraction, Fixture, Task, Way
+from tkd_agent.engines.protocol import Algorithm, Argument, Decision, Extraction, FixedKernel, Task
 from tkd_agent.frontend.network import Network
-from tkd_agent.graph.algorithms import reform
+from tkd_agent.graph.algorithms import transform_weights
 from tkd_core.hardware.device import Device
 from tkd_core.system.files import write_file
 
@@ -31,8 +31,8 @@ class Call(Struct):
 
 
 class Layer(Struct):
-    choice: Optional[str]
-    ways: Dict[str, List[Call]]
+    group: Optional[str]
+    algorithms: Dict[str, List[Call]]
 
 
 class Plan(Struct):
@@ -42,54 +42,60 @@ class Plan(Struct):
     layers: List[Layer] = []
     functions: Dict[str, str] = {}  # fused functions, as JSON
     tasks: Dict[str, Task] = {}
-    reformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one way
+    transformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one algorithm
     reshapes: List[str] = []  # the functions whose result is their first input's memory
 
     def calls(self, decision: Decision) -> List[Call]:
-        return [call for layer in self.layers for call in layer.ways[decision.ways.get(layer.choice or "", DIRECT)]]
+        return [
+            call
+            for layer in self.layers
+            for call in layer.algorithms[decision.algorithms.get(layer.group or "", DIRECT)]
+        ]
 
     def direct_calls(self) -> List[Call]:
-        return [call for layer in self.layers for call in layer.ways[DIRECT]]
+        return [call for layer in self.layers for call in layer.algorithms[DIRECT]]
 
     def weight(self, tensor: int, stored: Any) -> np.ndarray:
-        if tensor not in self.reformed:
+        if tensor not in self.transformed:
             return np.asarray(stored[str(tensor)])
-        source, way = self.reformed[tensor]
-        return reform(self.weight(source, stored), way, self.tensors[tensor].shape)
+        source, algorithm = self.transformed[tensor]
+        return transform_weights(self.weight(source, stored), algorithm, self.tensors[tensor].shape)
 
 
-class Kept(NamedTuple):
+class Artifacts(NamedTuple):
     plan: Path
     weights: Path
 
     @classmethod
-    def beside(cls, network: Network, device: Device) -> Kept:
-        return cls(network.kept(device, "plan.json"), network.kept(device, "weights.npz"))
+    def beside(cls, network: Network, device: Device) -> Artifacts:
+        return cls(network.artifact(device, "plan.json"), network.artifact(device, "weights.npz"))
 
 
-def keep(plan: Plan, tasks: Iterable[Optional[Task]], weights: Dict[str, Any], kept: Kept) -> Extraction:
+def keep(plan: Plan, tasks: Iterable[Optional[Task]], weights: Dict[str, Any], artifacts: Artifacts) -> Extraction:
     """Writes the plan, and returns what it leaves to decide. `weights` are by their tensors' numbers."""
     plan.tasks = {task.key: task for task in tasks if task}
     archive = io.BytesIO()
     np.savez(archive, **weights)
-    write_file(kept.weights, archive.getvalue())
-    write_file(kept.plan, msgspec.json.encode(plan))
+    write_file(artifacts.weights, archive.getvalue())
+    write_file(artifacts.plan, msgspec.json.encode(plan))
     calls: Dict[str, Dict[str, List[Call]]] = {}
     for layer in plan.layers:
-        for way, some in layer.ways.items() if layer.choice else ():
-            calls.setdefault(str(layer.choice), {}).setdefault(way, []).extend(some)
-    fixed = {c.function: c for ways in calls.values() for some in ways.values() for c in some if not c.task}
+        for algorithm, some in layer.algorithms.items() if layer.group else ():
+            calls.setdefault(str(layer.group), {}).setdefault(algorithm, []).extend(some)
+    fixed = {c.function: c for algorithms in calls.values() for some in algorithms.values() for c in some if not c.task}
     return Extraction(
         tasks=list(plan.tasks.values()),
-        fixtures=[
-            Fixture(name, tuple(plan.tensors[t] for t in c.inputs + c.outputs), plan.functions[name])
+        fixed_kernels=[
+            FixedKernel(name, tuple(plan.tensors[t] for t in c.inputs + c.outputs), plan.functions[name])
             for name, c in fixed.items()
         ],
-        choices={choice: [_way(*way) for way in ways.items()] for choice, ways in calls.items()},
+        groups={
+            group: [_algorithm(*algorithm) for algorithm in algorithms.items()] for group, algorithms in calls.items()
+        },
         kernels=len({call.function for call in plan.direct_calls()}),
         weight_bytes=sum(weight.nbytes for weight in weights.values()),
     )
 
 
-def _way(name: str, calls: List[Call]) -> Way:
-    return Way(name, Counter(c.task for c in calls if c.task), Counter(c.function for c in calls if not c.task))
+def _algorithm(name: str, calls: List[Call]) -> Algorithm:
+    return Algorithm(name, Counter(c.task for c in calls if c.task), Counter(c.function for c in calls if not c.task))

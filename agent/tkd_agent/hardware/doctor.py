@@ -159,9 +159,9 @@ class Doctor:
         return "no other TKD process is at work"
 
     def _kernel(self) -> str:
-        from tkd_agent.measure.pool import Workshop
+        from tkd_agent.measure.pool import WorkerPool
 
-        with tempfile.TemporaryDirectory() as folder, Workshop(
+        with tempfile.TemporaryDirectory() as folder, WorkerPool(
             Path(folder), self._target, None, threading.Event()
         ) as shop:
             return f"{shop.peak.operations / 1e9:.0f} GFLOP/s on {shop.device.target}"

@@ -12,17 +12,17 @@ import numpy as np
 
 from tkd_agent.jobs.link import Link, report_all
 from tkd_agent.jobs.preparing import store_networks
-from tkd_agent.jobs.profiler import Journal
+from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.jobs.rounds import Rounds
 from tkd_agent.jobs.testbeds import Testbed
 from tkd_agent.jobs.testbeds.machine import Machine
 from tkd_agent.jobs.testbeds.replay import Replay
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.predictor import Predictor
 from tkd_core.costmodel.sampling import SAMPLERS, has_settled, pick_at_random
 from tkd_core.errors import InputError
 from tkd_core.ir.computation import operator_kind
-from tkd_core.jobs.profile import Account
+from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.specs import AdaptJob, AdaptResult, Progress
 from tkd_core.records.logs import Record, decode_records
 
@@ -33,25 +33,25 @@ _LAST_TRAINING = 0.05  # of the time budget
 
 def adapt(
     job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
-) -> Tuple[AdaptResult, bytes, Account]:
+) -> Tuple[AdaptResult, bytes, Profile]:
     """`files` are ONNX models, or the log to replay. The bytes are the last student."""
     deadline = time.monotonic() + (job.seconds * (1 - _LAST_TRAINING) if job.seconds is not None else math.inf)
     link.progress(Progress("importing"))
-    journal = Journal()
-    with _testbed(job, files, history, link, folder, journal) as testbed:
-        result, student = adapt_on(testbed, job, history, link, deadline, journal)
+    profiler = Profiler()
+    with _testbed(job, files, history, link, folder, profiler) as testbed:
+        result, student = adapt_on(testbed, job, history, link, deadline, profiler)
     info = Predictor(student).info
     if not info.tasks:
         raise InputError(f"{result.trials} measurements gave no student that beats random weights; raise --ratio")
     if testbed.device.name not in info.devices:
         unlearned = "no student won, so the result has not learned from this device's measurements; raise --ratio"
         link.progress(Progress("distilling", result.trials, notice=unlearned))
-    return result, student, journal.account(job.names, testbed.device, len(history))
+    return result, student, profiler.profile(job.names, testbed.device, len(history))
 
 
 @contextmanager
 def _testbed(
-    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path, journal: Journal
+    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path, profiler: Profiler
 ) -> Iterator[Testbed]:
     if job.replay:
         replay = Replay(decode_records(b"".join(files)))
@@ -60,13 +60,13 @@ def _testbed(
         return
     names = job.names
     if not files:
-        from tkd_agent.jobs.workloads import spread_model
+        from tkd_agent.jobs.workloads import training_model
 
-        names, files = ("the built-in spread",), [spread_model()]
+        names, files = ("the built-in spread",), [training_model()]
     networks = store_networks(names, files, job.shapes, folder)
-    with Workshop(folder, job.target, job.threads, link.stop, journal) as workshop:
-        link.begin(workshop.device)
-        yield Machine(workshop, networks, history, job.seed)
+    with WorkerPool(folder, job.target, job.threads, link.stop, profiler) as workers:
+        link.begin(workers.device)
+        yield Machine(workers, networks, history, job.seed)
 
 
 def adapt_on(
@@ -75,10 +75,10 @@ def adapt_on(
     history: Sequence[Record],
     link: Link,
     deadline: float = math.inf,
-    journal: Optional[Journal] = None,
+    profiler: Optional[Profiler] = None,
 ) -> Tuple[AdaptResult, bytes]:
-    journal = journal or Journal()
-    journal.turn_to("sampling")
+    profiler = profiler or Profiler()
+    profiler.turn_to("sampling")
     link.progress(Progress("sampling"))
     pools = testbed.pools()
     link.offer([program for pool in pools for program in pool])
@@ -95,7 +95,7 @@ def adapt_on(
     predictions: List[Dict[int, np.ndarray]] = [{} for _ in pools]  # by student: a kept one says nothing new
 
     def retrained() -> bytes:
-        journal.turn_to("distilling")
+        profiler.turn_to("distilling")
         link.progress(Progress("distilling", trials))
         bundle = link.student(retrained=True)
         assert bundle, "a host always has a student"
@@ -107,7 +107,7 @@ def adapt_on(
             break
         chooser = retrained() if ends_early or sampler.pick is not pick_at_random else None
         predictor = Predictor(chooser) if chooser else None
-        journal.turn_to("choosing")
+        profiler.turn_to("choosing")
         rounds.begin(predictor)
         picked: List[Record] = []
         for task, (pool, taken) in enumerate(zip(pools, chosen)):
@@ -128,11 +128,11 @@ def adapt_on(
             left = deadline - time.monotonic()
             phase = f"{'replaying, ' if job.replay else ''}round {number} of {ROUNDS}"
             link.progress(Progress(phase, trials, left if left < math.inf else None))
-            journal.turn_to("replaying" if job.replay else "building")
+            profiler.turn_to("replaying" if job.replay else "building")
             batch = report_all(link, testbed.measure(picked[start : start + _BATCH], deadline))
             rounds.measure(batch)
             trials += len(batch)
-            journal.mark(trials)
+            profiler.mark(trials)
 
     if trials < 2:
         raise InputError("nothing was measured, so there is no student; give more --minutes")
@@ -141,5 +141,5 @@ def adapt_on(
     elif sum(quotas) < budget:
         link.progress(Progress("distilling", trials, notice="some tasks' scores settled before --ratio was reached"))
     student = retrained()
-    rounds.write(journal)
+    rounds.write(profiler)
     return AdaptResult(len(pools), sum(map(len, pools)), trials, len(students), job.replay), student

@@ -13,8 +13,8 @@ from tkd_core.records.logs import Record
 from tkd_core.system.files import write_file
 
 
-class Loan(NamedTuple):
-    """From the host's library, for one device."""
+class WarmStart(NamedTuple):
+    """From the host's schedule database, for one device."""
 
     records: Sequence[Record] = ()  # all that it has of the job's tasks, and the best of each other task
     settled: Collection[str] = ()  # the tasks that an earlier job tuned, with as large a budget
@@ -44,7 +44,7 @@ class Link(Protocol):
     def begin(self, device: Device) -> None:
         """Say what the job runs on."""
 
-    def borrow(self, tasks: Sequence[str]) -> Loan: ...
+    def warm_start(self, tasks: Sequence[str]) -> WarmStart: ...
 
     def offer(self, pool: Sequence[Record]) -> None:
         """Pass on unmeasured programs, on which a teacher can show its scores to a student."""

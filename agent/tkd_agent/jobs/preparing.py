@@ -15,7 +15,7 @@ from tkd_agent.frontend.inputs import fit, parse_array, require_inputs, save_arr
 from tkd_agent.frontend.network import Model, Network
 from tkd_agent.frontend.shapes import check_names, is_open, settle
 from tkd_agent.graph.assembly import build_untuned
-from tkd_agent.measure.pool import Workshop, must
+from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Worker
 from tkd_agent.verify.isolate import Broken
 from tkd_core.errors import InputError
@@ -58,7 +58,7 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
 
 
 def extract(builder: Worker, network: Network, device: Device) -> Extraction:
-    kept = network.kept(device, "extraction.json")
+    kept = network.artifact(device, "extraction.json")
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(kept.read_bytes(), type=Extraction)
     extraction = builder.call(Compiler.extract, network, device, timeout=GRAPH_SECONDS)
@@ -66,18 +66,18 @@ def extract(builder: Worker, network: Network, device: Device) -> Extraction:
     return extraction
 
 
-def distinct_tasks(workshop: Workshop, networks: Sequence[Network]) -> List[Task]:
-    """Of every way."""
+def distinct_tasks(workers: WorkerPool, networks: Sequence[Network]) -> List[Task]:
+    """Of every algorithm."""
 
     def tasks_of(builder: Worker, network: Network) -> List[Task]:
         with must(f"extract the tasks of {network.name}"):
-            return extract(builder, network, workshop.device).tasks
+            return extract(builder, network, workers.device).tasks
 
-    return list({task.key: task for tasks in workshop.share_out(tasks_of, networks) for task in tasks}.values())
+    return list({task.key: task for tasks in workers.share_out(tasks_of, networks) for task in tasks}.values())
 
 
 def compile_untuned(builder: Worker, network: Network, device: Device) -> Path:
-    untuned = network.kept(device, f"untuned.{network.library}.so")
+    untuned = network.artifact(device, f"untuned.{network.library}.so")
     if not untuned.exists():
         draft = untuned.with_suffix(".draft.so")
         with must(f"compile {network.name}", Broken):

@@ -12,16 +12,16 @@ import numpy as np
 
 from tkd_agent.hardware.board import read_conditions
 from tkd_core.hardware.device import Device
-from tkd_core.jobs.profile import Account, Moment, Part, Round
+from tkd_core.jobs.profile import Moment, Part, Profile, Round
 
 Item = TypeVar("Item")
 
-# An account must fit one frame of a message, even if all its text needs escapes.
+# A profile must fit one frame of a message, even if all its text needs escapes.
 _MOST_MOMENTS, _MOST_PREDICTIONS, _MOST_PARTS, _MOST_LINES, _LONGEST = 400, 1500, 500, 30, 300
 _PATH = re.compile(r"/\S+/\S+")  # differs between two failures of one cause
 
 
-class Journal:
+class Profiler:
     def __init__(self) -> None:
         self.rounds: List[Round] = []
         self.notices: List[str] = []
@@ -53,13 +53,13 @@ class Journal:
         """From any thread."""
         self._failures.append(f"{stage}: {_PATH.sub('...', cause)}"[:_LONGEST])
 
-    def account(
+    def profile(
         self, names: Sequence[str], device: Device, earlier_trials: int, parts: Sequence[Part] = (), peak: float = 0
-    ) -> Account:
+    ) -> Profile:
         self.turn_to(self._activity)
         failures = Counter(dict(Counter(self._failures).most_common(_MOST_LINES)))
         failures["other causes"] = len(self._failures) - sum(failures.values())
-        return Account(
+        return Profile(
             names=[name[-_LONGEST:] for name in names[:_MOST_LINES]],
             device=device.platform or device.name,
             earlier_trials=earlier_trials,

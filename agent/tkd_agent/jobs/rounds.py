@@ -6,7 +6,7 @@ from typing import List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
-from tkd_agent.jobs.profiler import Journal
+from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.predictor import Predictor
 from tkd_core.costmodel.sampling import to_unit
 from tkd_core.hardware.device import Device
@@ -40,16 +40,16 @@ class Rounds:
     def measure(self, records: Sequence[Record]) -> None:
         self._rounds[-1].measured.extend(records)
 
-    def write(self, journal: Journal) -> None:
+    def write(self, profiler: Profiler) -> None:
         """No student that chose has seen the last round's results, so those judge them all alike."""
         rounds = [each for each in self._rounds if each.measured]
         for each in rounds:
             counts = (np.histogram(scores, _BINS, (0, 1))[0].tolist() for scores in (each.pool, each.chosen))
             accuracy = self._accuracy(each.student, rounds[-1].measured) if each.student else None
-            journal.rounds.append(Round(next(counts), next(counts), accuracy))
+            profiler.rounds.append(Round(next(counts), next(counts), accuracy))
             for group in by_task(each.measured):
                 if each.student:
-                    journal.compare(list(zip(self._scores(each.student, group), [r.latency or 0 for r in group])))
+                    profiler.compare(list(zip(self._scores(each.student, group), [r.latency or 0 for r in group])))
 
     def _scores(self, student: Predictor, records: Sequence[Record]) -> np.ndarray:
         return student.score([record.schedule for record in records], self._device)

@@ -14,7 +14,7 @@ from tkd_agent.frontend.network import Network
 from tkd_agent.graph.assembly import Built, Order, build_order, link_tuned, list_orders
 from tkd_agent.graph.executable import CUDA
 from tkd_agent.jobs.preparing import GRAPH_SECONDS
-from tkd_agent.measure.pool import Workshop, must
+from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.stopwatch import try_kernel
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.verify.compare import Comparison, Verdict, compare, is_correct
@@ -26,68 +26,68 @@ Tell = Callable[[str], None]
 _PATIENCE = 4  # times a trial's limit, for a chosen program
 
 
-def rehearse(workshop: Workshop, network: Network, untuned: Path, decide: Callable[[], Decision], seed: int) -> None:
+def rehearse(workers: WorkerPool, network: Network, untuned: Path, decide: Callable[[], Decision], seed: int) -> None:
     """Raises now what the check would after the search: a model that TVM misreads is wrong in every library."""
-    with workshop.runner() as runner, suppress(CallFailed):
+    with workers.runner() as runner, suppress(CallFailed):
         if runner.call(is_correct, network, str(untuned), seed, timeout=GRAPH_SECONDS):
             return
-    tuned, _ = compile_tuned(workshop, network, decide(), lambda _: None)
-    choose_library(network, check(workshop, network, [untuned, *tuned], seed, lambda _: None), lambda _: None)
+    tuned, _ = compile_tuned(workers, network, decide(), lambda _: None)
+    choose_library(network, check(workers, network, [untuned, *tuned], seed, lambda _: None), lambda _: None)
 
 
-def compile_tuned(workshop: Workshop, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
+def compile_tuned(workers: WorkerPool, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
     """The library, unless it fails, and how many tasks have their program in it."""
-    device, tuned = workshop.device, network.kept(workshop.device, "tuned.so")
+    device, tuned = workers.device, network.artifact(workers.device, "tuned.so")
     try:
-        with tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
-            orders = workshop.build(lambda one: one.call(list_orders, network, device, decision, timeout=GRAPH_SECONDS))
-            kernels = _build_kernels(workshop, network, orders, folder, tell)
+        with tempfile.TemporaryDirectory(dir=workers.folder) as folder:
+            orders = workers.build(lambda one: one.call(list_orders, network, device, decision, timeout=GRAPH_SECONDS))
+            kernels = _build_kernels(workers, network, orders, folder, tell)
             facts = network, device, decision, kernels, str(tuned)
-            workshop.build(lambda builder: builder.call(link_tuned, *facts, timeout=GRAPH_SECONDS))
+            workers.build(lambda builder: builder.call(link_tuned, *facts, timeout=GRAPH_SECONDS))
     except CallFailed as failure:
-        workshop.catch_up()  # the untuned one may fail too
+        workers.catch_up()  # the untuned one may fail too
         tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
         return [], 0
     unapplied = {each.order.task for each in kernels if not each.order.program}
     return [tuned], len({each.order.task for each in kernels} - unapplied)
 
 
-def _build_kernels(workshop: Workshop, network: Network, orders: List[Order], folder: str, tell: Tell) -> List[Built]:
+def _build_kernels(workers: WorkerPool, network: Network, orders: List[Order], folder: str, tell: Tell) -> List[Built]:
     """A program may never have been tried. If it fails to build, or to launch, its task alone gets TVM's schedule."""
     causes: List[str] = []
 
     def build(builder: Worker, order: Order) -> Built:
-        limit = _PATIENCE * workshop.build_limit if order.program else GRAPH_SECONDS
+        limit = _PATIENCE * workers.build_limit if order.program else GRAPH_SECONDS
         try:
-            return builder.call(build_order, network, workshop.device, order, folder, timeout=limit)
+            return builder.call(build_order, network, workers.device, order, folder, timeout=limit)
         except CallFailed as failure:
             if not order.program:
                 raise
             causes.append(failure.cause)
             return build(builder, replace(order, program=None))
 
-    kernels = workshop.share_out(build, orders)
+    kernels = workers.share_out(build, orders)
     for number, kernel in enumerate(kernels):
         try:
             if kernel.alone:
-                with workshop.runner() as runner:
-                    runner.call(try_kernel, kernel.alone, timeout=_PATIENCE * workshop.build_limit)
+                with workers.runner() as runner:
+                    runner.call(try_kernel, kernel.alone, timeout=_PATIENCE * workers.build_limit)
         except CallFailed as failure:
             causes.append(failure.cause)
-            (kernels[number],) = workshop.share_out(build, [replace(kernel.order, program=None)])
+            (kernels[number],) = workers.share_out(build, [replace(kernel.order, program=None)])
     if causes:
         tell(f"{len(causes)} of the chosen programs failed ({causes[0]}), so their tasks have TVM's own schedules")
     return kernels
 
 
-def check(workshop: Workshop, network: Network, libraries: Sequence[Path], seed: int, tell: Tell) -> Comparison:
+def check(workers: WorkerPool, network: Network, libraries: Sequence[Path], seed: int, tell: Tell) -> Comparison:
     """A kernel that was never tried may fail to launch. Its library then counts as wrong, with a latency of 0."""
 
     def run(some: Sequence[Path]) -> Comparison:
-        facts = workshop.device.cores, seed, backend_of(workshop.device.target) == CUDA
+        facts = workers.device.cores, seed, backend_of(workers.device.target) == CUDA
         return runner.call(compare, network, list(map(str, some)), *facts, timeout=GRAPH_SECONDS)
 
-    with workshop.runner() as runner, must("run the compiled network", Broken):
+    with workers.runner() as runner, must("run the compiled network", Broken):
         try:
             return run(libraries)
         except CallFailed as failure:

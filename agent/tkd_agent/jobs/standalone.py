@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import Callable, Mapping, Optional, Sequence
 
-from tkd_agent.jobs.link import Link, Loan
+from tkd_agent.jobs.link import Link, WarmStart
 from tkd_agent.jobs.tune import tune
 from tkd_agent.predictor import Predictor
 from tkd_core.cli.console import stop_on_signals
@@ -37,8 +37,8 @@ class StandaloneLink(Link):
     def begin(self, device: Device) -> None:
         pass
 
-    def borrow(self, tasks: Sequence[str]) -> Loan:
-        return Loan()
+    def warm_start(self, tasks: Sequence[str]) -> WarmStart:
+        return WarmStart()
 
     def offer(self, pool: Sequence[Record]) -> None:
         pass

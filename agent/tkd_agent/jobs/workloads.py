@@ -83,7 +83,7 @@ def _window(kernel: int, stride: int) -> Any:
     return {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [(kernel - 1) // 2] * 4}
 
 
-def spread_model() -> bytes:
+def training_model() -> bytes:
     g = _Graph()
     for inputs, outputs, size, kernel, stride, tail in _CONVOLUTIONS:
         operands = [g.input(1, inputs, size, size), g.weight(outputs, inputs, kernel, kernel), g.weight(outputs)]

@@ -18,7 +18,7 @@ from tkd_agent.engines.protocol import Compiler, Probes
 from tkd_agent.graph.executable import CPU, CUDA, OPENCL
 from tkd_agent.hardware.board import read_board
 from tkd_agent.hardware.cpu import choose_threads, thread_environment
-from tkd_agent.jobs.profiler import Journal
+from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.predictor import wants_cuda
@@ -37,7 +37,7 @@ _MOST_BUILDERS = 6  # each holds a copy of TVM
 _FAR = 64 << 20  # bytes of weights that no cache holds
 
 
-class Workshop:
+class WorkerPool:
     device: Device
     engine: str
     gpu: Optional[Limits] = None
@@ -50,9 +50,9 @@ class Workshop:
         target: str,
         threads: Optional[int],
         stop: threading.Event,
-        journal: Optional[Journal] = None,
+        profiler: Optional[Profiler] = None,
     ) -> None:
-        self.journal = journal or Journal()
+        self.profiler = profiler or Profiler()
         self.folder = folder.resolve()
         self.stop = stop
         self._target, self._backend = target, backend_of(target)
@@ -68,7 +68,7 @@ class Workshop:
         self._background: List[Tuple[Worker, Future[Any]]] = []
         self.peak = Peak(0, 0, 0)
 
-    def __enter__(self) -> Workshop:
+    def __enter__(self) -> WorkerPool:
         try:
             if self._backend != CPU:  # first, since a missing driver need not wait for TVM
                 with must(f"look for a device for --target {self._backend}", InputError):
@@ -193,10 +193,10 @@ class Workshop:
 
     @contextmanager
     def runner(self) -> Iterator[Worker]:
-        activity = self.journal.turn_to("waiting for the untuned build or for training")
+        activity = self.profiler.turn_to("waiting for the untuned build or for training")
         self.catch_up()
         with lock.timing(self.stop):
-            self.journal.turn_to(activity)
+            self.profiler.turn_to(activity)
             yield self._runner
 
 

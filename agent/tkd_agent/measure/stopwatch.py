@@ -101,14 +101,14 @@ def _stopwatch(opened: ExitStack, kernel: Kernel, footprint: int) -> Union[_CpuS
     return _GpuStopwatch(trial, kernel) if kernel.gpu else _CpuStopwatch(trial, kernel, footprint)
 
 
-def time_kernels(kernels: List[Kernel], footprint: int, race: bool) -> List[List[float]]:
-    """Seconds a call. They take turns, and in a `race` the slower ones drop out early.
+def time_kernels(kernels: List[Kernel], footprint: int, interleave: bool) -> List[List[float]]:
+    """Seconds a call. They take turns, and with `interleave` the slower ones drop out early.
 
     A kernel meets its weights again only after `footprint` bytes of other weights, as it would in the network.
     """
     with ExitStack() as opened:
         samplers = [_stopwatch(opened, kernel, footprint).sample for kernel in kernels]
-        return timing.race(samplers) if race else timing.take_turns(samplers)
+        return timing.interleave(samplers) if interleave else timing.take_turns(samplers)
 
 
 def try_kernel(kernel: Kernel) -> None:

@@ -13,12 +13,12 @@ Sampler = Callable[[], float]  # seconds a call
 _MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.1, 1.05, 1.05, 1.05, 1.03, 1.03, 1.03, 1.03, 1.03)
 _STALL_SECONDS = 0.02  # what fresh pages, or a core that is taken away, may add to one call
 _FEWEST_TURNS, _TURNS = 3, 7
-_PACED = 7
+_REFERENCE_TURNS = 7
 _MOST_SECONDS = 0.6
 _FAR_BEHIND = 5  # times the quickest
 
 
-def race(samplers: Sequence[Sampler]) -> List[List[float]]:
+def interleave(samplers: Sequence[Sampler]) -> List[List[float]]:
     """They take turns, and only those near the lead go on. The first sets the pace, and stays for some turns.
 
     The machine's drift from turn to turn is divided out, so that those which dropped out compare with the rest.
@@ -31,8 +31,8 @@ def race(samplers: Sequence[Sampler]) -> List[List[float]]:
     for turns, margin in enumerate(_MARGINS, 1):
         medians = {n: statistics.median(costs[n]) for n in running}
         limit = margin * min(medians.values())
-        running = [n for n in running if medians[n] <= limit or (n == 0 and turns < _PACED)]
-        if (turns >= _PACED and len(running) == 1) or (turns >= _FEWEST_TURNS and time.perf_counter() > end):
+        running = [n for n in running if medians[n] <= limit or (n == 0 and turns < _REFERENCE_TURNS)]
+        if (turns >= _REFERENCE_TURNS and len(running) == 1) or (turns >= _FEWEST_TURNS and time.perf_counter() > end):
             break
         turn = {n: samplers[n]() for n in running}
         # Two programs cannot tell a drift from a stall of one of them, so the milder change counts.

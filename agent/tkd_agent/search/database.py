@@ -1,20 +1,20 @@
-"""Transfer-tuning: the best known program of each task, lent to other tasks of its class."""
+"""The schedule database: the best known program of each task, as a warm start for other tasks of its class."""
 
 from __future__ import annotations
 
 import math
 from typing import Dict, Hashable, Iterable, List, Tuple
 
-from tkd_agent.engines.protocol import Donor, Task
+from tkd_agent.engines.protocol import SourceSchedule, Task
 from tkd_agent.search.spaces.cpu.space import kernel_class, main_operation
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
 from tkd_core.records.logs import Record
 
-SHIPPED_LIBRARY = SHIPPED_STUDENTS["cpu"].with_name("cpu-library.json")
+SHIPPED_SCHEDULES = SHIPPED_STUDENTS["cpu"].with_name("cpu-library.json")
 
-_DONORS = 16
+_SOURCES = 16
 _OTHER_DEVICE = 2.0  # as far away as a task with one axis seven times as long
 
 
@@ -23,7 +23,7 @@ def _distance(one: Computation, other: Computation) -> float:
     return sum(abs(math.log(a / b)) for a, b in zip(*(main.spatial + main.reduction for main in mains)))
 
 
-class Library:
+class ScheduleDatabase:
     def __init__(self, device: Device, records: Iterable[Record] = ()) -> None:
         self._device = device
         self._shelves: Dict[Hashable, Dict[Tuple[Device, str], Record]] = {}
@@ -42,7 +42,7 @@ class Library:
     def records(self) -> List[Record]:
         return [record for shelf in self._shelves.values() for record in shelf.values()]
 
-    def donors(self, task: Task) -> List[Donor]:
+    def sources(self, task: Task) -> List[SourceSchedule]:
         """The nearest in shape."""
 
         def distance(record: Record) -> float:
@@ -51,5 +51,7 @@ class Library:
 
         shelf = self._shelves.get(kernel_class(task.computation), {})
         others = [record for owner, record in shelf.items() if owner != (self._device, task.key)]
-        nearest = sorted(others, key=distance)[:_DONORS]
-        return [Donor(record.computation or (), record.program, record.device.vector_bytes) for record in nearest]
+        nearest = sorted(others, key=distance)[:_SOURCES]
+        return [
+            SourceSchedule(record.computation or (), record.program, record.device.vector_bytes) for record in nearest
+        ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Tuple, Union
 
-from tkd_agent.engines.protocol import Fixture, Task
+from tkd_agent.engines.protocol import FixedKernel, Task
 
 _LAUNCH_SECONDS = 1e-6
 
@@ -16,19 +16,19 @@ class Peak(NamedTuple):
     weight_bytes: float
     activation_bytes: float
 
-    def _seconds(self, kernel: Union[Task, Fixture]) -> Tuple[float, float, float]:
+    def _seconds(self, kernel: Union[Task, FixedKernel]) -> Tuple[float, float, float]:
         operations = kernel.operations if isinstance(kernel, Task) else 0
         weights = sum(argument.size for argument in kernel.arguments if argument.constant)
         activations = sum(argument.size for argument in kernel.arguments) - weights
         return operations / self.operations, weights / self.weight_bytes, activations / self.activation_bytes
 
-    def floor(self, kernel: Union[Task, Fixture]) -> float:
+    def floor(self, kernel: Union[Task, FixedKernel]) -> float:
         arithmetic, weights, activations = self._seconds(kernel)
         return max(arithmetic, weights, activations / 2) + _LAUNCH_SECONDS  # reading alone is faster than copying
 
-    def guess(self, kernel: Union[Task, Fixture]) -> float:
+    def guess(self, kernel: Union[Task, FixedKernel]) -> float:
         """What a good program takes: it seldom hides its memory traffic behind its arithmetic."""
         arithmetic, weights, activations = self._seconds(kernel)
-        if isinstance(kernel, Fixture):
+        if isinstance(kernel, FixedKernel):
             return 2 * (weights + activations) + _LAUNCH_SECONDS
         return 1.1 * arithmetic / kernel.fill + (weights + activations) * (1 if kernel.tiled else 3) + _LAUNCH_SECONDS

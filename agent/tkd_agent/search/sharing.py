@@ -8,15 +8,15 @@ from tkd_agent.engines.protocol import Extraction
 
 
 def share_of(extraction: Extraction, rank: int, size: int) -> Set[str]:
-    """Tasks. A layer's ways stay together, since they are raced against each other."""
+    """Tasks. A layer's algorithms stay together, since they are timed against each other."""
     points = {task.key: task.points for task in extraction.tasks}
     work = {
-        choice: sum(count * points[key] for key, count in ways[0].tasks.items())
-        for choice, ways in extraction.choices.items()
+        group: sum(count * points[key] for key, count in algorithms[0].tasks.items())
+        for group, algorithms in extraction.groups.items()
     }
     share = set()
     # Dealt there and back, so that each board gets as many layers, and about as much of the network's time.
-    for turn, choice in enumerate(sorted(work, key=lambda choice: (-work[choice], choice))):
+    for turn, group in enumerate(sorted(work, key=lambda group: (-work[group], group))):
         if rank in (turn % (2 * size), 2 * size - 1 - turn % (2 * size)):
-            share |= {key for way in extraction.choices[choice] for key in way.tasks}
+            share |= {key for algorithm in extraction.groups[group] for key in algorithm.tasks}
     return share

@@ -1,4 +1,4 @@
-"""One round of search on one task: donors and descent where it has tilings, and the engine's own evolution."""
+"""One round of search on one task: warm starts and descent where it has tilings, and the engine's own evolution."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Iterable, Iterator, List, NamedTuple, Optional, Protocol, Seq
 
 import numpy as np
 
-from tkd_agent.engines.protocol import Candidate, Leads, Proposal, Task
+from tkd_agent.engines.protocol import Candidate, Proposal, SearchRequest, Task
 from tkd_agent.predictor import Predictor, wants_cuda
 from tkd_agent.search.spaces.cpu.descent import Descent
 from tkd_agent.search.spaces.cpu.space import Space, Tiling
@@ -40,7 +40,7 @@ class Effort(NamedTuple):
 ALONE, _BESIDE = Effort(64, 4), Effort(24, 2)
 
 
-class Judge(Protocol):
+class CostModel(Protocol):
     def __call__(self, programs: Sequence[Sequence[Step]]) -> np.ndarray:
         """Scores of one task's programs, on the scale of twice the logarithm of speed."""
 
@@ -58,7 +58,7 @@ class Evolution(Protocol):
         """About `count`. A GPU's may be invalid."""
 
     def breed(
-        self, judge: Judge, seeds: List[str], samples: int, effort: Effort, seed: int
+        self, cost_model: CostModel, seeds: List[str], samples: int, effort: Effort, seed: int
     ) -> Tuple[List[str], List[str]]:
         """The unguided programs that it began with besides `seeds`, and the survivors."""
 
@@ -79,15 +79,15 @@ def _predictor(student: str) -> Predictor:
     return Predictor(student, cuda=wants_cuda())
 
 
-def student_judge(task: Task, device: Device, student: Optional[str]) -> Judge:
+def student_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
     """Or chance, with no `student`."""
 
-    def judge(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+    def cost_model(programs: Sequence[Sequence[Step]]) -> np.ndarray:
         if student is None:
             return np.random.random(len(programs))
         return _predictor(student).score([parse_steps(steps, task.computation) for steps in programs], device)
 
-    return judge
+    return cost_model
 
 
 @lru_cache(maxsize=1 << 13)
@@ -114,23 +114,23 @@ def sample(evolution: Evolution, count: int, seed: int) -> List[str]:
 
 
 @without_collection()
-def propose(evolution: Evolution, judge: Judge, leads: Leads) -> Proposal:
-    np.random.seed(leads.seed)
+def propose(evolution: Evolution, cost_model: CostModel, request: SearchRequest) -> Proposal:
+    np.random.seed(request.seed)
     if evolution.device.kind == "gpu":
-        return _propose_for_gpu(evolution, judge, leads)
+        return _propose_for_gpu(evolution, cost_model, request)
     if not evolution.task.tiled:
-        return _evolve(evolution, judge, leads, leads.parents, ALONE) if leads.evolve else Proposal([], [])
-    tiled = _descend(evolution, judge, leads)
-    if not leads.evolve:
+        return _evolve(evolution, cost_model, request, request.parents, ALONE) if request.evolve else Proposal([], [])
+    tiled = _descend(evolution, cost_model, request)
+    if not request.evolve:
         return tiled
-    seeds = leads.parents + [candidate.program for candidate in tiled.best[:8]]
-    evolved = _evolve(evolution, judge, leads, seeds, _BESIDE if leads.descend else ALONE)
+    seeds = request.parents + [candidate.program for candidate in tiled.best[:8]]
+    evolved = _evolve(evolution, cost_model, request, seeds, _BESIDE if request.descend else ALONE)
     offered = {identity(candidate.program) for candidate in tiled.best}
     others = [candidate for candidate in evolved.best if identity(candidate.program) not in offered]
     best = list(tiled.best)
     for number, candidate in enumerate(others, 1):
         best.insert(number * _EVOLVED_EVERY - 1, candidate)
-    if not leads.descend:
+    if not request.descend:
         best.sort(key=lambda candidate: -candidate.score)
     return Proposal(best, tiled.sampled + evolved.sampled)
 
@@ -152,24 +152,24 @@ def _valid_samples(evolution: Evolution, seed: int) -> Iterator[str]:
         yield from (program for program in likely if evolution.is_valid(program))
 
 
-def _propose_for_gpu(evolution: Evolution, judge: Judge, leads: Leads) -> Proposal:
+def _propose_for_gpu(evolution: Evolution, cost_model: CostModel, request: SearchRequest) -> Proposal:
     """Evolution breeds from what is likely to launch. Only its finalists are lowered, for TVM's verifier."""
 
     def wary(programs: Sequence[Sequence[Step]]) -> np.ndarray:
-        return np.where(likely_to_launch(evolution, programs), judge(programs), -np.inf)
+        return np.where(likely_to_launch(evolution, programs), cost_model(programs), -np.inf)
 
     def valid(candidates: Iterable[Candidate], count: int) -> List[Candidate]:
         return list(itertools.islice((c for c in candidates if evolution.is_valid(c.program)), count))
 
-    evolved = _evolve(evolution, wary, leads, leads.parents, ALONE)
-    best = valid(evolved.best, leads.wanted) or valid(evolved.sampled, leads.wanted)
+    evolved = _evolve(evolution, wary, request, request.parents, ALONE)
+    best = valid(evolved.best, request.wanted) or valid(evolved.sampled, request.wanted)
     drawn = [evolved.sampled[n] for n in np.random.permutation(len(evolved.sampled))]
-    return Proposal(best, valid(drawn, leads.wanted // 2) if leads.parents else [])
+    return Proposal(best, valid(drawn, request.wanted // 2) if request.parents else [])
 
 
-def _descend(evolution: Evolution, judge: Judge, leads: Leads) -> Proposal:
+def _descend(evolution: Evolution, cost_model: CostModel, request: SearchRequest) -> Proposal:
     task, device = evolution.task, evolution.device
-    space, rng = _space(task.computation, device), np.random.default_rng(leads.seed)
+    space, rng = _space(task.computation, device), np.random.default_rng(request.seed)
 
     def tilings(programs: List[str]) -> List[Tiling]:
         return list(filter(None, (_tiling(program, task.computation) for program in programs)))
@@ -178,14 +178,18 @@ def _descend(evolution: Evolution, judge: Judge, leads: Leads) -> Proposal:
         return Candidate(evolution.program(write_steps(space, tiling)), descent.scores[tiling], origin)
 
     descent = Descent(
-        space, lambda some: judge([write_steps(space, t) for t in some]), tilings(leads.measured), leads.frugal, rng
+        space,
+        lambda some: cost_model([write_steps(space, t) for t in some]),
+        tilings(request.measured),
+        request.prune,
+        rng,
     )
-    lent = [(_tiling(donor.program, donor.computation), donor.vector_bytes) for donor in leads.donors]
-    fitted = [tiling for donor, width in lent if donor for tiling in space.fit(donor, width)]
-    parents = [space.fit(parent, device.vector_bytes, 1)[0] for parent in tilings(leads.parents)]
+    warm = [(_tiling(source.program, source.computation), source.vector_bytes) for source in request.sources]
+    fitted = [tiling for source, width in warm if source for tiling in space.fit(source, width)]
+    parents = [space.fit(parent, device.vector_bytes, 1)[0] for parent in tilings(request.parents)]
     starts = descent.ranked(fitted or ([] if parents else space.plain()))
     sources = [descent.hopeful(starts, parents[0]) if parents else starts]
-    if leads.descend:
+    if request.descend:
         sources.append(descent.walk(parents[:2] + starts[:2]))
         sources[1:1] = descent.around(parents[0]) if parents else []
     best = descent.in_turn(sources)
@@ -194,17 +198,19 @@ def _descend(evolution: Evolution, judge: Judge, leads: Leads) -> Proposal:
     return Proposal([candidate(t, origins.get(t, "descent")) for t in best], [candidate(t, _EXPLORED) for t in drawn])
 
 
-def _evolve(evolution: Evolution, judge: Judge, leads: Leads, seeds: List[str], effort: Effort) -> Proposal:
-    task, device, measured = evolution.task, evolution.device, set(map(identity, leads.measured))
+def _evolve(
+    evolution: Evolution, cost_model: CostModel, request: SearchRequest, seeds: List[str], effort: Effort
+) -> Proposal:
+    task, device, measured = evolution.task, evolution.device, set(map(identity, request.measured))
 
     def scored(programs: List[str], origin: str = "") -> List[Candidate]:
-        scores = judge(list(map(program_steps, programs)))
+        scores = cost_model(list(map(program_steps, programs)))
         candidates = [Candidate(each, float(score), origin) for each, score in zip(programs, scores) if score > -np.inf]
         return sorted(candidates, key=lambda candidate: -candidate.score)
 
     def is_worth_building(program: str) -> bool:
         nests = parse_steps(program_steps(program), task.computation).nests
-        slow_to_build = leads.frugal and device.kind == "cpu" and any(nest.unrolled > _LONGEST_BODY for nest in nests)
+        slow_to_build = request.prune and device.kind == "cpu" and any(nest.unrolled > _LONGEST_BODY for nest in nests)
         return identity(program) not in measured and not slow_to_build
 
     def unmeasured(programs: List[str], origin: str) -> List[Candidate]:
@@ -214,10 +220,10 @@ def _evolve(evolution: Evolution, judge: Judge, leads: Leads, seeds: List[str], 
     samples = effort.population // 2 if seeds else 2 * effort.population
     if device.kind == "gpu":  # ten or twenty are drawn for each that could launch
         samples //= 4
-    sampled, survivors = evolution.breed(judge, seeds, samples, effort, leads.seed)
-    taken, best = [parent.score for parent in scored(leads.parents)], []
+    sampled, survivors = evolution.breed(cost_model, seeds, samples, effort, request.seed)
+    taken, best = [parent.score for parent in scored(request.parents)], []
     for candidate in unmeasured(survivors, "evolution"):
-        if not leads.frugal or all(abs(candidate.score - score) > _SAME_SCORE for score in taken):
+        if not request.prune or all(abs(candidate.score - score) > _SAME_SCORE for score in taken):
             best.append(candidate)
             taken.append(candidate.score)
     return Proposal(best, unmeasured(sampled, _EXPLORED))

@@ -12,7 +12,7 @@ from typing import Callable, Deque, Iterator, List, NamedTuple, Optional, Sequen
 from msgspec.structs import replace
 
 from tkd_agent.hardware.board import read_conditions
-from tkd_agent.jobs.link import Loan, Team
+from tkd_agent.jobs.link import Team, WarmStart
 from tkd_agent.service.spool import Entry, Spool
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError, Interrupted
@@ -113,18 +113,18 @@ class HostLink:
         self._device = device
         self._spool.put(Entry(m.Started(board=self._board, job=self.job, device=device)))
 
-    def borrow(self, tasks: Sequence[str]) -> Loan:
+    def warm_start(self, tasks: Sequence[str]) -> WarmStart:
         assert self._device
         self._tasks = list(tasks)
         try:
             with self._connected(persist=False) as host:
-                loan = host.ask(
+                warm_start = host.ask(
                     m.Borrow(board=self._board, job=self.job, device=self._device, tasks=self._tasks), m.Loan
                 )
-                return Loan(decode_records(host.download(loan.file)), loan.settled)
+                return WarmStart(decode_records(host.download(warm_start.file)), warm_start.settled)
         except (Unreachable, Refused) as error:
             self._notify(f"the search starts without the host's library: {error}")
-            return Loan()
+            return WarmStart()
 
     def offer(self, pool: Sequence[Record]) -> None:
         self._spool.put(Entry(m.Pool(board=self._board, job=self.job), encode_records(pool)))

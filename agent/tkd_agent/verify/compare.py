@@ -61,7 +61,7 @@ def run_reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Ca
 def try_reference(network: Network, seed: int) -> None:
     """A model that cannot be checked at the end is refused at the start."""
     _, again, outputs = run_reference(network, 1, seed)
-    if not judge(again(), outputs)[1]:
+    if not compare_outputs(again(), outputs)[1]:
         raise InputError(
             f"{network.name} gives other outputs at every run, so no library can be checked; "
             "export it with no Random, Bernoulli or Multinomial operator, and with Dropout switched off"
@@ -70,7 +70,7 @@ def try_reference(network: Network, seed: int) -> None:
 
 def is_correct(network: Network, library: str, seed: int) -> bool:
     inputs, _, expected = run_reference(network, 1, seed)
-    return judge(open_library(library)(inputs), expected, network.dtype is not None)[1]
+    return compare_outputs(open_library(library)(inputs), expected, network.dtype is not None)[1]
 
 
 def compare(network: Network, libraries: List[str], threads: int, seed: int, cuda: bool = False) -> Comparison:
@@ -87,7 +87,9 @@ def compare(network: Network, libraries: List[str], threads: int, seed: int, cud
     verdicts = []
     for path, arrays in found.items():
         outputs = {name: (array.dtype.name, array.shape) for name, array in zip(network.outputs, arrays)}
-        verdicts.append(Verdict(seconds[path] * 1e3, *judge(arrays, expected, network.dtype is not None), outputs))
+        verdicts.append(
+            Verdict(seconds[path] * 1e3, *compare_outputs(arrays, expected, network.dtype is not None), outputs)
+        )
     return Comparison(seconds[""] * 1e3, provider, verdicts)
 
 
@@ -99,7 +101,9 @@ def run_and_time(library: str, names: List[str], arrays: str) -> float:
     return time_in_turn({library: call}, seconds=2.0)[library] * 1e3
 
 
-def judge(found: List[np.ndarray], expected: List[np.ndarray], converted: bool = False) -> Tuple[Optional[float], bool]:
+def compare_outputs(
+    found: List[np.ndarray], expected: List[np.ndarray], converted: bool = False
+) -> Tuple[Optional[float], bool]:
     """The largest error, and whether every output is within the tolerance."""
     if [output.shape for output in found] != [output.shape for output in expected]:
         return None, False

@@ -29,24 +29,24 @@ def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
     del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     values = {**inputs, **dict(zip(names, open_session(model.SerializeToString(), 1).run(names, inputs)))}
-    excerpts: List[Network] = []
+    operators: List[Network] = []
 
     def add(node: Any, values: Arrays, given: Arrays) -> None:
-        path = Path(folder, f"{len(excerpts)}.onnx")
+        path = Path(folder, f"{len(operators)}.onnx")
         onnx.save(_alone(model, node, values, given), str(path))
         save_arrays(path.with_suffix(".npz"), given)
         name = f"the {node.op_type} operator {node.name or node.output[0]!r}"
         types = {name: (array.dtype.name, array.shape) for name, array in given.items()}
         # With no `dtype`: a value may overflow it and do the network no harm, as an attention mask's does.
         outputs = tuple(filter(None, node.output))
-        excerpts.append(Network(name, str(path), types, outputs, samples=str(path.with_suffix(".npz"))))
+        operators.append(Network(name, str(path), types, outputs, samples=str(path.with_suffix(".npz"))))
 
     ones = np.ones(4, np.float32)
     add(onnx.helper.make_node("Neg", ["x"], ["y"]), {"x": ones, "y": -ones}, {"x": ones})
     for node in nodes:
         if all(isinstance(values[name], np.ndarray) for name in (*node.input, *node.output) if name):
             add(node, values, {name: values[name] for name in node.input if name in varying})
-    return excerpts
+    return operators
 
 
 def _branches(node: Any) -> List[Any]:

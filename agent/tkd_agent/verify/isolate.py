@@ -10,7 +10,7 @@ from typing import Iterator, List, Optional
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.jobs.link import Link
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.worker import CallFailed, CallTimedOut, Worker
 from tkd_agent.verify.compare import is_correct
 from tkd_agent.verify.excerpts import cut_out
@@ -29,32 +29,32 @@ class Misread(TkdError):
 
 
 @contextmanager
-def naming_the_operator(workshop: Workshop, network: Network, seed: int, link: Link) -> Iterator[None]:
+def naming_the_operator(workers: WorkerPool, network: Network, seed: int, link: Link) -> Iterator[None]:
     try:
         yield
     except (Broken, Misread) as fault:
         link.progress(Progress("looking for the operator at fault"))
-        culprit = _find_culprit(workshop, network, seed, type(fault))
+        culprit = _find_culprit(workers, network, seed, type(fault))
         if culprit is None:
             raise
         raise TkdError(f"{fault}; {culprit} fails by itself too, so export the model without it") from None
 
 
-def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) -> Optional[str]:
+def _find_culprit(workers: WorkerPool, network: Network, seed: int, fault: type) -> Optional[str]:
     """Only one that fails in the same way counts."""
     starts: List[float] = []  # of the tries, so that a wait for the lock does not count
     culprits: List[str] = []
 
-    def try_alone(builder: Worker, excerpt: Network) -> None:
+    def try_alone(builder: Worker, isolated: Network) -> None:
         starts.append(time.monotonic())
-        if not culprits and starts[-1] - starts[0] < _SECONDS and _fault_of(builder, workshop, excerpt, seed) is fault:
-            culprits.append(excerpt.name)
+        if not culprits and starts[-1] - starts[0] < _SECONDS and _fault_of(builder, workers, isolated, seed) is fault:
+            culprits.append(isolated.name)
 
     try:
-        with tempfile.TemporaryDirectory(dir=workshop.folder) as folder:
-            control, *excerpts = workshop.build(lambda one: one.call(cut_out, network, seed, folder, timeout=_SECONDS))
-            workshop.share_out(try_alone, excerpts)
-            if culprits and workshop.build(lambda one: _fault_of(one, workshop, control, seed)) is not None:
+        with tempfile.TemporaryDirectory(dir=workers.folder) as folder:
+            control, *operators = workers.build(lambda one: one.call(cut_out, network, seed, folder, timeout=_SECONDS))
+            workers.share_out(try_alone, operators)
+            if culprits and workers.build(lambda one: _fault_of(one, workers, control, seed)) is not None:
                 return None  # the machine is at fault
     except Interrupted:
         raise
@@ -63,11 +63,11 @@ def _find_culprit(workshop: Workshop, network: Network, seed: int, fault: type) 
     return culprits[0] if culprits else None
 
 
-def _fault_of(builder: Worker, workshop: Workshop, excerpt: Network, seed: int) -> Optional[type]:
-    library = f"{excerpt.path}.so"
+def _fault_of(builder: Worker, workers: WorkerPool, isolated: Network, seed: int) -> Optional[type]:
+    library = f"{isolated.path}.so"
     try:
-        builder.call(build_untuned, excerpt, workshop.device, library, timeout=_SECONDS)
-        return None if builder.call(is_correct, excerpt, library, seed, timeout=_SECONDS) else Misread
+        builder.call(build_untuned, isolated, workers.device, library, timeout=_SECONDS)
+        return None if builder.call(is_correct, isolated, library, seed, timeout=_SECONDS) else Misread
     except (CallTimedOut, InputError):  # which says nothing of the operator in its network
         return None
     except CallFailed:

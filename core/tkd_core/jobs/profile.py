@@ -37,7 +37,7 @@ class Round(Struct, frozen=True):
     accuracy: Optional[float] = None  # of the student that chose: pairs in order, among the last round's programs
 
 
-class Account(Struct, frozen=True, kw_only=True):
+class Profile(Struct, frozen=True, kw_only=True):
     names: List[str] = []  # of the models
     device: str = ""
     earlier_trials: int = 0  # that it went on from

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from tkd_core.errors import InputError, check_version
 from tkd_core.jobs.native import attachments, library_file, name_among
-from tkd_core.jobs.profile import Account
+from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.specs import RESULT_VERSION, AdaptResult, TuneResult
 from tkd_core.system.files import read_file
 from tkd_core.system.limits import SMALL_FILE_BYTES
@@ -32,7 +32,7 @@ class Report(Struct, frozen=True):
     version: int = REPORT_VERSION
     tuned: Optional[TuneResult] = None
     adapted: Optional[AdaptResult] = None
-    account: Optional[Account] = None
+    account: Optional[Profile] = None
 
 
 class _Versioned(Struct):

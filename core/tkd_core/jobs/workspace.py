@@ -17,7 +17,7 @@ import msgspec
 
 from tkd_core.errors import InputError, TkdError, check_version
 from tkd_core.jobs.native import DEFAULT_NAME, HEADER_START, attachments, header_file, library_file, name_among
-from tkd_core.jobs.profile import Account
+from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.results import (
     DATABASE,
     DATABASE_FILES,
@@ -124,7 +124,7 @@ class Workspace:
         self._save_clock()
 
     def ship(
-        self, result: TuneResult, library: bytes, account: Optional[Account], seconds: Optional[float] = None
+        self, result: TuneResult, library: bytes, profile: Optional[Profile], seconds: Optional[float] = None
     ) -> TuneResult:
         """Write a tuning job's files. Those that describe the library come last, so never describe an older one."""
         folder = self.log.parent
@@ -148,26 +148,26 @@ class Workspace:
         self._writer.append(self.log, [])
         result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-        self._write_report(Report(tuned=result, account=account))
+        self._write_report(Report(tuned=result, account=profile))
         return result
 
-    def ship_student(self, result: AdaptResult, bundle: bytes, account: Optional[Account]) -> AdaptResult:
+    def ship_student(self, result: AdaptResult, bundle: bytes, profile: Optional[Profile]) -> AdaptResult:
         write_file(self.outputs[0], bundle)
         reported, records = self.state / "reported", hashlib.sha256("\n".join(sorted(self._lines)).encode()).digest()
         with suppress(TkdError):
-            if account and not account.rounds and read_file(reported) == records:
-                account = self._with_earlier_rounds(account)
-        self._write_report(Report(adapted=result, account=account))
+            if profile and not profile.rounds and read_file(reported) == records:
+                profile = self._with_earlier_rounds(profile)
+        self._write_report(Report(adapted=result, account=profile))
         write_file(reported, records)
         return result
 
-    def _with_earlier_rounds(self, account: Account) -> Account:
+    def _with_earlier_rounds(self, profile: Profile) -> Profile:
         """A run that measured nothing has no rounds: those of the last report of its records chose them."""
         last = read_report(self._report[0]).account
         if not last or not last.rounds:
-            return account
-        notices = [*account.notices, "this run measured nothing, so the rounds and predictions are an earlier run's"]
-        return msgspec.structs.replace(account, rounds=last.rounds, predictions=last.predictions, notices=notices)
+            return profile
+        notices = [*profile.notices, "this run measured nothing, so the rounds and predictions are an earlier run's"]
+        return msgspec.structs.replace(profile, rounds=last.rounds, predictions=last.predictions, notices=notices)
 
     def _write_report(self, report: Report) -> None:
         for path, content in zip(self._report, (msgspec.json.encode(report) + b"\n", render(report))):

@@ -9,7 +9,7 @@ from typing_extensions import Annotated
 
 from tkd_core.hardware.board import Board, Conditions
 from tkd_core.hardware.device import Device
-from tkd_core.jobs.profile import Account
+from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.specs import AdaptResult, AnyJob, Progress, TuneResult
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -41,7 +41,7 @@ class Outcome(Struct, frozen=True):
     tuned: Optional[TuneResult] = None
     adapted: Optional[AdaptResult] = None
     failure: Optional[Failure] = None
-    account: Optional[Account] = None
+    account: Optional[Profile] = None
 
 
 # From anyone.

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Iterator, List, Sequence
 from xml.etree.ElementTree import Element
 
-from tkd_core.jobs.profile import Account, Round
+from tkd_core.jobs.profile import Profile, Round
 from tkd_core.jobs.specs import AdaptResult
 from tkd_core.report.charts import Axis, Chart, Point
 from tkd_core.report.markup import bar, ratio, section, table, tag
 
 
-def adapting_sections(result: AdaptResult, account: Account) -> Iterator[Element]:
+def adapting_sections(result: AdaptResult, profile: Profile) -> Iterator[Element]:
     how = "replayed from logs, with no device" if result.replayed else "measured"
     programs = f"{result.trials:,} of {result.pool:,} programs of {result.tasks:,} tasks"
-    yield tag("p", f"A student for {account.device or 'a device'}: {programs} were {how}.", class_="headline")
-    if account.rounds:
-        yield _accuracy(account.rounds)
-        yield _choices(account.rounds)
+    yield tag("p", f"A student for {profile.device or 'a device'}: {programs} were {how}.", class_="headline")
+    if profile.rounds:
+        yield _accuracy(profile.rounds)
+        yield _choices(profile.rounds)
 
 
 def _accuracy(rounds: Sequence[Round]) -> Element:

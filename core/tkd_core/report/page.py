@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Iterator
 from xml.etree.ElementTree import Element, tostring
 
-from tkd_core.jobs.profile import Account
+from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.results import Report
 from tkd_core.report.adapting import adapting_sections
 from tkd_core.report.charts import Axis, Chart
@@ -18,8 +18,8 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def render(report: Report) -> bytes:
-    account = report.account or Account()
-    title = ", ".join(account.names) or ("A tuned library" if report.tuned else "A student")
+    profile = report.account or Profile()
+    title = ", ".join(profile.names) or ("A tuned library" if report.tuned else "A student")
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -30,26 +30,26 @@ def render(report: Report) -> bytes:
         tag("style", Path(__file__).with_name("style.css").read_text()),
     )
     body = tag("body", tag("h1", title))
-    body.extend(tuning_sections(report.tuned, account) if report.tuned else ())
-    body.extend(adapting_sections(report.adapted, account) if report.adapted else ())
-    body.extend(_course(account) if report.account else [tag("p", "The agent gave no account of how the job went.")])
+    body.extend(tuning_sections(report.tuned, profile) if report.tuned else ())
+    body.extend(adapting_sections(report.adapted, profile) if report.adapted else ())
+    body.extend(_history(profile) if report.account else [tag("p", "The agent gave no account of how the job went.")])
     page = tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
     return f"<!doctype html>\n{page}\n".encode(errors="replace")
 
 
-def _course(account: Account) -> Iterator[Element]:
-    if account.predictions:
-        yield _predictions(account)
-    yield _activities(account)
-    failures = [(f"{count:,}", cause) for cause, count in account.failures.items()]
+def _history(profile: Profile) -> Iterator[Element]:
+    if profile.predictions:
+        yield _predictions(profile)
+    yield _activities(profile)
+    failures = [(f"{count:,}", cause) for cause, count in profile.failures.items()]
     yield section("failures", "Failures", table(("Times", "Cause"), failures, [0]) if failures else "None in this run.")
-    yield _heat(account)
-    if account.notices:
-        yield section("notes", "Notes", tag("ul", *(tag("li", notice) for notice in account.notices)))
+    yield _heat(profile)
+    if profile.notices:
+        yield section("notes", "Notes", tag("ul", *(tag("li", notice) for notice in profile.notices)))
 
 
-def _predictions(account: Account) -> Element:
-    points = [(predicted / math.log(2), measured / math.log(2)) for predicted, measured in account.predictions]
+def _predictions(profile: Profile) -> Element:
+    points = [(predicted / math.log(2), measured / math.log(2)) for predicted, measured in profile.predictions]
     spread = sorted(max(map(abs, point)) for point in points)[len(points) * 98 // 100]
     reach = next((reach for reach in (0.5, 1, 2, 4) if spread <= reach), 6)
     ticks = [reach * n / 2 for n in range(-2, 3)]
@@ -68,21 +68,21 @@ def _predictions(account: Account) -> Element:
     )
 
 
-def _activities(account: Account) -> Element:
-    total = sum(account.activities.values())
-    spent = sorted((item for item in account.activities.items() if item[1] > total / 2000), key=lambda item: -item[1])
+def _activities(profile: Profile) -> Element:
+    total = sum(profile.activities.values())
+    spent = sorted((item for item in profile.activities.items() if item[1] > total / 2000), key=lambda item: -item[1])
     rows = [
         (name, figure(seconds), bar(seconds, spent[0][1], f"{ratio(seconds, total):.0%}")) for name, seconds in spent
     ]
-    earlier = f" It went on from {account.earlier_trials:,} earlier measurements." * bool(account.earlier_trials)
+    earlier = f" It went on from {profile.earlier_trials:,} earlier measurements." * bool(profile.earlier_trials)
     summary = f"The agent worked for {figure(total)} s in this run.{earlier}"
     return section("time", "Where the time went", summary, table(("", "Seconds", "Share"), rows, [1]))
 
 
-def _heat(account: Account) -> Element:
-    readings = [(moment.seconds, moment.celsius) for moment in account.moments if moment.celsius is not None]
-    throttled = [moment for moment in account.moments if moment.throttled]
-    slowed = f"It was throttled at {len(throttled)} of {len(account.moments)} readings." if throttled else ""
+def _heat(profile: Profile) -> Element:
+    readings = [(moment.seconds, moment.celsius) for moment in profile.moments if moment.celsius is not None]
+    throttled = [moment for moment in profile.moments if moment.throttled]
+    slowed = f"It was throttled at {len(throttled)} of {len(profile.moments)} readings." if throttled else ""
     if not readings:
         return section("heat", "Heat", f"TKD reads no processor's temperature on this machine. {slowed}")
     seconds, degrees = zip(*readings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Dict, Iterator, List
 from xml.etree.ElementTree import Element
 
-from tkd_core.jobs.profile import Account, Part
+from tkd_core.jobs.profile import Part, Profile
 from tkd_core.jobs.specs import TuneResult
 from tkd_core.report.charts import Axis, Chart
 from tkd_core.report.markup import Content, bar, figure, ratio, section, table, tag
@@ -13,7 +13,7 @@ from tkd_core.report.markup import Content, bar, figure, ratio, section, table, 
 _SHOWN = 15  # tasks
 
 
-def tuning_sections(result: TuneResult, account: Account) -> Iterator[Element]:
+def tuning_sections(result: TuneResult, profile: Profile) -> Iterator[Element]:
     how = f"{ratio(result.untuned_ms, result.latency_ms):.2f}x as fast as TVM's untuned build"
     yield tag(
         "p",
@@ -22,11 +22,11 @@ def tuning_sections(result: TuneResult, account: Account) -> Iterator[Element]:
         class_="headline",
     )
     yield _latencies(result)
-    if any(moment.latency_ms for moment in account.moments):
-        yield _progress(result, account)
-    if account.parts:
-        yield _tasks(result, account)
-    yield _setup(result, account)
+    if any(moment.latency_ms for moment in profile.moments):
+        yield _progress(result, profile)
+    if profile.parts:
+        yield _tasks(result, profile)
+    yield _setup(result, profile)
 
 
 def _rivals(result: TuneResult) -> Dict[str, float]:
@@ -49,8 +49,8 @@ def _latencies(result: TuneResult) -> Element:
     )
 
 
-def _progress(result: TuneResult, account: Account) -> Element:
-    moments = [moment for moment in account.moments if moment.latency_ms]
+def _progress(result: TuneResult, profile: Profile) -> Element:
+    moments = [moment for moment in profile.moments if moment.latency_ms]
     points = [(moment.seconds, moment.latency_ms or 0) for moment in moments]
     levels = {"This library": result.latency_ms, **_rivals(result)}
     seconds, estimates = zip(*points)
@@ -71,10 +71,10 @@ def _rate(part: Part) -> float:
     return ratio(1e3 * part.operations, part.ms) if part.measured else 0
 
 
-def _tasks(result: TuneResult, account: Account) -> Element:
-    total = sum(part.ms for part in account.parts)
+def _tasks(result: TuneResult, profile: Profile) -> Element:
+    total = sum(part.ms for part in profile.parts)
     # On a busy machine, a task may catch a quieter moment than the probe did.
-    peak = max(account.peak_operations, *(_rate(part) for part in account.parts))
+    peak = max(profile.peak_operations, *(_rate(part) for part in profile.parts))
 
     def row(part: Part) -> List[Content]:
         rate = _rate(part)
@@ -89,18 +89,18 @@ def _tasks(result: TuneResult, account: Account) -> Element:
             part.origin,
         ]
 
-    heading = "Task", "Way", "Calls", "ms", "Share", "GFLOP/s, and of the peak", "Trials", "Schedule from"
+    heading = "Task", "Algorithm", "Calls", "ms", "Share", "GFLOP/s, and of the peak", "Trials", "Schedule from"
     notes = f"The device's peak is {figure(peak / 1e9)} GFLOP/s: the most that a float32 probe or any task reached."
-    notes += " A time with ~ is an estimate." * any(not part.measured for part in account.parts)
+    notes += " A time with ~ is an estimate." * any(not part.measured for part in profile.parts)
     notes += " These are the tuned library's, which was not shipped." * (not result.tasks_tuned)
-    first, rest = account.parts[:_SHOWN], account.parts[_SHOWN:]
+    first, rest = profile.parts[:_SHOWN], profile.parts[_SHOWN:]
     shown, folded = (table(heading, map(row, parts), [2, 3, 6]) for parts in (first, rest))
     more = tag("summary", f"{len(rest)} more, with {ratio(sum(part.ms for part in rest), total):.0%} of the time")
     return section("tasks", "Tasks", notes, shown, *[tag("details", more, folded)] * bool(rest))
 
 
-def _setup(result: TuneResult, account: Account) -> Element:
-    rows = [("Device", account.device), ("Target", result.target), ("Threads", str(result.threads))]
+def _setup(result: TuneResult, profile: Profile) -> Element:
+    rows = [("Device", profile.device), ("Target", result.target), ("Threads", str(result.threads))]
     rows += [("Compiler", result.engine), ("Converted to", result.dtype or ""), ("Cost models", str(result.students))]
     rows += [(f"Input {name}", f"{dtype} {list(shape)}") for name, (dtype, shape) in result.inputs.items()]
     return section("setup", "Built for", table((), [row for row in rows if row[1]]))

@@ -43,9 +43,9 @@ def evaluate_split(
             if split == "by_target":
                 progress(Progress("reading", notice=f"holding out {teaching.last_device(examples, paths).name}"))
             learned, judged = splits.split(examples, split, seed)
-            lesson = transfer.from_scratch(start, teaching.pruned(learned, prune, seed, progress), seed)
-            checkpoint = teaching.checkpoint_of(lesson, [*sources, prune, split], Path(folder), ALONE)
-            trained = teaching.run(lesson, checkpoint, ALONE, progress)
+            training = transfer.from_scratch(start, teaching.pruned(learned, prune, seed, progress), seed)
+            checkpoint = teaching.checkpoint_of(training, [*sources, prune, split], Path(folder), ALONE)
+            trained = teaching.run(training, checkpoint, ALONE, progress)
             scores = [trained.score(task.all_features()) for task in judged]
             checkpoint.discard()
         finally:

@@ -35,7 +35,7 @@ from tkd_host.learning.methods import multitask
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import digest, read_model, to_bundle, to_safetensors
 from tkd_host.learning.team import Team
-from tkd_host.learning.training import Lesson
+from tkd_host.learning.training import TrainingRun
 from tkd_host.learning.transfer import from_scratch, from_teacher, new_model
 
 _REPORT_SECONDS = 0.5
@@ -77,14 +77,14 @@ def train(
     with _work_folder(out, team) as folder:
         everything, sources = read_examples(paths, start.info, Path(cache or folder), progress)
         examples = pruned(everything, prune, seed, progress)
-        lesson = (from_teacher if given else from_scratch)(start, examples, seed)
-        model = lesson.model
-        checkpoint = checkpoint_of(lesson, [*sources, prune, transfer], folder, team)
+        training = (from_teacher if given else from_scratch)(start, examples, seed)
+        model = training.model
+        checkpoint = checkpoint_of(training, [*sources, prune, transfer], folder, team)
         if transfer:
             last = last_device(examples, paths)
-            lesson = multitask.jointly(lesson, last)
+            training = multitask.jointly(training, last)
             progress(Progress("training", notice=f"a head for each device; the model keeps that of {last.name}"))
-        run(lesson, checkpoint, team, progress)
+        run(training, checkpoint, team, progress)
         if team.rank == 0:
             write_file(out, to_bundle(model) if out.suffix == ".onnx" else to_safetensors(model))
 
@@ -146,13 +146,13 @@ def _work_folder(out: Path, team: Team) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def checkpoint_of(lesson: Lesson, sources: List[object], folder: Path, team: Team) -> Checkpoint:
-    teacher = lesson.teacher and digest(lesson.teacher)
-    whole = digest(lesson.model), teacher, lesson.plan, lesson.seed, team.size, sources
+def checkpoint_of(training: TrainingRun, sources: List[object], folder: Path, team: Team) -> Checkpoint:
+    teacher = training.teacher and digest(training.teacher)
+    whole = digest(training.model), teacher, training.plan, training.seed, team.size, sources
     return Checkpoint(folder / f"{hashlib.sha256(repr(whole).encode()).hexdigest()[:16]}.safetensors", team)
 
 
-def run(lesson: Lesson, checkpoint: Checkpoint, team: Team, progress: Callable[[Progress], None]) -> CostModel:
+def run(training: TrainingRun, checkpoint: Checkpoint, team: Team, progress: Callable[[Progress], None]) -> CostModel:
     if team.size > 1 or team.device.type != "cpu":
         progress(Progress("training", notice=f"training on {team.size} x {team.device.type}"))
     report = _Countdown("training", progress)
@@ -166,7 +166,7 @@ def run(lesson: Lesson, checkpoint: Checkpoint, team: Team, progress: Callable[[
                 held.enter_context(lock.working())
             return True
 
-        return lesson.run(proceed, checkpoint, team)
+        return training.run(proceed, checkpoint, team)
 
 
 class _Countdown:

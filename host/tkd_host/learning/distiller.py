@@ -25,7 +25,7 @@ _SHIPPED = Path(__file__).parent.parent / "shipped"
 SHIPPED_TEACHERS = {kind: _SHIPPED / f"{kind}-teacher.safetensors" for kind in SHIPPED_STUDENTS}
 
 
-class Course:
+class Distiller:
     """`given` is the teacher of an adapting job, or a tuning job's first student and its teacher too.
 
     Every student starts from the first one again: one that went on from the last would overfit the earliest batches.

@@ -1,4 +1,4 @@
-"""How long each kind of lesson runs, and what weighs in its loss."""
+"""How long each kind of training run runs, and what weighs in its loss."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _WARM_UP = 0.05
 Proceed = Callable[[float], bool]  # asked before each step, with the share that is done
 
 
-class Lesson(NamedTuple):
+class TrainingRun(NamedTuple):
     """A model that is ready to train, with all that its training needs."""
 
     model: CostModel

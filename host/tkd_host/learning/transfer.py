@@ -19,7 +19,7 @@ from tkd_host.learning.architectures import student_architecture
 from tkd_host.learning.model import CostModel, Trace
 from tkd_host.learning.networks import build_model
 from tkd_host.learning.storage import digest
-from tkd_host.learning.training import Lesson, Proceed
+from tkd_host.learning.training import Proceed, TrainingRun
 
 
 @contextmanager
@@ -45,28 +45,30 @@ def cut_down(teacher: CostModel) -> CostModel:
     return student
 
 
-def from_scratch(model: CostModel, examples: List[Examples], seed: int) -> Lesson:
+def from_scratch(model: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
     plan = plans.from_random_weights(model.info.architecture, count_programs(examples))
-    return Lesson(enrol(model, examples), examples, plan, None, seed)
+    return TrainingRun(enrol(model, examples), examples, plan, None, seed)
 
 
-def from_teacher(teacher: CostModel, examples: List[Examples], seed: int) -> Lesson:
+def from_teacher(teacher: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
     plan = plans.from_teacher(teacher.info.architecture, count_programs(examples))
-    return Lesson(enrol(cut_down(teacher), examples), examples, plan, teacher, seed)
+    return TrainingRun(enrol(cut_down(teacher), examples), examples, plan, teacher, seed)
 
 
-def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optional[CostModel] = None) -> Lesson:
+def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optional[CostModel] = None) -> TrainingRun:
     """With a teacher, this is the paper's distillation; with none, fine-tuning."""
     updated = enrol(model, examples)
     updated.info = replace(updated.info, parent=digest(teacher or model))
-    return Lesson(updated, examples, plans.update(model.info.architecture, count_programs(examples)), teacher, seed)
+    return TrainingRun(
+        updated, examples, plans.update(model.info.architecture, count_programs(examples)), teacher, seed
+    )
 
 
-def imitate(student: CostModel, teacher: CostModel, pool: List[Examples], seed: int) -> Lesson:
+def imitate(student: CostModel, teacher: CostModel, pool: List[Examples], seed: int) -> TrainingRun:
     """The student learns its teacher's scores of unmeasured programs."""
     pupil = copy.deepcopy(student)
     pupil.info = replace(teacher.info, architecture=student.info.architecture, parent=digest(teacher))
-    return Lesson(pupil, labelled_by(teacher, pool), plans.imitate(teacher.info.architecture), None, seed)
+    return TrainingRun(pupil, labelled_by(teacher, pool), plans.imitate(teacher.info.architecture), None, seed)
 
 
 def labelled_by(teacher: CostModel, pool: Sequence[Examples]) -> List[Examples]:
@@ -75,8 +77,8 @@ def labelled_by(teacher: CostModel, pool: Sequence[Examples]) -> List[Examples]:
 
 def adapted_teacher(teacher: CostModel, examples: List[Examples], seed: int, proceed: Proceed) -> CostModel:
     """A copy fine-tuned hard, and held in check by the original: few labels mislead it less than a gentler copy."""
-    lesson = update(teacher, examples, seed)
-    adapted = lesson._replace(plan=plans.bolder(lesson.plan)).run(proceed)
+    training = update(teacher, examples, seed)
+    adapted = training._replace(plan=plans.bolder(training.plan)).run(proceed)
     return _Blend(adapted, teacher, plans.original_share(count_programs(examples)))
 
 

@@ -34,7 +34,7 @@ class Call(NamedTuple):
     data: bytes
 
 
-class Gate:
+class Authenticator:
     def __init__(self, address: str, state: Path) -> None:
         self._state, self._stamp, endpoint = state, _stamp(state), full_address(address)
         self._keyring: Optional[Keyring] = keyring.read_keyring(state)

@@ -13,7 +13,7 @@ from tkd_core.hardware.board import Board, Conditions
 from tkd_core.jobs.specs import Progress, TuneJob
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
-from tkd_host.storage.job_store import Job, Ledger
+from tkd_host.storage.job_store import Job, JobStore
 
 SILENCE_SECONDS = 30.0  # after which a board's work goes to another
 LARGEST_TEAM = 8  # each board reads all that the others measure
@@ -41,8 +41,8 @@ class Member:
 class Fleet:
     """`agent_wait` is how long an impatient job waits for a board that is not connected."""
 
-    def __init__(self, ledger: Ledger, agent_wait: float) -> None:
-        self._ledger, self._agent_wait = ledger, agent_wait
+    def __init__(self, job_store: JobStore, agent_wait: float) -> None:
+        self._job_store, self._agent_wait = job_store, agent_wait
         self.clock = 0.0  # seconds spent listening: a host that was suspended must not blame its boards
         self.boards: Dict[str, Member] = {}
         self._homeless: Dict[str, float] = {}  # since when a job has found no board
@@ -53,9 +53,9 @@ class Fleet:
     def reload(self) -> None:
         """Forgets what a failed transaction had changed."""
         heard, self.boards = self.boards, {}
-        for name, description in self._ledger.boards().items():
+        for name, description in self._job_store.boards().items():
             self.boards[name] = replace(heard.get(name) or Member(description), description=description)
-        self.jobs = {job.id: job for job in self._ledger.open_jobs()}
+        self.jobs = {job.id: job for job in self._job_store.open_jobs()}
         self.seats = {name: job for job in self.jobs.values() for name in job.team}
 
     def is_online(self, name: str) -> bool:
@@ -68,7 +68,7 @@ class Fleet:
             raise Refused("forbidden", f"another agent is connected as {name!r}; give this one its own --name or key")
         changed = last is None or last.description != hello.description
         if changed:
-            self._ledger.describe(name, hello.description)
+            self._job_store.describe(name, hello.description)
         heard = -math.inf if hello.leaving else self.clock
         self.boards[name] = Member(hello.description, heard, hello.agent, hello.conditions, hello.work, hello.spooled)
         if not known:
@@ -95,7 +95,7 @@ class Fleet:
         return Progress(f"waiting for {job.wanted!r}, which has never connected" if stranger else "waiting for a board")
 
     def add(self, job: Job) -> None:
-        self._ledger.add(job)
+        self._job_store.add(job)
         self.jobs[job.id] = job
         self.dispatch()
 
@@ -104,7 +104,7 @@ class Fleet:
         for name in job.team:
             del self.seats[name]
         job.state, job.outcome, job.team = state, outcome, []
-        self._ledger.save(job)
+        self._job_store.save(job)
         del self.jobs[job.id]
         self._homeless.pop(job.id, None)
 
@@ -126,15 +126,15 @@ class Fleet:
             self.end(job, "failed", m.Outcome(failure=failure))
             return
         job.barred.append(name)
-        self._ledger.notify(job, f"the job goes on without the board {name}: {failure.message}")
+        self._job_store.notify(job, f"the job goes on without the board {name}: {failure.message}")
         if name in job.team:
             self.dismiss(name)
-        self._ledger.save(job)
+        self._job_store.save(job)
 
     def dismiss(self, name: str) -> None:
         job = self.seats.pop(name)
         job.team.remove(name)
-        self._ledger.save(job)
+        self._job_store.save(job)
 
     def dispatch(self) -> None:
         """Every job gets a board, in the order in which they came, before any gets a second."""
@@ -144,7 +144,9 @@ class Fleet:
                 self.dismiss(name)
             elif not self.is_online(name) or board.description.kind != job.kind:
                 self.dismiss(name)
-                self._ledger.notify(job, f"the board {name} has left the job, and its tasks go to the next of its kind")
+                self._job_store.notify(
+                    job, f"the board {name} has left the job, and its tasks go to the next of its kind"
+                )
         online: Dict[str, List[str]] = {}
         for name in filter(self.is_online, self.boards):
             online.setdefault(self.boards[name].description.kind, []).append(name)
@@ -181,7 +183,7 @@ class Fleet:
                 which = f" named {wanted!r}" if wanted else ""
                 self.fail(job, InputError.exit_code, f"the host has no agent{which}; {remedy}")
             return
-        self._ledger.save(job)
+        self._job_store.save(job)
 
     def _find_leader(self, job: Job, alike: List[str], returning: bool) -> None:
         """A board that only helps another job is taken from it."""
@@ -212,4 +214,4 @@ class Fleet:
         self.seats[name] = job
         job.team.append(name)
         job.joined = list(dict.fromkeys([*job.joined, name]))
-        self._ledger.save(job)
+        self._job_store.save(job)

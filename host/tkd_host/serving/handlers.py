@@ -20,7 +20,7 @@ from tkd_host.serving.authentication import Call
 from tkd_host.serving.fleet import Fleet
 from tkd_host.serving.keyring import HOST
 from tkd_host.storage.chunks import Chunks
-from tkd_host.storage.job_store import Job, Ledger
+from tkd_host.storage.job_store import Job, JobStore
 from tkd_host.storage.store import Store
 
 Answer = Union[m.Message, Tuple[m.Message, bytes]]
@@ -38,36 +38,45 @@ class State:
 
     folder: Path
     store: Store
-    ledger: Ledger
+    job_store: JobStore
     chunks: Chunks
     fleet: Fleet
     trouble: Optional[str] = None  # why no work can go on
 
     def find(self, job: str) -> Optional[Job]:
-        return self.fleet.jobs.get(job) or self.ledger.job(job)
+        return self.fleet.jobs.get(job) or self.job_store.job(job)
 
 
 def answer(state: State, call: Call) -> Answer:
     request, holder = call.request, call.holder
     name = str(request.__struct_config__.tag)
-    desk = (
-        _CommonDesk if isinstance(request, _ANYONE) else _BoardDesk if isinstance(request, m.FromBoard) else _ClientDesk
+    handler = (
+        _CommonHandler
+        if isinstance(request, _ANYONE)
+        else _BoardHandler
+        if isinstance(request, m.FromBoard)
+        else _ClientHandler
     )
-    if holder and desk is not _CommonDesk and holder.role != ("board" if desk is _BoardDesk else "client"):
+    if holder and handler is not _CommonHandler and holder.role != ("board" if handler is _BoardHandler else "client"):
         raise Refused("forbidden", f"a {holder.role}'s key may not send `{name}`; use a key of the other role")
     if holder and isinstance(request, m.FromBoard) and request.board != holder.name:
         raise Refused("forbidden", f"the key of {holder.name!r} may not report as {request.board!r}; leave out --name")
     if state.trouble and isinstance(request, _STORING):
         raise Refused("unavailable", state.trouble)
-    return getattr(desk(state, call), name)(request)
+    return getattr(handler(state, call), name)(request)
 
 
-class _Desk:
+class _Handler:
     """It has a method for each request that it takes, of that request's name."""
 
     def __init__(self, state: State, call: Call) -> None:
         self._state, self._holder, self._data = state, call.holder, call.data
-        self._store, self._ledger, self._chunks, self._fleet = state.store, state.ledger, state.chunks, state.fleet
+        self._store, self._job_store, self._chunks, self._fleet = (
+            state.store,
+            state.job_store,
+            state.chunks,
+            state.fleet,
+        )
 
     def _own(self, name: str) -> Job:
         job = self._state.find(name)
@@ -82,7 +91,7 @@ class _Desk:
         return not holder or holder.name in (job.joined if holder.role == "board" else (job.owner, HOST))
 
 
-class _CommonDesk(_Desk):
+class _CommonHandler(_Handler):
     def ping(self, _: m.Ping) -> Answer:
         return m.Welcome(self._holder.name, self._holder.role) if self._holder else m.Welcome(None, None)
 
@@ -101,7 +110,7 @@ class _CommonDesk(_Desk):
         return m.Page(request.after + len(records)), encode_records(records)
 
 
-class _ClientDesk(_Desk):
+class _ClientHandler(_Handler):
     def submit(self, request: m.Submit) -> Answer:
         if self._state.find(request.job):
             job = self._own(request.job)
@@ -130,7 +139,7 @@ class _ClientDesk(_Desk):
         job = self._own(request.job)
         if job.state not in m.ENDED:
             job.state = "cancelling"
-            self._ledger.save(job)
+            self._job_store.save(job)
             self._fleet.dispatch()
         return self._status(job)
 
@@ -139,7 +148,7 @@ class _ClientDesk(_Desk):
         if job.state not in m.ENDED:
             raise Refused("invalid", f"job {job.id} is {job.state}; cancel it, or wait for its end")
         job.file = []
-        self._ledger.save(job)
+        self._job_store.save(job)
         return self._status(job)
 
     def status(self, _: m.Status) -> Answer:
@@ -148,21 +157,23 @@ class _ClientDesk(_Desk):
             job, kind = fleet.seats.get(name), board.description.kind
             facts = board.description, board.conditions, job.id if job else None, board.spooled
             boards.append(m.BoardStatus(name, kind, fleet.is_online(name), *facts))
-        jobs = [self._status(job, brief=True) for job in (*self._ledger.ended_jobs(_ENDED_SHOWN), *fleet.jobs.values())]
+        jobs = [
+            self._status(job, brief=True) for job in (*self._job_store.ended_jobs(_ENDED_SHOWN), *fleet.jobs.values())
+        ]
         return m.HostStatus(boards, jobs, self._store.devices(), self._state.trouble)
 
     def _status(self, job: Job, brief: bool = False) -> m.JobStatus:
         """To know a file's chunks is to be able to read it, so only its owner is told them."""
         outcome = job.outcome if self._may_see(job) else m.Outcome()
         outcome = replace(outcome, account=None) if brief else outcome
-        notices, file = ([], []) if brief else (self._ledger.notices(job), job.file)
+        notices, file = ([], []) if brief else (self._job_store.notices(job), job.file)
         return m.JobStatus(
             job.id, job.owner, job.spec, job.state, list(job.team), job.seconds, job.records,
             self._fleet.progress(job), notices, outcome, file, self._state.trouble,
         )  # fmt: skip
 
 
-class _BoardDesk(_Desk):
+class _BoardHandler(_Handler):
     """What a board spooled may come long after its job has ended, and is then taken without effect."""
 
     def _open(self, request: m.OfJob) -> Optional[Job]:
@@ -178,14 +189,16 @@ class _BoardDesk(_Desk):
         team = fleet.searchers(job)
         others = [fleet.boards[name].work_on(job) for name in team if name != request.board]
         resting = all(work and work.resting == team for work in others)
-        student = self._ledger.lesson(job).student or (m.Student(job.first_student) if job.first_student else None)
+        student = self._job_store.training_result(job).student or (
+            m.Student(job.first_student) if job.first_student else None
+        )
         return m.Orders(job.id, team, resting, len(job.joined) > 1, student)
 
     def take(self, request: m.Take) -> Answer:
         job = self._open(request)
         if job and job.team[:1] == [request.board] and job.taken != request.token:
             job.starts, job.taken = job.starts + 1, request.token
-            self._ledger.save(job)
+            self._job_store.save(job)
             if job.starts > MOST_STARTS:
                 cause = f"the job was started {MOST_STARTS} times, and measured nothing"
                 self._fleet.fail(job, TkdError.exit_code, f"{cause}; see the agent's log, and its memory limit")
@@ -203,7 +216,7 @@ class _BoardDesk(_Desk):
                     best if usable else self._chunks.write(read_file(SHIPPED_STUDENTS[request.device.kind]))
                 )
             job.device = request.device
-            self._ledger.save(job)
+            self._job_store.save(job)
         return m.Ok()
 
     def borrow(self, request: m.Borrow) -> Answer:
@@ -217,32 +230,32 @@ class _BoardDesk(_Desk):
         log = parse_log(self._data.decode(errors="replace").split("\n"), "a batch")
         if log.skipped_lines and not log.records:
             raise Refused("invalid", "a batch holds no record that can be read; send an Ansor log")
-        if self._ledger.is_new(request):
+        if self._job_store.is_new(request):
             self._store.add(log.records)
             job = self._state.find(request.job)
             if job and request.board in job.joined:
                 self._store.credit(job.number, job.records, log.records)
                 job.records, job.starts = job.records + len(log.records), 0
                 job.seconds = max(job.seconds, request.seconds)
-                self._ledger.save(job)
+                self._job_store.save(job)
         return m.Stored(log.skipped_lines)
 
     def note(self, request: m.Note) -> Answer:
         if job := self._open(request):
-            self._ledger.notify(job, request.text, request.token)
+            self._job_store.notify(job, request.text, request.token)
         return m.Ok()
 
     def pool(self, request: m.Pool) -> Answer:
         if job := self._open(request):
             self._chunks.require(request.file)
             job.pool = request.file
-            self._ledger.save(job)
+            self._job_store.save(job)
         return m.Ok()
 
     def want(self, request: m.Want) -> Answer:
         if job := self._open(request):
             job.want = request.token
-            self._ledger.save(job)
+            self._job_store.save(job)
         return m.Ok()
 
     def finish(self, request: m.Finish) -> Answer:
@@ -257,7 +270,7 @@ class _BoardDesk(_Desk):
             if job.device and job.records and isinstance(job.spec, TuneJob) and outcome.tuned:
                 self._store.note_budget(job.device, request.tasks, *_budget(job.spec, outcome.tuned))
             if job.device and isinstance(job.spec, AdaptJob) and job.spec.transfer == "distill":
-                student = self._ledger.lesson(job).student  # the trainer's own, not a board's word for it
+                student = self._job_store.training_result(job).student  # the trainer's own, not a board's word for it
                 if student and student.file == request.file:
                     self._store.promote(job.device, student.file, adapted=True)
             job.seconds = outcome.tuned.seconds if outcome.tuned else job.seconds

@@ -17,12 +17,12 @@ from tkd_core.system.files import lack_of_room, make_writable_folder, sole_use
 from tkd_core.system.garbage import without_collection
 from tkd_core.system.systemd import Notifier
 from tkd_host.serving import handlers
-from tkd_host.serving.authentication import Call, Gate
+from tkd_host.serving.authentication import Authenticator, Call
 from tkd_host.serving.fleet import Fleet
 from tkd_host.serving.training import Training
 from tkd_host.storage.chunks import Chunks
 from tkd_host.storage.database import DatabaseFailed
-from tkd_host.storage.job_store import Ledger
+from tkd_host.storage.job_store import JobStore
 from tkd_host.storage.store import Store
 
 BACKLOG, BACKLOG_BYTES = 2000, 64 << 20  # of requests that wait for their turn
@@ -39,18 +39,20 @@ class Host:
 
     def __init__(self, address: str, folder: Path, agent_wait: float = 5.0) -> None:
         with ExitStack() as opened:
-            self._gate = Gate(address, folder)
-            opened.callback(self._gate.close)
+            self._authenticator = Authenticator(address, folder)
+            opened.callback(self._authenticator.close)
             make_writable_folder(folder)
             opened.enter_context(sole_use(folder / "host.lock", 3, "stop that host, or give this one its own --state"))
             store = Store(folder / "host.sqlite")
             opened.callback(store.database.close)
-            ledger = Ledger(store.database)
-            self._state = handlers.State(folder, store, ledger, Chunks(folder / "chunks"), Fleet(ledger, agent_wait))
-            self._training = Training(folder, ledger, self._state.fleet)
+            job_store = JobStore(store.database)
+            self._state = handlers.State(
+                folder, store, job_store, Chunks(folder / "chunks"), Fleet(job_store, agent_wait)
+            )
+            self._training = Training(folder, job_store, self._state.fleet)
             opened.callback(self._training.close)
             self._opened = opened.pop_all()
-        self.address = self._gate.address
+        self.address = self._authenticator.address
         self._backlog: Deque[Call] = deque()
         self._backlog_bytes = 0
         self._looked = self._saved = self._swept = 0.0
@@ -60,7 +62,7 @@ class Host:
         fleet, last = self._state.fleet, time.monotonic()
         with self._opened:
             while not stop.is_set():
-                for call in self._gate.calls(0 if self._backlog else _ROUND_SECONDS / 2):
+                for call in self._authenticator.calls(0 if self._backlog else _ROUND_SECONDS / 2):
                     self._take(call)
                 self._serve(self._next_group())
                 now = time.monotonic()
@@ -79,7 +81,7 @@ class Host:
             self._backlog.append(call)
             self._backlog_bytes += len(call.data)
         else:
-            self._gate.answer(call, m.Error("busy", "the host has too much to store; wait, and send it again"))
+            self._authenticator.answer(call, m.Error("busy", "the host has too much to store; wait, and send it again"))
 
     def _next_group(self) -> List[Call]:
         group, size = [], 0
@@ -108,7 +110,7 @@ class Host:
                 _log.exception("a request failed")
                 answers = [(m.Error("failed", f"the host failed: {gist(error)}"), b"")]
         for call, answer in zip(calls, answers):
-            self._gate.answer(call, *answer)
+            self._authenticator.answer(call, *answer)
 
     def _answer(self, call: Call) -> Tuple[m.Message, bytes]:
         try:
@@ -146,12 +148,16 @@ class Host:
         with self._state.store.database.transaction():
             for job in self._state.fleet.jobs.values():
                 if job.team:
-                    self._state.ledger.save(job)
+                    self._state.job_store.save(job)
 
     def _sweep(self, age: float) -> None:
         state = self._state
         self._swept = state.fleet.clock
-        state.ledger.forget_old_jobs()
-        taught = [student.file for job in state.fleet.jobs.values() if (student := state.ledger.lesson(job).student)]
-        files = [file for job in (*state.fleet.jobs.values(), *state.ledger.ended_jobs()) for file in job.files]
+        state.job_store.forget_old_jobs()
+        taught = [
+            student.file
+            for job in state.fleet.jobs.values()
+            if (student := state.job_store.training_result(job).student)
+        ]
+        files = [file for job in (*state.fleet.jobs.values(), *state.job_store.ended_jobs()) for file in job.files]
         state.chunks.sweep([*files, *taught, *state.store.student_files()], age)

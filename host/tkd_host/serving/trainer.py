@@ -18,11 +18,11 @@ from tkd_core.records.logs import decode_records
 from tkd_core.system import lock
 from tkd_host.serving.training import gets_updates, waits_for_trainer
 from tkd_host.storage.chunks import Chunks
-from tkd_host.storage.job_store import Job, Ledger, Lesson
+from tkd_host.storage.job_store import Job, JobStore, TrainingResult
 from tkd_host.storage.store import Store
 
 if TYPE_CHECKING:
-    from tkd_host.learning.distiller import Course
+    from tkd_host.learning.distiller import Distiller
 
 TIME_SHARE = 0.1  # of a job's time: the agent may be on this machine, and cannot time while the host trains
 _TUNING_RECORDS, _ADAPTING_RECORDS = 4000, 40_000  # the newest, that a student learns from
@@ -35,11 +35,12 @@ _log = logging.getLogger(__name__)
 class _Tutor:
     """Of one job."""
 
-    def __init__(self, store: Store, ledger: Ledger, chunks: Chunks) -> None:
-        self._store, self._ledger, self._chunks = store, ledger, chunks
-        self._course: Optional[Course] = None
+    def __init__(self, store: Store, job_store: JobStore, chunks: Chunks) -> None:
+        self._store, self._job_store, self._chunks = store, job_store, chunks
+        self._distiller: Optional[Distiller] = None
         self._has_history = self._has_studied = self.failed = False
-        self._learned = -1  # the job's records at the last lesson. The store may hold others from before its first
+        # The job's records at the last training run. The store may hold others from before its first.
+        self._learned = -1
         self._spent = self._last_cost = 0.0
 
     def attend(self, job: Job) -> None:
@@ -52,7 +53,7 @@ class _Tutor:
             _load_torch()
         if job.device is None:
             return
-        sent = self._ledger.lesson(job).student
+        sent = self._job_store.training_result(job).student
         wanted = job.want != (sent.answers if sent else "")
         if sent is None and waits_for_trainer(job):
             self._send(job, "")
@@ -65,34 +66,34 @@ class _Tutor:
 
     def _send(self, job: Job, answers: str) -> m.File:
         file = self._chunks.write(self._open(job).bundle)
-        self._ledger.teach(job, Lesson(m.Student(file, answers)))
+        self._job_store.teach(job, TrainingResult(m.Student(file, answers)))
         return file
 
     def _has_time(self, job: Job) -> bool:
         return gets_updates(job) and self._spent + self._last_cost <= TIME_SHARE * job.seconds
 
-    def _open(self, job: Job) -> Course:
-        if self._course is None:
+    def _open(self, job: Job) -> Distiller:
+        if self._distiller is None:
             assert job.device
             _load_torch()
-            from tkd_host.learning.distiller import Course
+            from tkd_host.learning.distiller import Distiller
             from tkd_host.learning.storage import load_model
 
-            tuning, sent = isinstance(job.spec, TuneJob), self._ledger.lesson(job).student
+            tuning, sent = isinstance(job.spec, TuneJob), self._job_store.training_result(job).student
             given = job.cost_model or (self._store.students(job.device).adapted if tuning else [])
             holder = (sent.file if sent else job.first_student) if tuning else []
             with lock.working():
                 name = "the --model file" if tuning else "the --teacher file"
-                self._course = Course(
+                self._distiller = Distiller(
                     job.spec, load_model(self._chunks.read(given), name) if given else None, job.device.kind
                 )
                 if holder:
-                    self._course.promote(load_model(self._chunks.read(holder), "the last student"))
-        return self._course
+                    self._distiller.promote(load_model(self._chunks.read(holder), "the last student"))
+        return self._distiller
 
     def _learn(self, job: Job) -> bool:
         assert job.device
-        course, tuning = self._open(job), isinstance(job.spec, TuneJob)
+        distiller, tuning = self._open(job), isinstance(job.spec, TuneJob)
         # A job that waits for its student gets a whole one.
         allowance = TIME_SHARE * job.spec.seconds - self._spent if tuning and job.spec.seconds else math.inf
         won: Optional[bool] = False
@@ -100,7 +101,7 @@ class _Tutor:
             start = time.monotonic()
 
             def proceed(_: float) -> bool:
-                latest = self._ledger.job(job.id)
+                latest = self._job_store.job(job.id)
                 if latest is None or latest.state != "running":
                     raise Interrupted
                 return time.monotonic() - start < allowance
@@ -108,9 +109,9 @@ class _Tutor:
             try:
                 if job.pool and not self._has_studied:
                     self._has_studied = True
-                    course.study(decode_records(self._chunks.read(job.pool)), proceed)
+                    distiller.study(decode_records(self._chunks.read(job.pool)), proceed)
                 records = self._store.newest(job.device, _TUNING_RECORDS if tuning else _ADAPTING_RECORDS)
-                won = course.learn(records, proceed)
+                won = distiller.learn(records, proceed)
                 if not tuning and records and not won:
                     self._keep(
                         job, "the new one did not beat it on held-back measurements" if won is False else _TOO_FEW
@@ -124,7 +125,7 @@ class _Tutor:
         return bool(won)
 
     def _keep(self, job: Job, why: str) -> None:
-        self._ledger.notify(job, f"the last student is kept: {why}")
+        self._job_store.notify(job, f"the last student is kept: {why}")
 
 
 def _load_torch() -> None:
@@ -136,7 +137,7 @@ def _load_torch() -> None:
             torch.optim.AdamW([torch.zeros(1)])  # the first takes seconds to import, which is not an update's cost
 
 
-def _attend(tutor: _Tutor, job: Job, ledger: Ledger) -> None:
+def _attend(tutor: _Tutor, job: Job, job_store: JobStore) -> None:
     try:
         tutor.attend(job)
     except Interrupted:
@@ -147,9 +148,9 @@ def _attend(tutor: _Tutor, job: Job, ledger: Ledger) -> None:
             _log.exception("training for job %s failed", job.id)
         tutor.failed = True
         if waits_for_trainer(job):
-            ledger.teach(job, Lesson(failure=m.Failure(failure.exit_code, str(failure)[:4000])))
+            job_store.teach(job, TrainingResult(failure=m.Failure(failure.exit_code, str(failure)[:4000])))
         else:
-            ledger.notify(job, f"the last student is kept: {failure}")
+            job_store.notify(job, f"the last student is kept: {failure}")
 
 
 def main(folder: Path) -> None:
@@ -159,14 +160,15 @@ def main(folder: Path) -> None:
 
     threading.Thread(target=follow_server, daemon=True).start()
     store, chunks = Store(folder / "host.sqlite"), Chunks(folder / "chunks")
-    ledger = Ledger(store.database)
+    job_store = JobStore(store.database)
     tutors: Dict[str, _Tutor] = {}
     while True:
-        running = [job.id for job in ledger.open_jobs() if job.state == "running"]
-        tutors = {name: tutors.get(name) or _Tutor(store, ledger, chunks) for name in running}
+        running = [job.id for job in job_store.open_jobs() if job.state == "running"]
+        tutors = {name: tutors.get(name) or _Tutor(store, job_store, chunks) for name in running}
         for name, tutor in tutors.items():
-            if not tutor.failed and (job := ledger.job(name)):  # afresh, since the last one's lesson took its time
-                _attend(tutor, job, ledger)
+            # Read afresh, since the last job's training took its time.
+            if not tutor.failed and (job := job_store.job(name)):
+                _attend(tutor, job, job_store)
         time.sleep(0.05 + 0.005 * len(tutors))
 
 

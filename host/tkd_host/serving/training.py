@@ -10,7 +10,7 @@ from typing import Optional
 from tkd_core.errors import TkdError
 from tkd_core.jobs.specs import AdaptJob
 from tkd_host.serving.fleet import Fleet
-from tkd_host.storage.job_store import Job, Ledger
+from tkd_host.storage.job_store import Job, JobStore
 
 _IDLE_SECONDS, _RETRY_SECONDS = 120, 60
 _CRASHES = 2  # in a row, before the jobs that wait for it fail
@@ -26,8 +26,8 @@ def gets_updates(job: Job) -> bool:
 
 
 class Training:
-    def __init__(self, folder: Path, ledger: Ledger, fleet: Fleet) -> None:
-        self._folder, self._ledger, self._fleet = folder.resolve(), ledger, fleet
+    def __init__(self, folder: Path, job_store: JobStore, fleet: Fleet) -> None:
+        self._folder, self._job_store, self._fleet = folder.resolve(), job_store, fleet
         self._process: Optional[subprocess.Popen[bytes]] = None
         self._needed = self._crashed = 0.0
         self._crashes = 0
@@ -36,7 +36,7 @@ class Training:
         fleet = self._fleet
         running = [job for job in fleet.jobs.values() if job.state == "running" and job.team]
         for job in filter(waits_for_trainer, running):
-            if failure := self._ledger.lesson(job).failure:
+            if failure := self._job_store.training_result(job).failure:
                 fleet.fail(job, failure.exit_code, failure.message)
         if self._process and (status := self._process.poll()) is not None:
             self.close()
@@ -47,7 +47,7 @@ class Training:
                 if waits_for_trainer(job):
                     fleet.fail(job, TkdError.exit_code, cause)
                 else:
-                    self._ledger.notify(job, cause, f"trainer of {job.id}")
+                    self._job_store.notify(job, cause, f"trainer of {job.id}")
         if any(waits_for_trainer(job) or job.history or (job.records and gets_updates(job)) for job in running):
             self._needed = fleet.clock
             if not self._process and (self._crashes < _CRASHES or fleet.clock > self._crashed + _RETRY_SECONDS):

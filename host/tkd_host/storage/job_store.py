@@ -1,4 +1,4 @@
-"""The host's jobs and boards, on disk. Only the server writes a job, and only the trainer a lesson."""
+"""The host's jobs and boards, on disk. Only the server writes a job, and only the trainer its result."""
 
 from __future__ import annotations
 
@@ -58,14 +58,14 @@ class Job(Struct, kw_only=True):
         return [self.file] if self.state in m.ENDED else inputs
 
 
-class Lesson(Struct, frozen=True):
+class TrainingResult(Struct, frozen=True):
     """What the trainer has for a job."""
 
     student: Optional[m.Student] = None
     failure: Optional[m.Failure] = None
 
 
-class Ledger:
+class JobStore:
     def __init__(self, database: Database) -> None:
         self._database, self._run = database, database.run
 
@@ -98,12 +98,12 @@ class Ledger:
                 self._run(f"DELETE FROM {table} WHERE job IN (SELECT number FROM jobs WHERE ended < ?)", before)
             self._run("DELETE FROM jobs WHERE ended < ?", before)
 
-    def lesson(self, job: Job) -> Lesson:
+    def training_result(self, job: Job) -> TrainingResult:
         rows = self._run("SELECT lesson FROM lessons WHERE job = ?", job.number)
-        return msgspec.json.decode(rows[0][0], type=Lesson) if rows else Lesson()
+        return msgspec.json.decode(rows[0][0], type=TrainingResult) if rows else TrainingResult()
 
-    def teach(self, job: Job, lesson: Lesson) -> None:
-        self._run("INSERT OR REPLACE INTO lessons VALUES (?, ?)", job.number, as_text(lesson))
+    def teach(self, job: Job, training_result: TrainingResult) -> None:
+        self._run("INSERT OR REPLACE INTO lessons VALUES (?, ?)", job.number, as_text(training_result))
 
     def notify(self, job: Job, text: str, token: Optional[str] = None) -> None:
         self._run(

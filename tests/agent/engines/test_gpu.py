@@ -15,12 +15,12 @@ from samples import onnx_model, tiny_network
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.cost_model import read_state
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
-from tkd_agent.engines.protocol import Decision, Leads, load_compiler
+from tkd_agent.engines.protocol import Decision, SearchRequest, load_compiler
 from tkd_agent.graph.assembly import build_order, list_orders
 from tkd_agent.hardware.board import read_board
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.measure.measurer import Measurer
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.search import strategy
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.records.logs import by_task, encode_records, program_steps
@@ -59,7 +59,7 @@ def with_tiles(program, tiles):
 
 def test_only_programs_that_verify_are_proposed_and_no_other_can_be_built(convolution, device, tmp_path):
     engine = load_compiler()
-    proposal = engine.search(convolution, device, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=3))
+    proposal = engine.search(convolution, device, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=3))
     assert [verdict(convolution, device, candidate.program) for candidate in proposal.best] == [True] * 3
 
     crowded = with_tiles(proposal.best[0].program, [[1, n, 1, 1] for n in (8, 12, 12, 2)])
@@ -112,10 +112,10 @@ def test_a_fetch_of_halves_has_only_vectors_that_opencl_has(device, lanes, tmp_p
 
 def test_what_is_timed_under_a_brake_is_marked_and_still_an_ansor_record(tx2, network, tmp_path):
     (tx2 / GPU_BRAKE).write_text("1")
-    with Workshop(tmp_path, "cpu", 1, threading.Event()) as workshop:
-        task = distinct_tasks(workshop, [network])[0]
-        (program,) = load_compiler().sample(task, workshop.device, 1, 0)
-        records = list(Measurer(workshop).measure([(task, program)]))
+    with WorkerPool(tmp_path, "cpu", 1, threading.Event()) as workers:
+        task = distinct_tasks(workers, [network])[0]
+        (program,) = load_compiler().sample(task, workers.device, 1, 0)
+        records = list(Measurer(workers).measure([(task, program)]))
     assert ([record.throttled for record in records], by_task(records)) == ([True], [])
     (tmp_path / "log").write_bytes(encode_records(records))
     assert len(list(tvm.auto_scheduler.load_records(str(tmp_path / "log")))) == 1

@@ -15,7 +15,7 @@ from tkd_agent.engines.metaschedule import StudentModel, quick_builder
 from tkd_agent.engines.metaschedule.evolution import evolution_of, make_context
 from tkd_agent.engines.metaschedule.targets import parse_target, write_target
 from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
-from tkd_agent.engines.protocol import Decision, Leads, load_compiler
+from tkd_agent.engines.protocol import Decision, SearchRequest, load_compiler
 from tkd_agent.graph.assembly import build_order, link_tuned, list_orders
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.search.spaces.cpu.space import Space, Staging
@@ -71,7 +71,7 @@ def test_a_tiling_computes_what_its_task_does_with_the_loops_of_its_steps(convol
 
 def test_evolution_starts_from_a_tiling_and_climbs_the_students_scores(convolution):
     student = str(SHIPPED_STUDENTS["cpu"])
-    parent = engine.search(convolution, CPU, student, Leads()).best[0].program
+    parent = engine.search(convolution, CPU, student, SearchRequest()).best[0].program
     evolution = evolution_of(convolution, CPU)
     decisions = [
         list(each)
@@ -82,7 +82,9 @@ def test_evolution_starts_from_a_tiling_and_climbs_the_students_scores(convoluti
         read_tiling(program_steps(parent), convolution.computation).factors
     )
 
-    proposal = engine.search(replace(convolution, tiled=False), CPU, student, Leads(parents=[parent], evolve=True))
+    proposal = engine.search(
+        replace(convolution, tiled=False), CPU, student, SearchRequest(parents=[parent], evolve=True)
+    )
     assert all(json.loads(candidate.program)[1][0] for candidate in proposal.best)
     assert proposal.best[0].score > max(candidate.score for candidate in proposal.sampled)
 
@@ -127,6 +129,6 @@ def test_the_student_guides_somebodys_own_search(tmp_path):
 def test_a_pick_for_an_orin_is_checked_against_its_limits(network):
     orin = engine.describe_device("cuda -arch=sm_87", 1)
     task = engine.extract(network, orin).tasks[0]
-    (pick,) = engine.search(task, orin, str(SHIPPED_STUDENTS["gpu"]), Leads(wanted=1)).best
+    (pick,) = engine.search(task, orin, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=1)).best
     assert evolution_of(task, orin).is_valid(pick.program)
     assert not evolution_of(task, replace(orin, shared_bytes=4)).is_valid(pick.program)

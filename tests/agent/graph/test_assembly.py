@@ -11,7 +11,7 @@ from samples import ENGINE, onnx_model, tiny_network
 from tkd_agent.engines.protocol import Compiler, Decision
 from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.shipping import compile_tuned
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.verify.compare import compare, run_and_time
 
 pytestmark = pytest.mark.engine
@@ -19,33 +19,33 @@ node = helper.make_node
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
-    with Workshop(tmp_path_factory.mktemp("work"), "cpu", None, threading.Event()) as opened:
+def workers(tmp_path_factory):
+    with WorkerPool(tmp_path_factory.mktemp("work"), "cpu", None, threading.Event()) as opened:
         yield opened
 
 
 class Compiled:
-    def __init__(self, workshop, model):
-        self.workshop, self.device = workshop, workshop.device
-        (self.network,) = store_networks(["sample"], [model], {}, workshop.folder)
-        with workshop.runner() as self.worker:
+    def __init__(self, workers, model):
+        self.workers, self.device = workers, workers.device
+        (self.network,) = store_networks(["sample"], [model], {}, workers.folder)
+        with workers.runner() as self.worker:
             self.extraction = extract(self.worker, self.network, self.device)
 
-    def library(self, way="direct", pick=1):
+    def library(self, algorithm="direct", pick=1):
         """With sampled programs: the engine's are at even places, and tilings at odd ones."""
-        ways = {
-            choice: next((each for each in ways if each.name == way), ways[0])
-            for choice, ways in self.extraction.choices.items()
+        algorithms = {
+            group: next((each for each in algorithms if each.name == algorithm), algorithms[0])
+            for group, algorithms in self.extraction.groups.items()
         }
         programs = {
             task.key: self.worker.call(Compiler.sample, task, self.device, pick + 1, pick, timeout=120)[-1]
             for task in self.extraction.tasks
-            if any(task.key in each.tasks for each in ways.values())
+            if any(task.key in each.tasks for each in algorithms.values())
         }
-        decision = Decision({choice: each.name for choice, each in ways.items()}, programs)
-        (path,), applied = compile_tuned(self.workshop, self.network, decision, pytest.fail)
+        decision = Decision({group: each.name for group, each in algorithms.items()}, programs)
+        (path,), applied = compile_tuned(self.workers, self.network, decision, pytest.fail)
         assert applied == len(programs)
-        return str(path.replace(self.workshop.new_kernel_path()))
+        return str(path.replace(self.workers.new_kernel_path()))
 
     def is_correct(self, *libraries):
         verdicts = self.worker.call(compare, self.network, list(libraries), 1, 0, timeout=120).libraries
@@ -58,7 +58,7 @@ def with_outputs(model, *names):
     return parsed.SerializeToString()
 
 
-def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(workshop):
+def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(workers):
     nodes = [
         node("Conv", ["x", "first", "bias"], ["a"], pads=[0, 2, 1, 1]),
         node("Relu", ["a"], ["b"]),
@@ -66,13 +66,15 @@ def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(worksho
         node("Sum", ["c", "b"], ["y"]),
     ]
     weights = {"first": (9, 8, 3, 3), "bias": (9,), "second": (9, 9, 3, 3)}
-    compiled = Compiled(workshop, onnx_model(nodes, {"x": (2, 8, 14, 15)}, weights))
+    compiled = Compiled(workers, onnx_model(nodes, {"x": (2, 8, 14, 15)}, weights))
     names = ["direct", "winograd-2", "winograd-4", *["channels-first"] * (ENGINE == "ansor"), "padded"]
-    assert [[way.name for way in ways] for ways in compiled.extraction.choices.values()] == [names] * 2
+    assert [[algorithm.name for algorithm in algorithms] for algorithms in compiled.extraction.groups.values()] == [
+        names
+    ] * 2
     assert compiled.is_correct(*map(compiled.library, names), compiled.library(pick=0))
 
 
-def test_branches_tuples_and_shared_weights_keep_their_memory_apart(workshop):
+def test_branches_tuples_and_shared_weights_keep_their_memory_apart(workers):
     nodes = [
         node("Conv", ["x", "filters"], ["a"], pads=[0, 0, 1, 1], strides=[2, 2]),
         node("Conv", ["x", "filters"], ["b"], pads=[1, 1, 0, 0], strides=[2, 2]),  # the same task, padded elsewhere
@@ -87,13 +89,13 @@ def test_branches_tuples_and_shared_weights_keep_their_memory_apart(workshop):
         node("Flatten", ["k"], ["y"], axis=0),
     ]
     weights = {"filters": (16, 4, 3, 3), "depthwise": (32, 1, 3, 3), "matrix": (36, 24)}
-    compiled = Compiled(workshop, with_outputs(onnx_model(nodes, {"x": (1, 4, 12, 12)}, weights), "a", "j"))
+    compiled = Compiled(workers, with_outputs(onnx_model(nodes, {"x": (1, 4, 12, 12)}, weights), "a", "j"))
     assert all(task.tiled for task in compiled.extraction.tasks)
     assert compiled.is_correct(*(compiled.library(pick=pick) for pick in (1, 3)))
 
 
 @pytest.mark.parametrize("length", [32, 19])
-def test_attention_matches_and_packs_only_constants(workshop, length):
+def test_attention_matches_and_packs_only_constants(workers, length):
     nodes = [
         node("MatMul", ["x", "matrix"], ["queries"]),
         node("Transpose", ["x"], ["keys"], perm=[0, 2, 1]),
@@ -103,7 +105,7 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
         node("Add", ["weights", "mean"], ["y"]),
     ]
     model = with_outputs(onnx_model(nodes, {"x": (2, length, 16)}, {"matrix": (16, 16)}), "weights")
-    compiled = Compiled(workshop, model)
+    compiled = Compiled(workers, model)
     tasks = compiled.extraction.tasks
     kinds = {
         (task.arguments[1].constant, any(read.packed for op in task.computation for read in op.reads))
@@ -113,11 +115,16 @@ def test_attention_matches_and_packs_only_constants(workshop, length):
     assert kinds == {(True, True), (False, False)}
     assert [task.name.partition("_")[0] for task in tasks if not task.tiled] == ["mean"]
     assert compiled.is_correct(compiled.library(), compiled.library("untuned"), compiled.library("padded"))
-    padded = [way for ways in compiled.extraction.choices.values() for way in ways if way.name == "padded"]
+    padded = [
+        algorithm
+        for algorithms in compiled.extraction.groups.values()
+        for algorithm in algorithms
+        if algorithm.name == "padded"
+    ]
     assert len(padded) == (2 if length % 2 else 0)
 
 
-def test_a_decoder_with_a_scalar_result_keeps_its_tasks(workshop):
+def test_a_decoder_with_a_scalar_result_keeps_its_tasks(workers):
     nodes = [
         node("Conv", ["x", "filters"], ["a"], pads=[1] * 4),
         node("ConvTranspose", ["a", "upwards"], ["b"], strides=[2, 2]),
@@ -126,23 +133,23 @@ def test_a_decoder_with_a_scalar_result_keeps_its_tasks(workshop):
         node("Sqrt", ["d"], ["y"]),
     ]
     compiled = Compiled(
-        workshop, onnx_model(nodes, {"x": (1, 4, 8, 8)}, {"filters": (16, 4, 3, 3), "upwards": (16, 4, 2, 2)})
+        workers, onnx_model(nodes, {"x": (1, 4, 8, 8)}, {"filters": (16, 4, 3, 3), "upwards": (16, 4, 2, 2)})
     )
     assert any(task.tiled for task in compiled.extraction.tasks)
     assert compiled.is_correct(compiled.library("untuned"))
 
 
-def test_a_computed_gate_leaves_the_next_weights_constant(workshop):
+def test_a_computed_gate_leaves_the_next_weights_constant(workers):
     nodes = [
         node("Sigmoid", ["x"], ["gate"]),
         node("Mul", ["x", "gate"], ["a"]),
         node("Gemm", ["a", "matrix"], ["y"], transB=1),
     ]
-    (task,) = Compiled(workshop, onnx_model(nodes, {"x": (1, 16)}, {"matrix": (32, 16)})).extraction.tasks
+    (task,) = Compiled(workers, onnx_model(nodes, {"x": (1, 16)}, {"matrix": (32, 16)})).extraction.tasks
     assert [argument.constant for argument in task.arguments] == [False, True, False]
 
 
-def test_quantised_and_half_precision_operators_and_weights_that_cannot_be_packed(workshop):
+def test_quantised_and_half_precision_operators_and_weights_that_cannot_be_packed(workers):
     nodes = [
         node("Constant", [], ["scale"], value=numpy_helper.from_array(np.float32(0.05))),
         node("Constant", [], ["zero"], value=numpy_helper.from_array(np.uint8(128))),
@@ -157,30 +164,30 @@ def test_quantised_and_half_precision_operators_and_weights_that_cannot_be_packe
         node("Add", ["g", "x"], ["y"]),
     ]
     model = onnx_model(nodes, {"x": (16, 16), "vector": (64,)}, {"square": (16, 16), "matrix": (64, 32)})
-    compiled = Compiled(workshop, with_outputs(model, "twice", "d"))
+    compiled = Compiled(workers, with_outputs(model, "twice", "d"))
     for task in compiled.extraction.tasks:
         (program,) = compiled.worker.call(Compiler.sample, task, compiled.device, 1, 0, timeout=60)
-        compiled.worker.call(Compiler.build, task, compiled.device, program, workshop.new_kernel_path(), timeout=60)
+        compiled.worker.call(Compiler.build, task, compiled.device, program, workers.new_kernel_path(), timeout=60)
     assert len(compiled.extraction.tasks) == 2
     assert compiled.is_correct(compiled.library())
 
 
-def test_a_program_that_cannot_be_built_costs_only_its_own_task(workshop):
-    compiled, notes = Compiled(workshop, tiny_network()), []
+def test_a_program_that_cannot_be_built_costs_only_its_own_task(workers):
+    compiled, notes = Compiled(workers, tiny_network()), []
     direct = [
         task
         for task in compiled.extraction.tasks
-        if any(task.key in w[0].tasks for w in compiled.extraction.choices.values())
+        if any(task.key in w[0].tasks for w in compiled.extraction.groups.values())
     ]
     programs = {t.key: compiled.worker.call(Compiler.sample, t, compiled.device, 2, 0, timeout=60)[0] for t in direct}
     programs[direct[0].key] = re.sub(r'\["SP", ?', '["SP",9', programs[direct[0].key]).replace('"Split"', '"Torn"')
-    (path,), applied = compile_tuned(workshop, compiled.network, Decision({}, programs), notes.append)
+    (path,), applied = compile_tuned(workers, compiled.network, Decision({}, programs), notes.append)
     assert (len(programs), applied) == (2, 1)
     assert [note[:31] for note in notes] == ["1 of the chosen programs failed"]
     assert compiled.is_correct(str(path))
 
 
-def test_vector_functions_are_accurate_everywhere(workshop, tmp_path):
+def test_vector_functions_are_accurate_everywhere(workers, tmp_path):
     from scipy.special import erf, expit
 
     exact = {"Exp": np.exp, "Sigmoid": expit, "Tanh": np.tanh, "Erf": erf}
@@ -188,7 +195,7 @@ def test_vector_functions_are_accurate_everywhere(workshop, tmp_path):
     x = np.append(x, [0, 88.7, 89, -200, 1e30, np.inf, -np.inf, np.nan]).astype("f4").reshape(64, 64)
     nodes = [node(name, ["x"], [name]) for name in exact]
     model = with_outputs(onnx_model(nodes, {"x": x.shape}), *list(exact)[:-1])
-    compiled = Compiled(workshop, model)
+    compiled = Compiled(workers, model)
     library = compiled.library()
     with open(library, "rb") as file:
         assert b"erff" not in file.read()

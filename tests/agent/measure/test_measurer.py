@@ -14,7 +14,7 @@ from tkd_agent.engines.protocol import Compiler, Kernel
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.measure import worker as worker_module
 from tkd_agent.measure.measurer import FINALISTS, Measurer
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.serve import is_ready
 from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.measure.worker import CallFailed, CallTimedOut
@@ -24,14 +24,14 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
-    with Workshop(tmp_path_factory.mktemp("work"), "cpu", None, threading.Event()) as opened:
+def workers(tmp_path_factory):
+    with WorkerPool(tmp_path_factory.mktemp("work"), "cpu", None, threading.Event()) as opened:
         yield opened
 
 
 @pytest.fixture
-def runner(workshop):
-    with workshop.runner() as worker:
+def runner(workers):
+    with workers.runner() as worker:
         worker.start()
         yield worker
 
@@ -70,41 +70,39 @@ def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner)
     assert runner.call(is_ready, timeout=60)
 
 
-def test_the_device_is_this_cpu_with_all_its_cores(workshop):
-    assert workshop.device.cores == len(os.sched_getaffinity(0))
-    assert "-mcpu=" in workshop.device.target
+def test_the_device_is_this_cpu_with_all_its_cores(workers):
+    assert workers.device.cores == len(os.sched_getaffinity(0))
+    assert "-mcpu=" in workers.device.target
     with open("/proc/cpuinfo") as cpu:
-        assert workshop.device.vector_bytes >= (32 if " avx2 " in cpu.read() else 16)
+        assert workers.device.vector_bytes >= (32 if " avx2 " in cpu.read() else 16)
 
 
 @pytest.fixture(scope="module")
-def trials(workshop):
-    tasks = distinct_tasks(workshop, store_networks(["tiny"], [tiny_network()], {}, workshop.folder))
-    samples = workshop.share_out(
-        lambda w, task: w.call(Compiler.sample, task, workshop.device, 6, 0, timeout=60), tasks
-    )
+def trials(workers):
+    tasks = distinct_tasks(workers, store_networks(["tiny"], [tiny_network()], {}, workers.folder))
+    samples = workers.share_out(lambda w, task: w.call(Compiler.sample, task, workers.device, 6, 0, timeout=60), tasks)
     return [[(task, program) for program in programs] for task, programs in zip(tasks, samples)]
 
 
-def test_every_task_measures_and_a_broken_program_is_a_failed_record(workshop, trials):
+def test_every_task_measures_and_a_broken_program_is_a_failed_record(workers, trials):
     task, program = trials[-1][0]
     broken = task, re.sub(r'\["SP", ?', '["SP",9', program, count=1).replace('"Split"', '"Torn"')
-    *good, bad = Measurer(workshop).measure([*(trial for some in trials for trial in some[:2]), broken])
+    *good, bad = Measurer(workers).measure([*(trial for some in trials for trial in some[:2]), broken])
     assert len(good) == 2 * len(trials) >= 8
     assert all(record.latency for record in good)
     assert bad.latency is None
 
 
-def test_new_costs_are_scaled_by_the_fastest_programs_and_only_finalists_stay_built(workshop, trials):
+def test_new_costs_are_scaled_by_the_fastest_programs_and_only_finalists_stay_built(workers, trials):
     (task, program), *others = trials[0]
-    from_a_slow_day = make_record(workshop.device, task.computation, program, [1000.0], Outcome.OK)
-    before, measurer = set(workshop.folder.glob("kernel-*")), Measurer(workshop, [from_a_slow_day])
+    from_a_slow_day = make_record(workers.device, task.computation, program, [1000.0], Outcome.OK)
+    before, measurer = set(workers.folder.glob("kernel-*")), Measurer(workers, [from_a_slow_day])
     assert all(record.latency > 1 for record in measurer.measure(others))
     assert measurer.seconds(task.key) < 1
-    assert len(set(workshop.folder.glob("kernel-*")) - before) == FINALISTS
+    assert len(set(workers.folder.glob("kernel-*")) - before) == FINALISTS
 
 
-def test_a_kernel_that_crashes_fails_alone(workshop, trials, monkeypatch):
-    measurer, (first, second, *_) = Measurer(workshop), trials[0]
-    monkeypatch.setitem(measurer._kernels, first[1], misbehaving_kernel(workshop.folder, "crash.so", "abort();"))
+def test_a_kernel_that_crashes_fails_alone(workers, trials, monkeypatch):
+    measurer, (first, second, *_) = Measurer(workers), trials[0]
+    monkeypatch.setitem(measurer._kernels, first[1], misbehaving_kernel(workers.folder, "crash.so", "abort();"))
     assert [record.failed for record in measurer.measure([first, second])] == [True, False]

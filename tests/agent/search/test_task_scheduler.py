@@ -1,9 +1,9 @@
 """How the budget is shared, on made-up timings."""
 
 from samples import product
-from tkd_agent.engines.protocol import Extraction, Fixture, Task, Way
+from tkd_agent.engines.protocol import Algorithm, Extraction, FixedKernel, Task
 from tkd_agent.search.roofline import Peak
-from tkd_agent.search.task_scheduler import Outlook
+from tkd_agent.search.task_scheduler import TaskScheduler
 from tkd_agent.search.task_state import TaskState
 from tkd_core.hardware.device import Device
 from tkd_core.records.logs import Outcome, make_record
@@ -11,26 +11,26 @@ from tkd_core.records.logs import Outcome, make_record
 PEAK = Peak(operations=2e6, weight_bytes=1e9, activation_bytes=1e9)  # a task's floor is its size, in seconds
 
 
-def outlook(choices, tasks, fixtures=()):
+def scheduler(groups, tasks, fixed_kernels=()):
     """`tasks` gives each one's floor, and then the latencies of its trials."""
-    states, seconds = {}, dict(fixtures)
+    states, seconds = {}, dict(fixed_kernels)
     for key, (floor, *latencies) in tasks.items():
         states[key] = TaskState(Task(key, key, product(floor, 1000, 1000), (), True, 1.0, ""))
         for latency in latencies:
             program = f'[["{key}", "llvm"], [[], []]]'
             states[key].add(make_record(Device("cpu", "cpu", "llvm"), None, program, [latency], Outcome.OK))
             seconds[key] = min(latencies)
-    kernels = [state.task for state in states.values()], [Fixture(key, (), "") for key in fixtures]
-    return Outlook(Extraction(*kernels, choices, 0, 0), states, PEAK, seconds.get)
+    kernels = [state.task for state in states.values()], [FixedKernel(key, (), "") for key in fixed_kernels]
+    return TaskScheduler(Extraction(*kernels, groups, 0, 0), states, PEAK, seconds.get)
 
 
 def alone(**counts):
-    return {key: [Way("direct", {key: count}, {})] for key, count in counts.items()}
+    return {key: [Algorithm("direct", {key: count}, {})] for key, count in counts.items()}
 
 
 def test_trials_go_to_the_largest_saving_and_not_to_the_largest_task():
     tasks = {"near the peak": (100, 115), "far": (10, 30), "far and frequent": (10, 30)}
-    priorities = outlook(alone(**{"near the peak": 1, "far": 1, "far and frequent": 3}), tasks).priorities()
+    priorities = scheduler(alone(**{"near the peak": 1, "far": 1, "far and frequent": 3}), tasks).priorities()
     assert sorted(priorities, key=priorities.get) == ["near the peak", "far", "far and frequent"]
 
 
@@ -43,15 +43,17 @@ def test_a_task_converges_at_the_peak_or_when_it_stalls_or_hardly_matters():
         "open": (10, *improving),
         "new": (1,),
     }
-    assert outlook(alone(**dict.fromkeys(tasks, 1)), tasks).priorities().keys() == {"open", "new"}
+    assert scheduler(alone(**dict.fromkeys(tasks, 1)), tasks).priorities().keys() == {"open", "new"}
 
 
 def test_a_rival_way_is_tried_only_if_it_could_win():
-    choices = {"layer": [Way("direct", {"direct": 1}, {}), Way("winograd", {"product": 1}, {"transform": 1})]}
+    groups = {
+        "layer": [Algorithm("direct", {"direct": 1}, {}), Algorithm("winograd", {"product": 1}, {"transform": 1})]
+    }
 
     def tried(*product_trials):
         return (
-            outlook(choices, {"direct": (40,), "product": (10, *product_trials)}, {"transform": 5}).priorities().keys()
+            scheduler(groups, {"direct": (40,), "product": (10, *product_trials)}, {"transform": 5}).priorities().keys()
         )
 
     assert tried() == tried(20) == {"product"}
@@ -59,6 +61,6 @@ def test_a_rival_way_is_tried_only_if_it_could_win():
 
 
 def test_a_fixture_that_was_never_timed_still_gets_its_final():
-    choices = {"layer": [Way("direct", {"task": 1}, {}), Way("untuned", {}, {"own": 1})]}
-    assert len(outlook(choices, {"task": (1, 10)}, {"own": None}).finalists("layer")) == 2
-    assert outlook(choices, {"task": (1, 10)}, {"own": 2}).finalists("layer") == choices["layer"][1:]
+    groups = {"layer": [Algorithm("direct", {"task": 1}, {}), Algorithm("untuned", {}, {"own": 1})]}
+    assert len(scheduler(groups, {"task": (1, 10)}, {"own": None}).finalists("layer")) == 2
+    assert scheduler(groups, {"task": (1, 10)}, {"own": 2}).finalists("layer") == groups["layer"][1:]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from samples import product
-from tkd_agent.search.database import SHIPPED_LIBRARY
+from tkd_agent.search.database import SHIPPED_SCHEDULES
 from tkd_agent.search.spaces.cpu.descent import Descent
 from tkd_agent.search.spaces.cpu.space import Space, Staging, Tiling, kernel_class
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
@@ -18,7 +18,7 @@ from tkd_core.records.logs import read_logs
 
 AVX2 = Device("cpu", "cpu", "llvm", cores=2, vector_bytes=32)
 NEON = Device("cpu", "cpu", "llvm", cores=4, vector_bytes=16, registers=32)
-DONORS = read_logs([SHIPPED_LIBRARY]).records
+DONORS = read_logs([SHIPPED_SCHEDULES]).records
 extents = st.integers(2, 400)
 
 
@@ -28,14 +28,14 @@ def covers(space, tiling):
 
 @given(st.tuples(extents, extents, extents), st.tuples(extents, extents, extents), st.sampled_from([AVX2, NEON]))
 def test_a_donor_fits_any_shape_and_so_do_its_neighbours(theirs, ours, device):
-    donor, space = Space(product(*theirs), AVX2).draw(np.random.default_rng(0)), Space(product(*ours), device)
-    fitted, *_ = space.fit(donor, AVX2.vector_bytes)
+    source, space = Space(product(*theirs), AVX2).draw(np.random.default_rng(0)), Space(product(*ours), device)
+    fitted, *_ = space.fit(source, AVX2.vector_bytes)
     assert all(covers(space, tiling) for kind in [[fitted], *space.neighbours(fitted).values()] for tiling in kind)
 
 
 def test_a_fitted_donor_keeps_its_loop_order_and_its_width_in_vectors():
-    donor = Tiling(((1, 16, 1, 6), (40, 1, 1, 16), (1, 512)), Staging.INLINE, 16)
-    (fitted,) = Space(product(30, 256, 77), NEON).fit(donor, AVX2.vector_bytes, count=1)
+    source = Tiling(((1, 16, 1, 6), (40, 1, 1, 16), (1, 512)), Staging.INLINE, 16)
+    (fitted,) = Space(product(30, 256, 77), NEON).fit(source, AVX2.vector_bytes, count=1)
     assert fitted.factors == ((1, 5, 1, 6), (32, 1, 1, 8), (1, 77))
 
 
@@ -68,9 +68,9 @@ def test_tilings_with_the_same_loops_are_duplicates():
             ((1, 16, 1, 6), (4, 1, 1, 16)),
         ]
     )
-    assert space.essence(one) == space.essence(same) != space.essence(other)
-    assert space.is_frugal(one)
-    assert not space.is_frugal(one._replace(unroll=512))
+    assert space.canonical_key(one) == space.canonical_key(same) != space.canonical_key(other)
+    assert space.survives_pruning(one)
+    assert not space.survives_pruning(one._replace(unroll=512))
 
 
 def test_the_walk_climbs_and_offers_nothing_that_was_measured():
@@ -83,9 +83,9 @@ def test_the_walk_climbs_and_offers_nothing_that_was_measured():
     best = Descent(space, scorer, [], True, np.random.default_rng(0)).walk([start])[0]
     assert scorer([best]) == 0
     again = Descent(space, scorer, [best], True, np.random.default_rng(0))
-    offered = list(map(space.essence, again.in_turn([again.walk([start]), *again.around(best)])))
+    offered = list(map(space.canonical_key, again.in_turn([again.walk([start]), *again.around(best)])))
     assert len(set(offered)) == len(offered) > 8
-    assert space.essence(best) not in offered
+    assert space.canonical_key(best) not in offered
 
 
 @pytest.mark.parametrize("packed", [True, False])

@@ -4,7 +4,7 @@ from onnx import helper
 
 from samples import onnx_model
 from tkd_agent.jobs.preparing import store_networks
-from tkd_agent.verify.compare import judge, run_reference
+from tkd_agent.verify.compare import compare_outputs, run_reference
 from tkd_core.errors import InputError
 
 
@@ -18,11 +18,11 @@ from tkd_core.errors import InputError
     ],
 )
 def test_outputs_are_judged_against_the_reference(found, verdict):
-    assert judge([np.array(found)], [np.array([10.0, 1.0])]) == verdict
+    assert compare_outputs([np.array(found)], [np.array([10.0, 1.0])]) == verdict
 
 
 def test_half_precision_has_a_wider_tolerance():
-    assert [judge([np.array([10.05], t)], [np.array([10], t)])[1] for t in ("f2", "f4")] == [True, False]
+    assert [compare_outputs([np.array([10.05], t)], [np.array([10], t)])[1] for t in ("f2", "f4")] == [True, False]
 
 
 def logarithms(count, folder):

@@ -21,8 +21,8 @@ def test_operators_are_cut_out_if_they_lie_between_an_input_and_an_output(tmp_pa
     ]
     path = tmp_path / "net.onnx"
     path.write_bytes(onnx_model(nodes, {"x": (4,)}, {"w": (4,)}))
-    _, *excerpts = cut_out(Network("net", str(path), {"x": ("float32", (4,))}, ("y",)), 0, str(tmp_path))
-    assert [(each.name, list(each.inputs)) for each in excerpts] == [
+    _, *operators = cut_out(Network("net", str(path), {"x": ("float32", (4,))}, ("y",)), 0, str(tmp_path))
+    assert [(each.name, list(each.inputs)) for each in operators] == [
         ("the Relu operator 'a'", ["x"]),
         ("the Add operator 'y'", ["b"]),
     ]

@@ -5,7 +5,7 @@ import pytest
 from handmade import handmade_library
 from hosting import RESULT
 from tkd_core.errors import InputError, Interrupted
-from tkd_core.jobs.profile import Account, Round
+from tkd_core.jobs.profile import Profile, Round
 from tkd_core.jobs.results import read_report
 from tkd_core.jobs.specs import AdaptResult, TuneJob
 from tkd_core.jobs.workspace import Workspace
@@ -71,7 +71,7 @@ def test_a_native_library_from_an_older_host_is_described_and_spares_a_users_hea
 def adapt(folder, records, rounds=()):
     with Workspace.for_adapting(folder / "student.onnx") as workspace:
         workspace.add(records)
-        workspace.ship_student(AdaptResult(1, 50, 5, 1), b"student", Account(rounds=list(rounds)))
+        workspace.ship_student(AdaptResult(1, 50, 5, 1), b"student", Profile(rounds=list(rounds)))
     return read_report(folder / "student.report.json").account
 
 
@@ -84,5 +84,5 @@ def test_a_report_keeps_earlier_rounds_only_of_the_same_records(tmp_path, record
     with pytest.raises(Interrupted), Workspace.for_adapting(tmp_path / "student.onnx") as workspace:
         workspace.add(records[5:10])
         raise Interrupted
-    assert adapt(tmp_path, []) == Account()
-    assert adapt(tmp_path, []) == Account()  # nor does it speak of rounds that it has not kept
+    assert adapt(tmp_path, []) == Profile()
+    assert adapt(tmp_path, []) == Profile()  # nor does it speak of rounds that it has not kept

@@ -6,7 +6,7 @@ import pytest
 
 from tkd_core.jobs.specs import AdaptJob, TuneJob
 from tkd_core.records.logs import by_task
-from tkd_host.learning.distiller import Course
+from tkd_host.learning.distiller import Distiller
 from tkd_host.learning.promotion import hold_back
 
 
@@ -29,17 +29,17 @@ def test_a_student_that_loses_on_held_back_measurements_is_not_promoted(records)
     truth = [record for group in by_task(records)[:12] for record in group[:40]]
     _, held = hold_back(truth, whole_tasks=False)
     misleading = [record if record in held else backwards([record])[0] for record in truth]
-    course = Course(TuneJob(names=("model",)), None, "cpu")
-    first = course.bundle
-    assert course.learn(misleading) is False
-    assert course.bundle == first
+    distiller = Distiller(TuneJob(names=("model",)), None, "cpu")
+    first = distiller.bundle
+    assert distiller.learn(misleading) is False
+    assert distiller.bundle == first
 
-    assert course.learn(backwards(truth)) is True
-    assert course.bundle != first
+    assert distiller.learn(backwards(truth)) is True
+    assert distiller.bundle != first
 
 
 def test_nothing_is_promoted_without_measurements_to_judge_by(records):
-    course = Course(AdaptJob(names=()), None, "cpu")
-    first = course.bundle
-    assert course.learn(backwards(by_task(records)[0][:5])) is None
-    assert course.bundle == first
+    distiller = Distiller(AdaptJob(names=()), None, "cpu")
+    first = distiller.bundle
+    assert distiller.learn(backwards(by_task(records)[0][:5])) is None
+    assert distiller.bundle == first

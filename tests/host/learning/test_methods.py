@@ -17,7 +17,7 @@ from tkd_host.learning.architectures import TEACHERS, teacher_architecture
 from tkd_host.learning.methods import METHODS, continual, moses, multitask
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.storage import digest, load_model, read_model, to_bundle
-from tkd_host.learning.training import Lesson
+from tkd_host.learning.training import TrainingRun
 
 
 def go_on(_):
@@ -56,9 +56,9 @@ def test_every_method_takes_every_network_and_leaves_its_teacher_alone(few_recor
 
 
 def test_the_column_starts_as_the_base_which_stays_frozen_and_is_heard(move):
-    lesson, features = continual.progress(move.teacher, move.target, 0), move.target[0].all_features()
-    assert lesson.model.score(features) == pytest.approx(move.teacher.score(features))
-    column = lesson.run()
+    training, features = continual.progress(move.teacher, move.target, 0), move.target[0].all_features()
+    assert training.model.score(features) == pytest.approx(move.teacher.score(features))
+    column = training.run()
     assert digest(column.base) == digest(move.teacher) != digest(column.column)
     assert column.score(features) != pytest.approx(column.column.score(features), abs=1e-3)
 
@@ -68,7 +68,7 @@ def test_consolidation_holds_the_weights_that_mattered(move):
     plan = dataclasses.replace(plans.compress(move.teacher.info.architecture), steps=40)
     for strength in (0, 100):
         model = copy.deepcopy(move.teacher)
-        Lesson(continual.Elastic(model, strength * importance), move.target, plan, None, 0).run()
+        TrainingRun(continual.Elastic(model, strength * importance), move.target, plan, None, 0).run()
         moved.append((flat(model) - flat(move.teacher))[importance > importance.quantile(0.99)].abs().mean())
     assert moved[1] < moved[0] / 3
 
@@ -97,13 +97,13 @@ def test_only_a_device_that_the_features_tell_apart_is_rehearsed(move):
 
 
 def test_moses_trains_the_winning_half_and_the_rest_only_decays(move):
-    lesson = transfer.update(move.teacher, move.target, 0)
-    wins = torch.cat([part.flatten() for part in moses.draw_ticket(lesson)])
+    training = transfer.update(move.teacher, move.target, 0)
+    wins = torch.cat([part.flatten() for part in moses.draw_ticket(training)])
     before, after = flat(move.teacher), flat(moses.adapt(move.teacher, move.target, move.pool, 0, go_on))
-    merits = (before * torch.cat([gradient.flatten() for gradient in lesson.gradients(8)])).abs()
+    merits = (before * torch.cat([gradient.flatten() for gradient in training.gradients(8)])).abs()
     assert wins.float().mean() == pytest.approx(0.5, abs=0.01)
     assert merits[wins].min() > merits[~wins].max()
-    assert torch.allclose(after[~wins], before[~wins] * (1 - moses.DECAY) ** lesson.plan.steps, rtol=1e-4)
+    assert torch.allclose(after[~wins], before[~wins] * (1 - moses.DECAY) ** training.plan.steps, rtol=1e-4)
     assert (after - before)[wins].abs().median() > 1e-3
 
 
@@ -120,8 +120,8 @@ def test_the_critic_descends_its_error_and_the_model_climbs_it(move):
 
 def test_heads_share_one_trunk_and_each_learns_its_own_device(move):
     blind = [task._replace(features=same.features) for task, same in zip(move.target, move.source)]
-    lesson = transfer.from_scratch(move.teacher, move.source + blind, 0)
-    heads = multitask.jointly(lesson, blind[0].group.device).run()
+    training = transfer.from_scratch(move.teacher, move.source + blind, 0)
+    heads = multitask.jointly(training, blind[0].group.device).run()
     (other,) = heads.others
     assert other.blocks is heads.kept.blocks and other.head is not heads.kept.head
     assert tau(heads.kept, blind) > 0.6 and tau(other, move.source) > 0.6 > tau(heads.kept, move.source)

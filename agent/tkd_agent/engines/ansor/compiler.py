@@ -22,17 +22,17 @@ from tkd_agent.engines.protocol import (
     ENTRY,
     Argument,
     Extraction,
-    Fixture,
+    FixedKernel,
     Kernel,
-    Leads,
     Lowered,
     Probes,
     Proposal,
+    SearchRequest,
     Task,
 )
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Executable, Platform
-from tkd_agent.graph.plan import Kept
+from tkd_agent.graph.plan import Artifacts
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.search import strategy
 from tkd_core.hardware.device import Device
@@ -56,13 +56,13 @@ class AnsorCompiler:
         if device.kind == "gpu":  # under a limit, Relay fuses a residual sum elsewhere, and ResNet-18 gains three tasks
             target = tvm.target.Target({**target.export(), "max_function_args": 0})
         graph = importing.fused_graph(network, target)
-        return make_plan(graph, device, network.dtype, Kept.beside(network, device))
+        return make_plan(graph, device, network.dtype, Artifacts.beside(network, device))
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
         return strategy.sample(AnsorEvolution(task, device), count, seed)
 
-    def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
-        return strategy.propose(AnsorEvolution(task, device), strategy.student_judge(task, device, student), leads)
+    def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
+        return strategy.propose(AnsorEvolution(task, device), strategy.student_model(task, device, student), request)
 
     def build(self, task: Task, device: Device, program: str, path: str) -> Kernel:
         dag, state = search_task(task, device).compute_dag, read_state(program)
@@ -70,9 +70,9 @@ class AnsorCompiler:
         arguments = [Argument(a.dtype, tuple(map(int, t.shape)), a.constant) for a, t in zip(task.arguments, tensors)]
         return kernels.build_kernel(module, arguments, device, path)
 
-    def build_fixture(self, fixture: Fixture, device: Device, path: str) -> Kernel:
-        module = kernels.lower_fixed(tvm.ir.load_json(fixture.definition), device, ENTRY)
-        return kernels.build_kernel(module, fixture.arguments, device, path)
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> Kernel:
+        module = kernels.lower_fixed(tvm.ir.load_json(fixed.definition), device, ENTRY)
+        return kernels.build_kernel(module, fixed.arguments, device, path)
 
     def build_probes(self, device: Device, path: str) -> Probes:
         def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> Kernel:

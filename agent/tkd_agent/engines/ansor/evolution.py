@@ -1,4 +1,4 @@
-"""Ansor's own search on one task, with a judge as its cost model."""
+"""Ansor's own search on one task, with TKD's cost model."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from tkd_agent.engines.ansor.cost_model import read_state, write_program
 from tkd_agent.engines.ansor.graph.tasks import packs
 from tkd_agent.engines.ansor.kernels import layout_option
 from tkd_agent.engines.protocol import Task
-from tkd_agent.search.strategy import ALONE, Effort, Judge, breeding_odds, student_judge
+from tkd_agent.search.strategy import ALONE, CostModel, Effort, breeding_odds, student_model
 from tkd_core.hardware.device import Device
 from tkd_core.ir.schedule import Step
 from tkd_core.records.logs import program_steps
 
 
-class _Judged(auto_scheduler.cost_model.cost_model.PythonBasedModel):
-    def __init__(self, judge: Judge) -> None:
+class _Adapter(auto_scheduler.cost_model.cost_model.PythonBasedModel):
+    def __init__(self, cost_model: CostModel) -> None:
         super().__init__()
-        self._judge = judge
+        self._cost_model = cost_model
 
     def predict(self, task: Any, states: Any) -> np.ndarray:
-        return breeding_odds(self._judge([program_steps(write_program(task, state)) for state in states]))
+        return breeding_odds(self._cost_model([program_steps(write_program(task, state)) for state in states]))
 
 
 @lru_cache(maxsize=256)
@@ -59,13 +59,13 @@ class AnsorEvolution:
         return json.dumps([_heading(self.task, self.device), [[], steps]])
 
     def unguided(self, count: int, seed: int) -> List[str]:
-        policy = self._policy(student_judge(self.task, self.device, None), count, ALONE, seed)
+        policy = self._policy(student_model(self.task, self.device, None), count, ALONE, seed)
         return self._written(policy.sample_initial_population())
 
     def breed(
-        self, judge: Judge, seeds: List[str], samples: int, effort: Effort, seed: int
+        self, cost_model: CostModel, seeds: List[str], samples: int, effort: Effort, seed: int
     ) -> Tuple[List[str], List[str]]:
-        policy = self._policy(judge, samples, effort, seed)
+        policy = self._policy(cost_model, samples, effort, seed)
         sampled = list(policy.sample_initial_population())
         survivors = policy.evolutionary_search(sampled + list(map(read_state, seeds)), effort.population)
         return self._written(sampled), self._written(survivors)
@@ -76,10 +76,10 @@ class AnsorEvolution:
     def _written(self, states: Any) -> List[str]:
         return [write_program(self._task, state) for state in states]
 
-    def _policy(self, judge: Judge, samples: int, effort: Effort, seed: int) -> Any:
+    def _policy(self, cost_model: CostModel, samples: int, effort: Effort, seed: int) -> Any:
         parameters = {
             "evolutionary_search_population": effort.population,
             "evolutionary_search_num_iters": effort.generations,
             "sample_init_min_population": samples,
         }
-        return auto_scheduler.SketchPolicy(self._task, _Judged(judge), parameters, seed=seed + 1, verbose=0)
+        return auto_scheduler.SketchPolicy(self._task, _Adapter(cost_model), parameters, seed=seed + 1, verbose=0)

@@ -25,18 +25,18 @@ from tkd_agent.engines.metaschedule.targets import parse_target, stock_target, w
 from tkd_agent.engines.protocol import (
     Argument,
     Extraction,
-    Fixture,
+    FixedKernel,
     Kernel,
-    Leads,
     Lowered,
     Packer,
     Probes,
     Proposal,
+    SearchRequest,
     Task,
 )
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Executable, Platform
-from tkd_agent.graph.plan import Kept
+from tkd_agent.graph.plan import Artifacts
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.search import strategy
 from tkd_core.hardware.device import Device
@@ -57,23 +57,23 @@ class MetaScheduleCompiler:
         return platform_of(device)
 
     def extract(self, network: Network, device: Device) -> Extraction:
-        return make_plan(importing.fused_graph(network, device), network, device, Kept.beside(network, device))
+        return make_plan(importing.fused_graph(network, device), network, device, Artifacts.beside(network, device))
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
         return strategy.sample(evolution_of(task, device), count, seed)
 
-    def search(self, task: Task, device: Device, student: Optional[str], leads: Leads) -> Proposal:
-        judge = strategy.student_judge(task, device, student)
-        return strategy.propose(evolution_of(task, device), judge, leads)
+    def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
+        cost_model = strategy.student_model(task, device, student)
+        return strategy.propose(evolution_of(task, device), cost_model, request)
 
     def build(self, task: Task, device: Device, program: str, path: str) -> Kernel:
         function, _ = split_packing(evolution_of(task, device).schedule(program).mod)
         arguments = [as_argument(each, argument.constant) for each, argument in zip(function.params, task.arguments)]
         return kernels.build_kernel(function, arguments, device, path)
 
-    def build_fixture(self, fixture: Fixture, device: Device, path: str) -> Kernel:
-        function = schedule_fixed(tvm.ir.load_json(fixture.definition), device)
-        return kernels.build_kernel(function, fixture.arguments, device, path)
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> Kernel:
+        function = schedule_fixed(tvm.ir.load_json(fixed.definition), device)
+        return kernels.build_kernel(function, fixed.arguments, device, path)
 
     def build_probes(self, device: Device, path: str) -> Probes:
         def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> Kernel:

@@ -1,4 +1,4 @@
-"""One task's programs: how each becomes a schedule, and MetaSchedule's own search, with a judge as its cost model.
+"""One task's programs: how each becomes a schedule, and MetaSchedule's own search, with TKD's cost model.
 
 A program has the form of Ansor's, with the steps that the student reads. If it is no tiling, it also has its trace.
 """
@@ -25,7 +25,7 @@ from tkd_agent.engines.metaschedule.traces import as_json, steps_of, workload_of
 from tkd_agent.engines.protocol import Task
 from tkd_agent.search.spaces.cpu.space import Space
 from tkd_agent.search.spaces.cpu.steps import read_tiling
-from tkd_agent.search.strategy import Effort, Judge, breeding_odds, student_judge
+from tkd_agent.search.strategy import CostModel, Effort, breeding_odds, student_model
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.schedule import Step
@@ -54,19 +54,19 @@ def make_context(module: Any, target: Any, **options: Any) -> Any:
 
 
 @derived_object
-class _Judged(meta_schedule.cost_model.PyCostModel):
+class _Adapter(meta_schedule.cost_model.PyCostModel):
     """It keeps each generation's programs."""
 
-    def __init__(self, evolution: MetaScheduleEvolution, judge: Judge) -> None:
+    def __init__(self, evolution: MetaScheduleEvolution, cost_model: CostModel) -> None:
         super().__init__()
-        self._evolution, self._judge = evolution, judge
+        self._evolution, self._cost_model = evolution, cost_model
         self.generations: List[List[str]] = []
 
     def predict(self, context: Any, candidates: Any) -> np.ndarray:
         read = {n: found for n, each in enumerate(candidates) if (found := self._evolution.read(each.sch))}
         self.generations.append([program for program, _ in read.values()])
         scores = np.full(len(candidates), -np.inf)
-        scores[list(read)] = self._judge([steps for _, steps in read.values()]) if read else []
+        scores[list(read)] = self._cost_model([steps for _, steps in read.values()]) if read else []
         return breeding_odds(scores)
 
 
@@ -110,10 +110,10 @@ class MetaScheduleEvolution:
             return False
 
     def unguided(self, count: int, seed: int) -> List[str]:
-        return self.breed(student_judge(self.task, self.device, None), [], _DEARER * count, Effort(0, 0), seed)[0]
+        return self.breed(student_model(self.task, self.device, None), [], _DEARER * count, Effort(0, 0), seed)[0]
 
     def breed(
-        self, judge: Judge, seeds: List[str], samples: int, effort: Effort, seed: int
+        self, cost_model: CostModel, seeds: List[str], samples: int, effort: Effort, seed: int
     ) -> Tuple[List[str], List[str]]:
         database = meta_schedule.database.MemoryDatabase()
         workload, wanted = database.commit_workload(self.module), max(samples // _DEARER, 1)
@@ -130,7 +130,7 @@ class MetaScheduleEvolution:
         checks = meta_schedule.Postproc.create(_rules_for(self.target))
         quick = [each for each in checks if not isinstance(each, meta_schedule.postproc.VerifyGPUCode)]
         context = make_context(self.module, self.target, search_strategy=strategy, rand_state=seed + 1, postprocs=quick)
-        model = _Judged(self, judge)
+        model = _Adapter(self, cost_model)
         context.pre_tuning(population, population, self._sketches, database, model)
         context.generate_measure_candidates()
         first, *later = model.generations or [[]]

@@ -8,7 +8,7 @@ from tkd_agent.engines.protocol import Compiler, Task
 from tkd_agent.frontend.network import Network
 from tkd_agent.jobs.preparing import distinct_tasks
 from tkd_agent.measure.measurer import Measurer
-from tkd_agent.measure.pool import Workshop
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_core.costmodel.metrics import POOL
 from tkd_core.errors import InputError
@@ -18,16 +18,16 @@ FOOTPRINT = 32 << 20  # the weights of a middling network
 
 
 class Machine:
-    def __init__(self, workshop: Workshop, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
-        self.device = workshop.device
-        self._workshop, self._seed = workshop, seed
-        self._measurer = Measurer(workshop, history, FOOTPRINT)
-        self._tasks = {task.key: task for task in distinct_tasks(workshop, networks)}
+    def __init__(self, workers: WorkerPool, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
+        self.device = workers.device
+        self._workers, self._seed = workers, seed
+        self._measurer = Measurer(workers, history, FOOTPRINT)
+        self._tasks = {task.key: task for task in distinct_tasks(workers, networks)}
         if not self._tasks:
             raise InputError("the models have no task to learn from; give one with convolutions or matrix products")
 
     def pools(self) -> List[List[Record]]:
-        return self._workshop.share_out(self._sample, self._tasks.values())
+        return self._workers.share_out(self._sample, self._tasks.values())
 
     def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
         return self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], deadline)

@@ -16,7 +16,7 @@ from tkd_host.learning import plans, transfer
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Trace, without_padding
 from tkd_host.learning.networks.layers import MemberLinear
-from tkd_host.learning.training import Lesson, Proceed
+from tkd_host.learning.training import Proceed, TrainingRun
 
 CONSOLIDATION = 10.0  # the weight of the elastic term
 _LINK_WIDTH = 8
@@ -27,18 +27,18 @@ def adapt(base: CostModel, examples: List[Examples], pool: Pool, seed: int, proc
     return compress(base, progress(base, examples, seed).run(proceed), pool, seed, proceed)
 
 
-def progress(base: CostModel, examples: List[Examples], seed: int) -> Lesson:
-    lesson = transfer.update(base, examples, seed)
+def progress(base: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
+    training = transfer.update(base, examples, seed)
     with transfer.seeded(seed):
-        return lesson._replace(model=ActiveColumn(lesson.model, base))
+        return training._replace(model=ActiveColumn(training.model, base))
 
 
 def compress(base: CostModel, column: CostModel, pool: Pool, seed: int, proceed: Proceed) -> CostModel:
     shape = base.info.architecture
-    lessons = transfer.labelled_by(column, pool.here) + transfer.labelled_by(base, pool.distinguishable)
+    labelled = transfer.labelled_by(column, pool.here) + transfer.labelled_by(base, pool.distinguishable)
     folded = copy.deepcopy(base)
     folded.info = column.info
-    Lesson(Elastic(folded, importance(base, pool.earlier, seed)), lessons, plans.compress(shape), None, seed).run(
+    TrainingRun(Elastic(folded, importance(base, pool.earlier, seed)), labelled, plans.compress(shape), None, seed).run(
         proceed
     )
     return folded

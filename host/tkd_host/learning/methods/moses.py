@@ -14,7 +14,7 @@ from tkd_host.data.examples import Examples
 from tkd_host.learning import transfer
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Trace, rows_present, without_padding
-from tkd_host.learning.training import Lesson, Proceed
+from tkd_host.learning.training import Proceed, TrainingRun
 
 TRAINED_SHARE = 0.5
 DECAY = 1e-4  # of the other weights, at each step
@@ -24,8 +24,8 @@ _SOURCE_PROGRAMS = 256
 
 
 def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, proceed: Proceed) -> CostModel:
-    lesson = transfer.update(teacher, examples, seed)
-    model, ticket = lesson.model, draw_ticket(lesson)
+    training = transfer.update(teacher, examples, seed)
+    model, ticket = training.model, draw_ticket(training)
     with transfer.seeded(seed):
         opposed = Opposed(model, _source_vectors(teacher, pool.earlier, seed))
 
@@ -38,14 +38,14 @@ def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, p
     with ExitStack() as hooks:
         for weight, wins in zip(model.parameters(), ticket):
             hooks.enter_context(weight.register_hook(lambda gradient, wins=wins: gradient * wins.to(gradient.device)))
-        lesson._replace(model=opposed).run(decay_and_proceed)
+        training._replace(model=opposed).run(decay_and_proceed)
     return model
 
 
-def draw_ticket(lesson: Lesson) -> List[Tensor]:
+def draw_ticket(training: TrainingRun) -> List[Tensor]:
     """For each parameter, which of its weights are trained: those with the highest |weight x gradient| of all."""
-    gradients = lesson.gradients(_SCORING_STEPS)
-    merits = [(weight.detach() * gradient).abs() for weight, gradient in zip(lesson.model.parameters(), gradients)]
+    gradients = training.gradients(_SCORING_STEPS)
+    merits = [(weight.detach() * gradient).abs() for weight, gradient in zip(training.model.parameters(), gradients)]
     threshold = np.quantile(torch.cat([merit.flatten() for merit in merits]).numpy(), 1 - TRAINED_SHARE)
     return [merit > threshold for merit in merits]
 

@@ -14,7 +14,7 @@ from tkd_host.data.examples import Examples
 from tkd_host.learning import transfer
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Network, Trace
-from tkd_host.learning.training import Lesson, Proceed
+from tkd_host.learning.training import Proceed, TrainingRun
 
 
 class Heads(CostModel):
@@ -33,17 +33,17 @@ class Heads(CostModel):
         return Trace(torch.cat([network.decode(rows, features).scores for network in networks], 1))
 
 
-def jointly(lesson: Lesson, kept: Device) -> Lesson:
+def jointly(training: TrainingRun, kept: Device) -> TrainingRun:
     """With a head for each device of its examples."""
-    devices = list(dict.fromkeys([kept, *(task.group.device for task in lesson.examples)]))
-    examples = [task._replace(head=devices.index(task.group.device)) for task in lesson.examples]
-    return lesson._replace(model=Heads(lesson.model, len(devices)), examples=examples)
+    devices = list(dict.fromkeys([kept, *(task.group.device for task in training.examples)]))
+    examples = [task._replace(head=devices.index(task.group.device)) for task in training.examples]
+    return training._replace(model=Heads(training.model, len(devices)), examples=examples)
 
 
 def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, proceed: Proceed) -> CostModel:
     """The teacher's head goes on learning the teacher's scores, in the place of its records."""
-    lesson = transfer.update(teacher, examples, seed)
+    training = transfer.update(teacher, examples, seed)
     source = [task._replace(head=1) for task in transfer.labelled_by(teacher, pool.earlier)]
-    plan = replace(lesson.plan, lists=2 * lesson.plan.lists)
-    Lesson(Heads(lesson.model, 2), examples + source, plan, None, seed).run(proceed)
-    return lesson.model
+    plan = replace(training.plan, lists=2 * training.plan.lists)
+    TrainingRun(Heads(training.model, 2), examples + source, plan, None, seed).run(proceed)
+    return training.model

@@ -1,4 +1,4 @@
-"""The other ways to compute a fused convolution or matrix product: Winograd's, another layout, and padded shapes."""
+"""The other algorithms for a fused convolution or matrix product: Winograd's, another layout, and padded shapes."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from tkd_agent.graph.algorithms import (
 
 _PRODUCTS = "nn.conv2d", "nn.dense", "nn.batch_matmul"
 
-# The shape in which a way wants the second operand, and the product, given such an operand.
+# The shape in which an algorithm wants the second operand, and the product, given such an operand.
 _Rewrite = Tuple[Sequence[int], Callable[[Any], Any]]
 
 
 class Alternatives(NamedTuple):
-    choice: str  # equal for the same product, whatever is fused after it
+    group: str  # equal for the same product, whatever is fused after it
     weights: Optional[int]  # the position of the constant that each function takes in a form of its own
     functions: Dict[str, Any]
 
@@ -47,22 +47,22 @@ def _channels_first(call: Any, filters: Any) -> Any:
     return relay.layout_transform(convolved, "NCHW", "NHWC")
 
 
-def _convolution_ways(call: Any, lanes: int) -> Dict[str, _Rewrite]:
+def _convolution_algorithms(call: Any, lanes: int) -> Dict[str, _Rewrite]:
     def filled(extent: int) -> float:
         return extent / (math.ceil(extent / lanes) * lanes)
 
     height, width, inputs, outputs = call.args[1].checked_type.concrete_shape
     steps = [int(step) for step in (*call.attrs.strides, *call.attrs.dilation)]
-    ways: Dict[str, _Rewrite] = {}
+    algorithms: Dict[str, _Rewrite] = {}
     if suits_winograd((height, width, inputs, outputs), steps):
         for name, tile in WINOGRAD.items():
-            ways[name] = ((tile + 2) ** 2, outputs, inputs), partial(winograd.convolve, call, tile=tile)
+            algorithms[name] = ((tile + 2) ** 2, outputs, inputs), partial(winograd.convolve, call, tile=tile)
     if steps[1] == 1 and filled(outputs) < 0.8 * filled(call.checked_type.concrete_shape[2]):
-        ways[CHANNELS_FIRST] = (outputs, inputs, height, width), partial(_channels_first, call)
-    return ways
+        algorithms[CHANNELS_FIRST] = (outputs, inputs, height, width), partial(_channels_first, call)
+    return algorithms
 
 
-def _padded_way(call: Any, lanes: int) -> Dict[str, _Rewrite]:
+def _padded_algorithm(call: Any, lanes: int) -> Dict[str, _Rewrite]:
     name, result = operator_name(call), call.checked_type.concrete_shape
     first, second = (list(operand.checked_type.concrete_shape) for operand in call.args)
     rows, columns = result[-2:]
@@ -104,8 +104,11 @@ def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Option
         body = rewrite_calls(function.body, lambda node, _: multiply(operand) if node.same_as(call) else None)
         return fuse(relay.Function(given, body))
 
-    ways = {**(_convolution_ways(call, lanes) if convolves and constants[position] else {}), **_padded_way(call, lanes)}
+    algorithms = {
+        **(_convolution_algorithms(call, lanes) if convolves and constants[position] else {}),
+        **_padded_algorithm(call, lanes),
+    }
     shapes = [operand.checked_type.concrete_shape for operand in call.args]
-    choice = f"{operator_name(call)} {shapes} {_geometry(call) if convolves else ''} {constants[position]}"
-    functions = {name: rewritten(*way) for name, way in ways.items()}
-    return Alternatives(choice, position if constants[position] else None, functions) if functions else None
+    group = f"{operator_name(call)} {shapes} {_geometry(call) if convolves else ''} {constants[position]}"
+    functions = {name: rewritten(*algorithm) for name, algorithm in algorithms.items()}
+    return Alternatives(group, position if constants[position] else None, functions) if functions else None

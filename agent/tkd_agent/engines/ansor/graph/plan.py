@@ -12,7 +12,7 @@ from tkd_agent.engines.ansor.graph.algorithms import alternatives
 from tkd_agent.engines.ansor.graph.rewriting import in_order
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, make_task
 from tkd_agent.engines.protocol import Argument, Extraction, Task
-from tkd_agent.graph.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
+from tkd_agent.graph.plan import DIRECT, UNTUNED, Artifacts, Call, Layer, Plan, keep
 from tkd_core.hardware.device import Device
 
 
@@ -74,31 +74,31 @@ class _Planner:
 
     def layer(self, function: Any, call: Call) -> Layer:
         key = call.function, self._constants(call.inputs)
-        task, ways = self.tasks[key], {DIRECT: [call]}
+        task, algorithms = self.tasks[key], {DIRECT: [call]}
         if task is None:
-            return Layer(None, ways)
-        if self._device.kind == "gpu":  # the other ways have schedules for CPUs only
-            return Layer(task.key, ways)
+            return Layer(None, algorithms)
+        if self._device.kind == "gpu":  # the other algorithms have schedules for CPUs only
+            return Layer(task.key, algorithms)
         if not task.tiled:  # Ansor may well find nothing as good as TVM's own schedule
-            return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
+            return Layer(task.key, {**algorithms, UNTUNED: [msgspec.structs.replace(call, task=None)]})
         if key not in self._alternatives:
             self._alternatives[key] = alternatives(function, key[1], self._device.vector_bytes // 4)
         found = self._alternatives[key]
-        for way, other in found.functions.items() if found else ():
+        for algorithm, other in found.functions.items() if found else ():
             given = [[tensor] for tensor in call.inputs]
             if found.weights is not None:
                 given[found.weights] = self.new_tensors(other.params[found.weights].checked_type, constant=True)
-                self.plan.reformed[given[found.weights][0]] = call.inputs[found.weights], way
-            ways[way] = [each for _, each in self.trace(other, given)[0]]
-            ways[way][-1].outputs = call.outputs
-        return Layer(found.choice if found else task.key, ways)
+                self.plan.transformed[given[found.weights][0]] = call.inputs[found.weights], algorithm
+            algorithms[algorithm] = [each for _, each in self.trace(other, given)[0]]
+            algorithms[algorithm][-1].outputs = call.outputs
+        return Layer(found.group if found else task.key, algorithms)
 
 
-def make_plan(graph: Any, device: Device, dtype: Optional[str], kept: Kept) -> Extraction:
+def make_plan(graph: Any, device: Device, dtype: Optional[str], artifacts: Artifacts) -> Extraction:
     planner = _Planner(device, dtype)
     given = [planner.new_tensors(parameter.checked_type) for parameter in graph.params]
     plan = planner.plan
     plan.inputs = {str(parameter.name_hint): tensor for parameter, (tensor,) in zip(graph.params, given)}
     calls, plan.outputs = planner.trace(graph, given)
     plan.layers = [planner.layer(function, call) for function, call in calls]
-    return keep(plan, planner.tasks.values(), planner.weights, kept)
+    return keep(plan, planner.tasks.values(), planner.weights, artifacts)

@@ -1,4 +1,4 @@
-"""The other ways to compute a fused convolution or matrix product: Winograd's, and with padded shapes."""
+"""The other algorithms for a fused convolution or matrix product: Winograd's, and with padded shapes."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ class Recipe(NamedTuple):
 
 
 class Alternatives(NamedTuple):
-    choice: str  # equal for the same product, whatever is fused after it
-    weights: Optional[int]  # the position of the constant that each way takes in a form of its own
+    group: str  # equal for the same product, whatever is fused after it
+    weights: Optional[int]  # the position of the constant that each algorithm takes in a form of its own
     recipes: Dict[str, Recipe]
 
 
@@ -122,5 +122,5 @@ def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Option
     recipes = {name: layer.winograd(tile) for name, tile in WINOGRAD.items()} if suits else {}
     if padded := layer.padded(lanes, constant):
         recipes[PADDED] = padded
-    choice = f"{layer.first} by {layer.second} {geometry} {constant}"
-    return Alternatives(choice, position if constant else None, recipes) if recipes else None
+    group = f"{layer.first} by {layer.second} {geometry} {constant}"
+    return Alternatives(group, position if constant else None, recipes) if recipes else None

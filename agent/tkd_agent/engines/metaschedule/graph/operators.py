@@ -1,6 +1,6 @@
 """Convolutions and products, with the loops that Relay gives them, so that both engines' tasks lend to each other.
 
-Each notes its geometry in its block, from which a fused function's other ways are made.
+Each notes its geometry in its block, from which a fused function's other algorithms are made.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from tkd_agent.engines.metaschedule.graph.importing import INPUT
 from tkd_agent.engines.metaschedule.graph.tasks import digest, make_task
 from tkd_agent.engines.protocol import Argument, Extraction, NeedsTvm, Task
 from tkd_agent.frontend.network import Network
-from tkd_agent.graph.plan import DIRECT, UNTUNED, Call, Kept, Layer, Plan, keep
+from tkd_agent.graph.plan import DIRECT, UNTUNED, Artifacts, Call, Layer, Plan, keep
 from tkd_core.hardware.device import Device
 
 _Key = Tuple[str, Tuple[bool, ...]]  # a function, and which of its inputs are constants
@@ -93,26 +93,26 @@ class _Planner:
 
     def _layer(self, function: Any, call: Call) -> Layer:
         key = self._key(call.function, call.inputs)
-        task, ways = self.tasks[key], {DIRECT: [call]}
+        task, algorithms = self.tasks[key], {DIRECT: [call]}
         if task is None or self._device is None:
-            return Layer(None, ways)
+            return Layer(None, algorithms)
         if not task.tiled:  # the search may well find nothing as good as the fixed schedule
-            return Layer(task.key, {**ways, UNTUNED: [msgspec.structs.replace(call, task=None)]})
+            return Layer(task.key, {**algorithms, UNTUNED: [msgspec.structs.replace(call, task=None)]})
         if key not in self._alternatives:
             self._alternatives[key] = alternatives(function, key[1], self._device.vector_bytes // 4)
         found = self._alternatives[key]
         if found is None:
-            return Layer(task.key, ways)
-        for way, recipe in found.recipes.items():
+            return Layer(task.key, algorithms)
+        for algorithm, recipe in found.recipes.items():
             known, calls = call.inputs.copy(), []
             if found.weights is not None:
                 known[found.weights] = self._new(Argument("float32", recipe.weights, constant=True))
-                self.plan.reformed[known[found.weights]] = call.inputs[found.weights], way
+                self.plan.transformed[known[found.weights]] = call.inputs[found.weights], algorithm
             for stage in recipe.stages:
                 calls.append(self._call(stage.function, stage.name, [known[position] for position in stage.inputs]))
                 known += calls[-1].outputs
-            calls[-1].outputs, ways[way] = call.outputs, calls
-        return Layer(found.choice, ways)
+            calls[-1].outputs, algorithms[algorithm] = call.outputs, calls
+        return Layer(found.group, algorithms)
 
 
 def trace_calls(module: Any, network: Network) -> Tuple[Plan, Dict[str, Any], Dict[str, Any]]:
@@ -122,8 +122,8 @@ def trace_calls(module: Any, network: Network) -> Tuple[Plan, Dict[str, Any], Di
     return planner.plan, planner.weights, planner.functions
 
 
-def make_plan(module: Any, network: Network, device: Device, kept: Kept) -> Extraction:
+def make_plan(module: Any, network: Network, device: Device, artifacts: Artifacts) -> Extraction:
     planner = _Planner(device)
     planner.trace(module, network)
     planner.plan.functions = {key: saved(function) for key, function in planner.functions.items()}
-    return keep(planner.plan, planner.tasks.values(), planner.weights, kept)
+    return keep(planner.plan, planner.tasks.values(), planner.weights, artifacts)

@@ -1,4 +1,4 @@
-"""Which tilings to measure next: fitted donors, and the student's walk over neighbouring tile sizes."""
+"""Which tilings to measure next: fitted source schedules, and the student's walk over neighbouring tile sizes."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ class Descent:
     """Of one round. Scores are kept, and a tiling is offered only if none like it was measured or offered."""
 
     def __init__(
-        self, space: Space, scorer: Scorer, measured: Iterable[Tiling], frugal: bool, rng: np.random.Generator
+        self, space: Space, scorer: Scorer, measured: Iterable[Tiling], prune: bool, rng: np.random.Generator
     ) -> None:
-        self._space, self._scorer, self._frugal, self._rng = space, scorer, frugal, rng
+        self._space, self._scorer, self._prune, self._rng = space, scorer, prune, rng
         self._taken = set(map(self._identity, measured))
         self.scores: Dict[Tiling, float] = {}
 
     def _identity(self, tiling: Tiling) -> Hashable:
-        return self._space.essence(tiling) if self._frugal else tiling
+        return self._space.canonical_key(tiling) if self._prune else tiling
 
     def ranked(self, tilings: Iterable[Tiling], most: int = 4 * _A_STEP) -> List[Tiling]:
         """Best first, less the near-duplicates. Of more than `most`, a random few are scored."""
-        wanted = (tiling for tiling in tilings if not self._frugal or self._space.is_frugal(tiling))
+        wanted = (tiling for tiling in tilings if not self._prune or self._space.survives_pruning(tiling))
         distinct = list({self._identity(tiling): tiling for tiling in wanted}.values())
         distinct = [distinct[n] for n in self._rng.permutation(len(distinct))[:most]]
         fresh = [tiling for tiling in distinct if tiling not in self.scores]

@@ -151,19 +151,19 @@ class Space:
         factors = [_refit(*axis) for axis in itertools.zip_longest(tiling.factors, self.extents, tile)]
         return Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll)
 
-    def fit(self, donor: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
-        """With the register tiles that are most like the donor's, counted in vectors."""
-        *rows, width = self.register_tile(donor)
+    def fit(self, source: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
+        """With the register tiles that are most like the source schedule's, counted in vectors."""
+        *rows, width = self.register_tile(source)
         width_here = width * 4 * self.lanes / vector_bytes
 
         def distance(tile: Factors) -> float:
             by_axis = sum(map(_apart, tile, rows))
             return _apart(tile[-1], width_here) + _apart(math.prod(tile[:-1]), math.prod(rows)) + by_axis / 8
 
-        return [self.with_tile(donor, tile) for tile in sorted(self.register_tiles, key=distance)[:count]]
+        return [self.with_tile(source, tile) for tile in sorted(self.register_tiles, key=distance)[:count]]
 
     def plain(self) -> List[Tiling]:
-        """For a task with no donor: each full register tile, with the last axis outermost or innermost."""
+        """For a task with no source schedule: each full register tile, with the last axis outermost or innermost."""
         reductions = [(1, extent) for extent in self.main.reduction]
         rows_first, columns_first = [(2, 1, 1, 1)] * (self.rank - 1), [(1, 2, 1, 1)] * (self.rank - 1)
         orders = [*rows_first, (1, 2, 1, 1)], [*columns_first, (2, 1, 1, 1)]
@@ -241,10 +241,10 @@ class Space:
             statements *= extent
         return statements
 
-    def is_frugal(self, tiling: Tiling) -> bool:
+    def survives_pruning(self, tiling: Tiling) -> bool:
         return self._body(tiling) <= _LONGEST_BODY
 
-    def essence(self, tiling: Tiling) -> Hashable:
+    def canonical_key(self, tiling: Tiling) -> Hashable:
         """Equal for tilings that run the same loops in the same order, and so are not both worth building."""
         first, second = self._level(tiling, 0), self._level(tiling, 1)
         runs = [first, second] if tiling.staging == Staging.FIRST_LEVEL else [first + second]
