@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 
-.PHONY: install demo test test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -29,6 +29,10 @@ demo: build/resnet18.onnx $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+# Those that take seconds: they start no job, train no model and build no kernel with TVM.
+test-quick: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not engine' tests/core tests/agent tests/host/serving tests/host/storage
 
 # Those that depend on the engine.
 test-engine: $(INSTALLED)

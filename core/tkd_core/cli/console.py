@@ -141,6 +141,10 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
         yield show
 
 
+def _compared(ms: float, other_ms: float) -> str:
+    return f"{other_ms / ms:.2f}x faster" if ms <= other_ms else f"{ms / other_ms:.2f}x slower"
+
+
 def print_tuned(result: TuneResult, folder: object) -> None:
     from tkd_core.hardware.device import kind_of  # with msgspec, which --help would wait for
 
@@ -150,7 +154,7 @@ def print_tuned(result: TuneResult, folder: object) -> None:
     others = {"untuned": result.untuned_ms, reference: result.onnxruntime_ms, "TensorRT": result.tensorrt_ms}
     for name, ms in others.items():
         if ms:
-            print(f"{name:14}{ms:9.3f} ms   {shipped} is {ms / result.latency_ms:.2f}x as fast")
+            print(f"{name:14}{ms:9.3f} ms   {shipped} is {_compared(result.latency_ms, ms)}")
     print(
         f"{result.trials} trials in {result.seconds:.0f} s; {result.tasks_tuned} of {result.tasks} tasks tuned; "
         f"largest difference from ONNX Runtime {result.max_abs_error:.2g}"

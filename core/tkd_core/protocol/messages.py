@@ -211,6 +211,7 @@ class JobStatus(Message, frozen=True, tag="job"):
     outcome: Outcome
     file: File
     trouble: Optional[str] = None  # the host's
+    submitted: Optional[float] = None  # by the host's clock, in seconds since 1970
 
 
 class BoardStatus(Struct, frozen=True):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import textwrap
+import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterable, Sequence
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from tkd_core.client import Client, HostStatus
 
 _DEFAULT_STATE = Path("~/.local/state/tkd")
+_LONGEST_NEWS = 60  # characters of a failure; --json has all of it
 
 
 def _check_state(state: Path | None) -> None:
@@ -41,6 +44,16 @@ def _print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def _age(submitted: float | None) -> str:
+    if submitted is None:
+        return "-"
+    seconds = max(time.time() - submitted, 0)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
 def _print_status(status: HostStatus) -> None:
     if status.trouble:
         print(f"{status.trouble}\n")
@@ -54,12 +67,19 @@ def _print_status(status: HostStatus) -> None:
     jobs = []
     for job in status.jobs:
         tuned, failure = job.outcome.tuned, job.outcome.failure
-        news = f"{tuned.latency_ms:.3g} ms" if tuned else failure.message if failure else ""
+        news = (
+            f"{tuned.latency_ms:.3g} ms"
+            if tuned
+            else textwrap.shorten(failure.message, _LONGEST_NEWS)
+            if failure
+            else ""
+        )
         what = f"{job.spec.__struct_config__.tag} {' '.join(job.spec.names)}"
         news = describe_progress(job.progress) if job.progress else news
-        jobs.append((job.job, job.state, what, ",".join(job.boards) or "-", job.records, news))
+        facts = ",".join(job.boards) or "-", job.records, job.owner or "-", _age(job.submitted)
+        jobs.append((job.job, job.state, what, *facts, news))
     print()
-    _print_table(("JOB", "STATE", "WHAT", "BOARDS", "RECORDS", ""), jobs)
+    _print_table(("JOB", "STATE", "WHAT", "BOARDS", "RECORDS", "OWNER", "AGE", ""), jobs)
     print()
     devices = [(d.device.name, d.records, d.student or "shipped", d.device.platform or "-") for d in status.devices]
     _print_table(("DEVICE", "RECORDS", "STUDENT", "KIND"), devices)
@@ -84,7 +104,23 @@ def _job_id(text: str) -> str:
 
 def _cancel(arguments: Namespace) -> None:
     with _client(arguments) as client:
-        print(f"job {arguments.job} is {client.cancel(arguments.job).state}")
+        job = _whole_id(client, arguments.job)
+        print(f"job {job} is {client.cancel(job).state}")
+
+
+def _whole_id(client: Client, start: str) -> str:
+    """Of the one open job whose id begins so, unless some job has just that id."""
+    from tkd_core.protocol.messages import ENDED
+
+    try:
+        return client.job(start).job
+    except InputError:
+        jobs = [job.job for job in client.status().jobs if job.job.startswith(start) and job.state not in ENDED]
+        if len(jobs) > 1:
+            raise InputError(f"{len(jobs)} jobs have an id that begins with {start}; give more of it") from None
+        if not jobs:
+            raise
+        return jobs[0]
 
 
 def _create(arguments: Namespace) -> None:
@@ -151,7 +187,7 @@ def add_fleet_commands(command: Commands) -> None:
     status.add_argument("--json", action="store_true")
     _add_connection(status)
 
-    cancel = command("cancel", _cancel, "stop one of a host's jobs", "0c8e5f3a9d6b4c1e8f2a7b5d3e9c1a40")
+    cancel = command("cancel", _cancel, "stop one of a host's jobs", "0c8e5f")
     cancel.add_argument("job", type=_job_id, metavar="JOB")
     _add_connection(cancel)
 

@@ -169,7 +169,7 @@ class _ClientHandler(_Handler):
         notices, file = ([], []) if brief else (self._job_store.notices(job), job.file)
         return m.JobStatus(
             job.id, job.owner, job.spec, job.state, list(job.team), job.seconds, job.records,
-            self._fleet.progress(job), notices, outcome, file, self._state.trouble,
+            self._fleet.progress(job), notices, outcome, file, self._state.trouble, job.submitted,
         )  # fmt: skip
 
 

@@ -26,6 +26,7 @@ from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.records.logs import by_task, encode_records, program_steps
 from tx2_limits import fits_a_tx2
 
+pytestmark = pytest.mark.engine
 MATMUL = helper.make_node("MatMul", ["x", "w"], ["y"])
 
 

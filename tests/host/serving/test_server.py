@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 
@@ -112,6 +113,15 @@ def test_boards_of_one_kind_share_a_job_and_a_silent_leaders_place_is_taken(site
     monkeypatch.setattr(fleet, "SILENCE_SECONDS", 1.0)
     wait_until(lambda: second.hello(work=searching).team == ["second"])
     assert "first has left the job" in client.job(job).notices[0]
+
+
+def test_the_start_of_an_id_cancels_a_job_if_no_other_shares_it(site, client, capsys):
+    for name in ("ab", "abc-1", "abc-2"):
+        site.connect().ask(m.Submit(job=name, spec=JOB, models=[[]], patient=True), m.JobStatus)
+    codes = [main(["cancel", start, "--host", site.address]) for start in ("abc", "x", "ab", "abc-1", "a")]
+    assert (codes, "2 jobs have an id that begins" in capsys.readouterr().err) == ([2, 2, 0, 0, 0], True)
+    assert main(["status", "--host", site.address]) == 0
+    assert len(re.findall(r"(?m)^ab\S* +cancelled .* - +\d+ s", capsys.readouterr().out)) == 3
 
 
 def test_a_cancelled_job_ends_once_its_board_has_passed_on_its_batches(site, client, few_records, capsys):
