@@ -10,6 +10,7 @@ import hashlib
 import json
 import shutil
 import sys
+import tempfile
 from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ from tkd_agent.graph.plan import Artifacts, Call, Plan
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.binding import Library
 from tkd_agent.verify.compare import CONVERTED_TOLERANCE, TOLERANCE, run_reference
+from tkd_core.system.sessions import write_simplified
 
 MOST_BYTES = 60_000_000
 _CARRIED = {
@@ -45,6 +47,10 @@ _CARRIED = {
 def coarsened(model: Path) -> bytes:
     """With 15 values in each large weight, so that the networks fit the folder. The answers are for these weights."""
     parsed = onnx.load(str(model))
+    if any(node.op_type == "BatchNormalization" for node in parsed.graph.node):  # or TVM would fold in new values
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as folded:
+            write_simplified(parsed.SerializeToString(), folded.name)
+            parsed = onnx.load(folded.name)
     for weight in parsed.graph.initializer:
         values = numpy_helper.to_array(weight)
         if values.dtype == np.float32 and values.size > 1024 and (step := np.float32(values.std() / 2)):
