@@ -101,10 +101,12 @@ def test_the_examples_build_and_run_with_neither_tvm_nor_python(shipped, tmp_pat
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_two_models_and_two_instances_run_at_once_under_a_sanitizer(sanitizer, tmp_path, monkeypatch):
     """A sanitizer cannot see into TVM's machine code, so the other model's kernels are written in C."""
+    device = load_compiler().describe_device("cpu", 2)
+    load_compiler().platform(device)  # it loads a little C into this process, which has no sanitizer
     monkeypatch.setenv("CC", f"cc -g -fsanitize={sanitizer}")
     (network,) = store_networks(["tiny"], [tiny_network(batch=4)], {}, tmp_path)
     path = tmp_path / "libdet.so"
-    build_untuned(msgspec.structs.replace(network, library="det"), load_compiler().describe_device("cpu", 2), str(path))
+    build_untuned(msgspec.structs.replace(network, library="det"), device, str(path))
     for library in (path, handmade_library(tmp_path, calls=8)):
         assert f"lib{sanitizer[0]}san".encode() in library.read_bytes()
         for name, content in attachments(library).items():

@@ -87,10 +87,9 @@ def test_an_nvrtc_that_does_not_suit_the_gpu_or_its_driver_is_passed_over(tmp_pa
     newer, old_driver = str(nvidia_package("cuda_nvrtc")), build_emulator(tmp_path)["LD_LIBRARY_PATH"]
     assert version(62, CUDA_HOME=newer) == "11.8"
     assert "cannot compile for sm_21; set CUDA_HOME" in version(21, CUDA_HOME=newer)
+    assert version(62, CUDA_HOME=newer, LD_LIBRARY_PATH=old_driver) == "10.2"  # the emulation's, on the loader's path
+    (tmp_path / "lib/libnvrtc.so").unlink()
     assert "too new for a driver of CUDA 10" in version(62, CUDA_HOME=newer, LD_LIBRARY_PATH=old_driver)
-    (tmp_path / "nvidia").mkdir()
-    (tmp_path / "nvidia/cu10").symlink_to(tmp_path)
-    assert version(62, CUDA_HOME=newer, LD_LIBRARY_PATH=old_driver, PYTHONPATH=str(tmp_path)) == "10.2"
 
 
 @pytest.mark.parametrize("backend", ["cuda", "opencl"])
