@@ -6,6 +6,8 @@ VENV := $(if $(filter ansor,$(ENGINE)),.venv,.venv-$(ENGINE))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
