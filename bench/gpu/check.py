@@ -11,7 +11,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -109,7 +108,7 @@ class Check:
     def __init__(self, backend: str, work: Path, end: float) -> None:
         self._platform, self._work, self._end, self._runner = Platform(backend), work, end, Runner()
         self.gpu: Limits = find_gpu(backend, str(work))
-        self.name = re.sub("[^a-z0-9]+", "-", self.gpu.name.lower()).strip("-")
+        self.name = self.gpu.model
         self.target = f"cuda -arch=sm_{self.gpu.architecture}" if backend == CUDA else f"opencl -model={self.name}"
         self.records: List[str] = []
         self.faults = 0

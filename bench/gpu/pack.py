@@ -31,7 +31,7 @@ from tkd_agent.frontend.network import Network
 from tkd_agent.graph.assembly import tuned_executable
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code
-from tkd_agent.graph.plan import Artifacts, Call, Plan
+from tkd_agent.graph.plan import Artifacts, Call
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.binding import Library
 from tkd_agent.verify.compare import CONVERTED_TOLERANCE, TOLERANCE, run_reference
@@ -106,7 +106,7 @@ class Packer:
             self._add_tasks(network, [task for task in extraction.tasks if task.key not in self.tasks])
 
     def _add_tasks(self, network: Network, tasks: List[Task]) -> None:
-        plan = msgspec.json.decode(Artifacts.beside(network, PORTABLE).plan.read_bytes(), type=Plan)
+        plan = Artifacts.beside(network, PORTABLE).read_plan()
         calls = [next(call for call in plan.direct_calls() if call.task == task.key) for task in tasks]
         functions = [plan.functions[call.function] for call in calls]
         tensors = [[plan.tensors[tensor] for tensor in call.inputs + call.outputs] for call in calls]

@@ -6,11 +6,9 @@ A tuned network's kernels are built one by one, so that builders share the work 
 from __future__ import annotations
 
 import tempfile
-from functools import lru_cache
 from pathlib import Path
 from typing import Dict, List, Optional, Tuple
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -18,7 +16,7 @@ from tkd_agent.engines.protocol import ENTRY, Decision, Kernel, NeedsTvm, load_c
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Argument, Code, Executable, Step
-from tkd_agent.graph.plan import Artifacts, Call, Plan
+from tkd_agent.graph.plan import Artifacts, Call
 from tkd_core.hardware.device import Device
 
 
@@ -42,17 +40,8 @@ class Built(Struct, frozen=True):
     alone: Optional[Kernel]  # on a GPU, a library in which a program's launch can be tried
 
 
-@lru_cache(maxsize=1)
-def _decode_plan(path: Path, written: int) -> Plan:
-    return msgspec.json.decode(path.read_bytes(), type=Plan)
-
-
-def _read_plan(artifacts: Artifacts) -> Plan:
-    return _decode_plan(artifacts.plan, artifacts.plan.stat().st_mtime_ns)
-
-
 def list_orders(network: Network, device: Device, decision: Decision) -> List[Order]:
-    plan = _read_plan(Artifacts.beside(network, device))
+    plan = Artifacts.beside(network, device).read_plan()
     calls: Dict[Tuple[str, Optional[str]], List[Call]] = {}
     for call in plan.calls(decision):
         if call.function not in plan.reshapes:
@@ -62,7 +51,7 @@ def list_orders(network: Network, device: Device, decision: Decision) -> List[Or
 
 def build_order(network: Network, device: Device, order: Order, folder: str) -> Built:
     artifacts, compiler, first = Artifacts.beside(network, device), load_compiler(), order.calls[0]
-    plan, stem = _read_plan(artifacts), str(Path(folder, f"{ENTRY}_{order.number}"))
+    plan, stem = artifacts.read_plan(), str(Path(folder, f"{ENTRY}_{order.number}"))
     # A GPU's kernel has a module of its own. With its trial's name it has the same text, which a driver remembers.
     name = ENTRY if device.kind == "gpu" else Path(stem).name
     tuned = (plan.tasks[str(order.task)], order.program) if order.program else None
@@ -84,7 +73,7 @@ def build_order(network: Network, device: Device, order: Order, folder: str) -> 
 
 def tuned_executable(network: Network, device: Device, decision: Decision, kernels: List[Built]) -> Executable:
     artifacts = Artifacts.beside(network, device)
-    plan, built = _read_plan(artifacts), {(each.order.calls[0].function, each.order.task): each for each in kernels}
+    plan, built = artifacts.read_plan(), {(each.order.calls[0].function, each.order.task): each for each in kernels}
     tensors, steps = list(plan.tensors), []
     files: Dict[int, str] = {}
     numbers: Dict[str, int] = {}
@@ -114,7 +103,7 @@ def tuned_executable(network: Network, device: Device, decision: Decision, kerne
 
 def link_tuned(network: Network, device: Device, decision: Decision, kernels: List[Built], path: str) -> None:
     _link(network, device, tuned_executable(network, device, decision, kernels), path)
-    tasks = _read_plan(Artifacts.beside(network, device)).tasks
+    tasks = Artifacts.beside(network, device).read_plan().tasks
     programs = {str(each.order.task): each.order.program for each in kernels if each.order.program}
     measured = [
         (tasks[key], program, decision.seconds[key]) for key, program in programs.items() if key in decision.seconds

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Tuple
 
@@ -69,6 +70,15 @@ class Artifacts(NamedTuple):
     @classmethod
     def beside(cls, network: Network, device: Device) -> Artifacts:
         return cls(network.artifact(device, "plan.json"), network.artifact(device, "weights.npz"))
+
+    def read_plan(self) -> Plan:
+        """A builder asks for it at every kernel, so it is decoded again only when the file has changed."""
+        return _decode_plan(self.plan, self.plan.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _decode_plan(path: Path, written: int) -> Plan:
+    return msgspec.json.decode(path.read_bytes(), type=Plan)
 
 
 def keep(plan: Plan, tasks: Iterable[Optional[Task]], weights: Dict[str, Any], artifacts: Artifacts) -> Extraction:

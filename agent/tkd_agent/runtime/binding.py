@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import tempfile
 import threading
 import uuid
@@ -46,6 +47,11 @@ class Limits(NamedTuple):
     resident_shared_bytes: int
     resident_registers: int
     has_half: int
+
+    @property
+    def model(self) -> str:
+        """Its name as one word, for a target."""
+        return re.sub("[^a-z0-9]+", "-", self.name.lower()).strip("-") or "unnamed"
 
 
 class _Tensor(ctypes.Structure):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Callable, Optional
 
 import tvm
@@ -56,7 +55,7 @@ def _complete_gpu(wanted: str, gpu: Optional[Limits]) -> str:
     if backend_of(wanted) != CUDA:
         if given.keys() - {"max_num_threads"} or gpu is None:
             raise InputError("--target opencl takes only -max_num_threads=N; TKD_OPENCL_DEVICE chooses the device")
-        wanted += f" -model={re.sub('[^a-z0-9]+', '-', gpu.name.lower()).strip('-') or 'unnamed'}"
+        wanted += f" -model={gpu.model}"
         wanted += f" -max_shared_memory_per_block={gpu.shared_bytes} -max_threads_per_block={gpu.max_threads}"
     elif "arch" not in given:
         if gpu is None:
