@@ -81,14 +81,14 @@ def tune(
         converged = search.run(job.trials, end, closing)
         if converged and extraction.tasks:
             tell("every task has converged, or was tuned before on this device, so the search ends early")
-        link.progress(Progress("compiling", search.trials, closing(), search.latency_ms))
+        link.progress(Progress("compiling", search.trials, closing(), search.latency_ms, closing=True))
         decision = search.decide(end - compiling())
         profiler.turn_to("compiling")
         untuned = untuned or start_untuned()
         tuned, applied = compile_tuned(workers, network, decision, tell) if extraction.kernels else ([], 0)
         libraries = [untuned.result(), *tuned]
         workers.dismiss_builders()
-        link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms))
+        link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms, closing=True))
         profiler.turn_to("checking")
         comparison = check(workers, network, libraries, job.seed, tell)
         shipped = choose_library(network, comparison, tell, converged)
@@ -148,7 +148,7 @@ def _time_tensorrt(network: Network, link: Link, tell: Tell) -> Optional[float]:
     trtexec = find_trtexec()
     if trtexec is None:
         return None
-    link.progress(Progress("timing TensorRT"))
+    link.progress(Progress("timing TensorRT", closing=True))
     try:
         with lock.timing(link.stop):
             return time_tensorrt(trtexec, network, {name: network.inputs[name][1] for name in network.sized}, link.stop)

@@ -133,11 +133,14 @@ def model_name(path: PathLike) -> str:
 
 
 class Progress(Struct, frozen=True):
+    """How far a job has come. `phase` is for people to read, and no program should depend on its words."""
+
     phase: str
     trials: int = 0
     seconds_left: Optional[float] = None
     latency_ms: Optional[float] = None  # the sum over tasks, once each has a working program
     notice: Optional[str] = None  # a line that should stay on the screen
+    closing: bool = False  # the search is over, so that another board could no longer help
 
 
 class TuneResult(Struct, frozen=True):

@@ -18,7 +18,6 @@ from tkd_host.storage.job_store import Job, JobStore
 SILENCE_SECONDS = 30.0  # after which a board's work goes to another
 LARGEST_TEAM = 8  # each board reads all that the others measure
 _MOST_BARRED = 2  # boards that a job has failed on, before the fault is taken for its own
-_CLOSING = "compiling", "checking", "timing TensorRT"
 
 _log = logging.getLogger(__name__)
 
@@ -207,7 +206,7 @@ class Fleet:
             return False
         progress = self.progress(job)
         searches = isinstance(job.spec, TuneJob) and job.spec.trials != 0
-        return searches and not (progress and progress.phase in _CLOSING)
+        return searches and not (progress and progress.closing)
 
     def _seat(self, name: str, job: Job) -> None:
         _log.info("job %s goes to agent %r", job.id, name)
