@@ -1,4 +1,4 @@
-"""The shipped CPU models come from the kept records, which hold no task of a benchmark network and no near twin."""
+"""The shipped CPU models come from the logs in data, which hold no task of a benchmark network and no near twin."""
 
 import math
 import sys
@@ -56,17 +56,17 @@ def signature(computation):
 
 
 @pytest.fixture(scope="module")
-def kept(records):
+def measured(records):
     return records + read_logs([ROOT / "data" / "cpu-tilings.json.gz"]).records
 
 
-def test_the_library_is_the_best_of_the_kept_tilings(kept, records):
-    tilings = kept[len(records) :]
+def test_the_schedule_database_is_the_best_of_the_measured_tilings(measured, records):
+    tilings = measured[len(records) :]
     assert read_logs([SHIPPED_SCHEDULES]).records == ScheduleDatabase(tilings[0].device, tilings).records
 
 
-def test_no_benchmark_task_or_twin_was_measured(kept):
-    computations = {record.computation for record in kept}
+def test_no_benchmark_task_or_twin_was_measured(measured):
+    computations = {record.computation for record in measured}
     # A pool reads one buffer, and is no twin of a depthwise convolution.
     products = [c for c in computations if any(step.reduction and len(step.reads) == 2 for step in c)]
     signatures = set(map(signature, products))
@@ -75,9 +75,9 @@ def test_no_benchmark_task_or_twin_was_measured(kept):
 
 
 @pytest.mark.parametrize("path", [SHIPPED_TEACHERS["cpu"], SHIPPED_STUDENTS["cpu"]])
-def test_a_shipped_model_is_small_and_knows_only_the_kept_records(kept, path):
+def test_a_shipped_model_is_small_and_knows_only_the_measured_records(measured, path):
     assert path.stat().st_size < 2 << 20
-    assert set(read_model(path).info.tasks) == {record.task for record in kept}
+    assert set(read_model(path).info.tasks) == {record.task for record in measured}
 
 
 @pytest.mark.parametrize("kind", SHIPPED_STUDENTS)

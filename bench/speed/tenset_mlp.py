@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tkd_core.costmodel.metrics import judge
+from tkd_core.costmodel.metrics import evaluate_scores
 from tkd_core.records.logs import read_logs
 from tkd_core.system.files import write_file
 from tkd_export.bundles import trace_to_onnx
 from tkd_host.data.cache import Group
 from tkd_host.data.examples import Examples, count_programs, examples_of
-from tkd_host.learning import plans
+from tkd_host.learning import recipes
 from tkd_host.learning.architectures import TEACHERS
+from tkd_host.learning.architectures.layers import mlp
 from tkd_host.learning.model import CostModel, Trace, rows_present
-from tkd_host.learning.networks.layers import mlp
 from tkd_host.learning.training import TrainingRun
 from tkd_host.learning.transfer import new_model, seeded
 
@@ -53,19 +53,19 @@ def read_examples(folder: Path) -> List[Examples]:
 
 
 def train(examples: List[Examples]) -> CostModel:
-    """By TLP's plan, which is TenSet's own: LambdaRank, Adam at 7e-4, and gradients clipped at 0.5."""
+    """By TLP's recipe, which is TenSet's own: LambdaRank, Adam at 7e-4, and gradients clipped at 0.5."""
     maxima = np.max([np.abs(task.all_features()).max(axis=(0, 1)) for task in examples], axis=0)
     with seeded(0):
         model = TenSetMlp(torch.from_numpy(np.where(maxima > 0, maxima, 1)))
     return TrainingRun(
-        model, examples, plans.from_random_weights(TEACHERS["tlp"], count_programs(examples)), None, 0
+        model, examples, recipes.from_random_weights(TEACHERS["tlp"], count_programs(examples)), None, 0
     ).run()
 
 
 def main(folder: Path, out: Path) -> None:
     examples = read_examples(folder)
     model = train(examples)
-    fit = judge((model.score(task.all_features()), 1 / task.labels) for task in examples)
+    fit = evaluate_scores((model.score(task.all_features()), 1 / task.labels) for task in examples)
     print(f"TenSet-MLP's tau on its training records is {fit.tau:.2f}")
     graph = trace_to_onnx(model, torch.from_numpy(examples[0].all_features()))
     graph.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "statements"

@@ -155,8 +155,8 @@ class Ablation(NamedTuple):
 
     def pools(self, model: str, device: str, fold: int) -> Tuple[List[Record], List[Record]]:
         """Of the tasks to learn from, and of those that judge."""
-        learned, judging = SPLITS[fold]
-        *training, test = (_pools(*self.logs(model, device, [part])) for part in (*learned, judging))
+        learned, held_out = SPLITS[fold]
+        *training, test = (_pools(*self.logs(model, device, [part])) for part in (*learned, held_out))
         return list(itertools.chain(*training)), test
 
     def run(self, cell: Cell) -> metrics.Evaluation:
@@ -167,10 +167,10 @@ class Ablation(NamedTuple):
         model = read_model(self.teacher_path(cell.model, cell.fold))
         if cell.method != TEACHER:
             model = replay(training, model, cell.method, cell.ratio, cell.seed)
-        return judge(model, test)
+        return evaluate_unseen(model, test)
 
 
-def judge(model: CostModel, test: Sequence[Record]) -> metrics.Evaluation:
+def evaluate_unseen(model: CostModel, test: Sequence[Record]) -> metrics.Evaluation:
     assert not {record.task for record in test} & set(model.info.tasks), "a test task was trained on"
     return metrics.evaluate(lambda pool: score_records(model, pool), test)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Tuple
 
 import numpy as np
 
-from cells import FOLDS, MODELS, PRUNED, SEEDS, SOURCE, Ablation, judge
+from cells import FOLDS, MODELS, PRUNED, SEEDS, SOURCE, Ablation, evaluate_unseen
 from report import table
 from runner import Runner
 from tkd_core.costmodel.metrics import Evaluation
@@ -24,16 +24,16 @@ class Run(NamedTuple):
     fold: int
 
 
-def train_and_judge(ablation: Ablation, run: Run) -> Tuple[int, Evaluation]:
+def train_and_evaluate(ablation: Ablation, run: Run) -> Tuple[int, Evaluation]:
     start, rng = transfer.new_model(MODELS["tiles"], "gpu", run.seed), np.random.default_rng(run.seed)
     examples = ablation.source_examples(start, "tiles", run.fold)
     if run.how == "at random":
-        kept = [np.flatnonzero(rng.random(len(task.labels)) >= run.share) for task in examples]
-        examples = [part for task, positions in zip(examples, kept) for part in task.rankable_part(positions)]
+        left = [np.flatnonzero(rng.random(len(task.labels)) >= run.share) for task in examples]
+        examples = [part for task, positions in zip(examples, left) for part in task.rankable_part(positions)]
     else:
         examples = prune(examples, run.share, run.seed)
     teacher = transfer.from_scratch(start, examples, run.seed).run()
-    return count_programs(examples), judge(teacher, ablation.pools("tiles", SOURCE, run.fold)[1])
+    return count_programs(examples), evaluate_unseen(teacher, ablation.pools("tiles", SOURCE, run.fold)[1])
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
     runner = Runner(parser)
     cuts = [("nothing", 0.0), *((how, share) for share in runner.given.shares for how in ("pruned", "at random"))]
     runs = [Run(*cut, seed, fold) for cut in cuts for seed in SEEDS for fold in FOLDS]
-    results = runner.results("pruned", partial(train_and_judge, runner.ablation), runs, Tuple[int, Evaluation])
+    results = runner.results("pruned", partial(train_and_evaluate, runner.ablation), runs, Tuple[int, Evaluation])
 
     rows = []
     for how, share in cuts:

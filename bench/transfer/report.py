@@ -29,10 +29,10 @@ def by_seed(results: Results, *run: object, folds: Sequence[int] = FOLDS) -> np.
     return np.array(rows)
 
 
-def spread(seeds: np.ndarray, figures: int = 3) -> List[str]:
+def mean_cells(seeds: np.ndarray, figures: int = 3) -> List[str]:
     """Means, with the standard deviation over seeds where there are several."""
-    spreads = [f" ±{each:.3f}" for each in seeds.std(axis=0, ddof=1)[:3]] if len(seeds) > 1 else []
-    return [f"{mean:.3f}{each}" for mean, each in zip(seeds.mean(axis=0)[:figures], spreads + [""] * figures)]
+    deviations = [f" ±{each:.3f}" for each in seeds.std(axis=0, ddof=1)[:3]] if len(seeds) > 1 else []
+    return [f"{mean:.3f}{each}" for mean, each in zip(seeds.mean(axis=0)[:figures], deviations + [""] * figures)]
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -46,7 +46,7 @@ def tables(results: Results, speeds: Dict[Tuple[str, str], Speed]) -> str:
     for model in filter(ARCHITECTURES.__contains__, models):
         for target in TARGETS:
             rows = [
-                [f"{ratio:.0%}", method, *spread(by_seed(results, model, target, method, ratio), len(_FIGURES))]
+                [f"{ratio:.0%}", method, *mean_cells(by_seed(results, model, target, method, ratio), len(_FIGURES))]
                 for method, ratio in _ROWS
             ]
             header = "Labels", "Method", "top-1", "top-5", "tau", "weighted top-1", "weighted top-5"
@@ -64,7 +64,7 @@ def tables(results: Results, speeds: Dict[Tuple[str, str], Speed]) -> str:
     rows = []
     for target, fold in itertools.product(TARGETS, FOLDS):
         seeds = by_seed(results, models[0], target, DEFAULT, RATIOS[-1], folds=[fold])
-        rows.append([target.upper(), str(fold + 1), *spread(seeds)])
+        rows.append([target.upper(), str(fold + 1), *mean_cells(seeds)])
     parts.append(table(f"`{models[0]}` by fold, {DEFAULT} at 9%", ("Target", "Fold", "top-1", "top-5", "tau"), rows))
     return "\n".join(parts)
 

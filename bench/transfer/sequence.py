@@ -9,7 +9,7 @@ from typing import List, NamedTuple, Tuple
 
 import numpy as np
 
-from cells import FOLDS, RATIOS, SEEDS, SOURCE, TARGETS, Ablation, judge, replay
+from cells import FOLDS, RATIOS, SEEDS, SOURCE, TARGETS, Ablation, evaluate_unseen, replay
 from report import table
 from runner import Runner
 from tkd_host.learning.storage import load_model, read_model, to_safetensors
@@ -32,7 +32,10 @@ def meet_in_turn(ablation: Ablation, run: Run) -> Stages:
         adapted = replay(pools[target][0], models[-1], run.method, RATIOS[-1], run.seed)
         models.append(load_model(to_safetensors(adapted), target))
     return [
-        (sum(weight.numel() for weight in model.parameters()), [judge(model, test).tau for _, test in pools.values()])
+        (
+            sum(weight.numel() for weight in model.parameters()),
+            [evaluate_unseen(model, test).tau for _, test in pools.values()],
+        )
         for model in models
     ]
 

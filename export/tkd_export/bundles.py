@@ -17,7 +17,7 @@ from tkd_core.costmodel.bundle import CheckVector, ModelInfo
 from tkd_core.errors import InputError, TkdError
 from tkd_core.system.sessions import open_session
 
-_CHECKED, _KEPT = 33, 2  # programs that the export is checked on, and that the bundle carries
+_CHECKED, _CARRIED = 33, 2  # programs that the export is checked on, and that the bundle carries
 
 
 def export_bundle(model: torch.nn.Module, info: ModelInfo) -> bytes:
@@ -27,7 +27,7 @@ def export_bundle(model: torch.nn.Module, info: ModelInfo) -> bytes:
         expected = model(torch.from_numpy(features)).numpy()
     graph = trace_to_onnx(model, torch.from_numpy(features[:3]))
     graph.ir_version = bundle.IR_VERSION
-    check = CheckVector(features[:_KEPT].tolist(), expected[:_KEPT].tolist())
+    check = CheckVector(features[:_CARRIED].tolist(), expected[:_CARRIED].tolist())
     onnx.helper.set_model_props(graph, dict(bundle.write_info(replace(info, check=check))))
     content = graph.SerializeToString()
 

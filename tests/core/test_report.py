@@ -20,7 +20,7 @@ def few(items):
     return st.lists(items, max_size=3)
 
 
-accounts = st.builds(
+profiles = st.builds(
     Profile,
     names=few(texts),
     device=texts,
@@ -39,11 +39,11 @@ results = st.builds(
 )
 
 
-@given(accounts, results)
-def test_whatever_a_board_says_makes_a_page_and_stays_text(account, result):
+@given(profiles, results)
+def test_whatever_a_board_says_makes_a_page_and_stays_text(profile, result):
     tags, parser = [], HTMLParser()
     parser.handle_starttag = lambda name, _: tags.append(name)
-    parser.feed(render(Report(tuned=result, adapted=AdaptResult(1, 2, 3, 4), account=account)).decode())
+    parser.feed(render(Report(tuned=result, adapted=AdaptResult(1, 2, 3, 4), account=profile)).decode())
     assert "section" in tags
     assert "script" not in tags
 

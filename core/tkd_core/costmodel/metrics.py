@@ -40,7 +40,9 @@ def pools(records: Iterable[Record]) -> List[List[Record]]:
 
 
 def evaluate(score: Scorer, records: Iterable[Record], seed: int = 0) -> Evaluation:
-    return judge(((score(pool), np.array([record.latency for record in pool])) for pool in pools(records)), seed)
+    return evaluate_scores(
+        ((score(pool), np.array([record.latency for record in pool])) for pool in pools(records)), seed
+    )
 
 
 def pairwise_accuracy(scores: np.ndarray, latencies: np.ndarray) -> float:
@@ -49,7 +51,7 @@ def pairwise_accuracy(scores: np.ndarray, latencies: np.ndarray) -> float:
     return float(1 + agreement.mean()) / 2 if agreement.size else 0.5
 
 
-def judge(scored: Iterable[Tuple[np.ndarray, np.ndarray]], seed: int = 0) -> Evaluation:
+def evaluate_scores(scored: Iterable[Tuple[np.ndarray, np.ndarray]], seed: int = 0) -> Evaluation:
     """From each pool's scores and latencies."""
     from scipy.stats import kendalltau
 

@@ -31,7 +31,7 @@ def heaviest_rows(columns: Columns, counts: Sequence[int], work: np.ndarray, lim
     program = np.repeat(np.arange(len(counts)), counts)
     order = np.lexsort((-work, program))
     rank = np.arange(len(rows)) - np.repeat(np.cumsum(counts, dtype=int) - np.array(counts, int), counts)
-    kept = rank < limit
+    fits = rank < limit
     features = np.zeros((len(counts), limit, len(columns)), np.float32)
-    features[program[kept], rank[kept]] = rows[order[kept]]
+    features[program[fits], rank[fits]] = rows[order[fits]]
     return features

@@ -50,8 +50,8 @@ def _history(profile: Profile) -> Iterator[Element]:
 
 def _predictions(profile: Profile) -> Element:
     points = [(predicted / math.log(2), measured / math.log(2)) for predicted, measured in profile.predictions]
-    spread = sorted(max(map(abs, point)) for point in points)[len(points) * 98 // 100]
-    reach = next((reach for reach in (0.5, 1, 2, 4) if spread <= reach), 6)
+    farthest = sorted(max(map(abs, point)) for point in points)[len(points) * 98 // 100]
+    reach = next((reach for reach in (0.5, 1, 2, 4) if farthest <= reach), 6)
     ticks = [reach * n / 2 for n in range(-2, 3)]
     chart = Chart(*(Axis(f"{which} speed", ticks, lambda x: f"{2**x:.3g}x") for which in ("predicted", "measured")))
     chart.curve([(-reach, -reach), (reach, reach)], "level")

@@ -20,8 +20,8 @@ from tkd_host.data.cache import forget_mappings
 from tkd_host.learning import transfer
 from tkd_host.learning.architectures import TEACHERS, check_name, teacher_architecture
 from tkd_host.learning.model import CostModel
+from tkd_host.learning.processes import ALONE
 from tkd_host.learning.storage import read_model
-from tkd_host.learning.team import ALONE
 
 
 def evaluate_split(
@@ -42,17 +42,19 @@ def evaluate_split(
             examples, sources = teaching.read_examples(paths, start.info, Path(folder), progress)
             if split == "by_target":
                 progress(Progress("reading", notice=f"holding out {teaching.last_device(examples, paths).name}"))
-            learned, judged = splits.split(examples, split, seed)
+            learned, held_out = splits.split(examples, split, seed)
             training = transfer.from_scratch(start, teaching.pruned(learned, prune, seed, progress), seed)
             checkpoint = teaching.checkpoint_of(training, [*sources, prune, split], Path(folder), ALONE)
             trained = teaching.run(training, checkpoint, ALONE, progress)
-            scores = [trained.score(task.all_features()) for task in judged]
+            scores = [trained.score(task.all_features()) for task in held_out]
             checkpoint.discard()
         finally:
             forget_mappings()
-    figures = metrics.judge(zip(scores, (task.best / task.labels.astype(np.float64) for task in judged)), seed)
+    figures = metrics.evaluate_scores(
+        zip(scores, (task.best / task.labels.astype(np.float64) for task in held_out)), seed
+    )
     return replace(
-        figures, seen_tasks=sum(trained.info.knows(task.group.task, task.group.fingerprint) for task in judged)
+        figures, seen_tasks=sum(trained.info.knows(task.group.task, task.group.fingerprint) for task in held_out)
     )
 
 

@@ -33,8 +33,8 @@ from tkd_host.learning import architectures
 from tkd_host.learning.checkpoint import Checkpoint
 from tkd_host.learning.methods import multitask
 from tkd_host.learning.model import CostModel
+from tkd_host.learning.processes import ProcessGroup
 from tkd_host.learning.storage import digest, read_model, to_bundle, to_safetensors
-from tkd_host.learning.team import Team
 from tkd_host.learning.training import TrainingRun
 from tkd_host.learning.transfer import from_scratch, from_teacher, new_model
 
@@ -56,7 +56,12 @@ def train(
     """Train a teacher on Ansor logs or, given one, distil its student. An `out` that ends in .onnx gets a bundle."""
     if arch and teacher:
         raise InputError("a student has its teacher's architecture; give --arch or --teacher, not both")
-    arch, paths, out, team = arch or architectures.DEFAULT, path_list(paths), Path(out), Team.from_environment()
+    arch, paths, out, processes = (
+        arch or architectures.DEFAULT,
+        path_list(paths),
+        Path(out),
+        ProcessGroup.from_environment(),
+    )
     architectures.check_name(arch)
     pruning.check_share(prune)
     if transfer not in (None, "multitask") or (transfer and teacher):
@@ -66,7 +71,7 @@ def train(
     logs = find_logs(paths)
     refuse_overwriting(out, [teacher, *(log.file for log in logs)])
     given = read_model(teacher) if teacher else None
-    if team.rank:
+    if processes.rank:
         progress = lambda _: None  # noqa: E731
     progress(Progress("reading"))
     kind = kind_of(paths)
@@ -74,18 +79,18 @@ def train(
     start.info.require_kind(kind)
     check_output_file(out)
 
-    with _work_folder(out, team) as folder:
+    with _work_folder(out, processes) as folder:
         everything, sources = read_examples(paths, start.info, Path(cache or folder), progress)
         examples = pruned(everything, prune, seed, progress)
         training = (from_teacher if given else from_scratch)(start, examples, seed)
         model = training.model
-        checkpoint = checkpoint_of(training, [*sources, prune, transfer], folder, team)
+        checkpoint = checkpoint_of(training, [*sources, prune, transfer], folder, processes)
         if transfer:
             last = last_device(examples, paths)
             training = multitask.jointly(training, last)
             progress(Progress("training", notice=f"a head for each device; the model keeps that of {last.name}"))
-        run(training, checkpoint, team, progress)
-        if team.rank == 0:
+        run(training, checkpoint, processes, progress)
+        if processes.rank == 0:
             write_file(out, to_bundle(model) if out.suffix == ".onnx" else to_safetensors(model))
 
 
@@ -112,10 +117,10 @@ def last_device(examples: List[Examples], paths: List[PathLike]) -> Device:
 
 
 def pruned(examples: List[Examples], share: float, seed: int, progress: Callable[[Progress], None]) -> List[Examples]:
-    kept = pruning.prune(examples, share, seed)
+    left = pruning.prune(examples, share, seed)
     if share:
-        progress(Progress("reading", notice=f"kept {count_programs(kept):,} of {count_programs(examples):,} records"))
-    return kept
+        progress(Progress("reading", notice=f"kept {count_programs(left):,} of {count_programs(examples):,} records"))
+    return left
 
 
 def kind_of(paths: List[PathLike]) -> Kind:
@@ -130,7 +135,7 @@ def kind_of(paths: List[PathLike]) -> Kind:
 
 
 @contextmanager
-def _work_folder(out: Path, team: Team) -> Iterator[Path]:
+def _work_folder(out: Path, processes: ProcessGroup) -> Iterator[Path]:
     """It stays if the run is interrupted or fails, for the same command to go on from."""
     folder = out.with_name(f".{out.name}.training")
     make_writable_folder(folder)
@@ -142,31 +147,33 @@ def _work_folder(out: Path, team: Team) -> Iterator[Path]:
         raise
     finally:
         forget_mappings()
-    if team.local_rank == 0:
+    if processes.local_rank == 0:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def checkpoint_of(training: TrainingRun, sources: List[object], folder: Path, team: Team) -> Checkpoint:
+def checkpoint_of(training: TrainingRun, sources: List[object], folder: Path, processes: ProcessGroup) -> Checkpoint:
     teacher = training.teacher and digest(training.teacher)
-    whole = digest(training.model), teacher, training.plan, training.seed, team.size, sources
-    return Checkpoint(folder / f"{hashlib.sha256(repr(whole).encode()).hexdigest()[:16]}.safetensors", team)
+    whole = digest(training.model), teacher, training.recipe, training.seed, processes.size, sources
+    return Checkpoint(folder / f"{hashlib.sha256(repr(whole).encode()).hexdigest()[:16]}.safetensors", processes)
 
 
-def run(training: TrainingRun, checkpoint: Checkpoint, team: Team, progress: Callable[[Progress], None]) -> CostModel:
-    if team.size > 1 or team.device.type != "cpu":
-        progress(Progress("training", notice=f"training on {team.size} x {team.device.type}"))
+def run(
+    training: TrainingRun, checkpoint: Checkpoint, processes: ProcessGroup, progress: Callable[[Progress], None]
+) -> CostModel:
+    if processes.size > 1 or processes.device.type != "cpu":
+        progress(Progress("training", notice=f"training on {processes.size} x {processes.device.type}"))
     report = _Countdown("training", progress)
-    with team.assembled(), ExitStack() as held:
+    with processes.assembled(), ExitStack() as held:
 
         def proceed(done: float) -> bool:
             report(done)
             # Between two steps, an agent on this machine may time. The other processes wait for this one.
-            if team.local_rank == 0:
+            if processes.local_rank == 0:
                 held.close()
                 held.enter_context(lock.working())
             return True
 
-        return training.run(proceed, checkpoint, team)
+        return training.run(proceed, checkpoint, processes)
 
 
 class _Countdown:

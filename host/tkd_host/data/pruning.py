@@ -10,7 +10,7 @@ from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
 from tkd_host.data.examples import Examples, count_programs
 
-_SPREAD = 0.25  # a task at a sixteenth of its kind's FLOP/s keeps half as many programs
+_WORTH_EXPONENT = 0.25  # a task at a sixteenth of its kind's FLOP/s keeps half as many programs
 
 
 def check_share(share: float) -> None:
@@ -26,8 +26,8 @@ def prune(examples: Sequence[Examples], share: float, seed: int) -> List[Example
     for task in examples:
         devices.setdefault(task.group.device, []).append(task)
     rng = np.random.default_rng(seed)
-    if kept := [task for tasks in devices.values() for task in _prune_device(tasks, share, rng)]:
-        return kept
+    if left := [task for tasks in devices.values() for task in _prune_device(tasks, share, rng)]:
+        return left
     raise InputError(f"pruning {share:.0%} of these logs leaves nothing to rank; give a smaller --prune-share")
 
 
@@ -46,4 +46,4 @@ def _worths(tasks: Sequence[Examples]) -> List[float]:
     peaks: Dict[str, float] = {}
     for task, rate in zip(tasks, rates):
         peaks[task.group.operator] = max(peaks.get(task.group.operator, 0), rate)
-    return [(rate / peaks[task.group.operator]) ** _SPREAD if rate else 1 for task, rate in zip(tasks, rates)]
+    return [(rate / peaks[task.group.operator]) ** _WORTH_EXPONENT if rate else 1 for task, rate in zip(tasks, rates)]

@@ -50,12 +50,12 @@ def check_name(name: str) -> None:
 
 def split(tasks: Sequence[Examples], name: str, seed: int) -> Tuple[List[Examples], List[Examples]]:
     """What is learned from, and the held-out part of each task's pool."""
-    learned, judged = [], []
+    learned, held_out = [], []
     for task, held in zip(tasks, SPLITS[name](tasks, np.random.default_rng(seed))):
         pool = np.sort(np.unique(task.programs, return_index=True)[1])[:POOL]
         learned += task.rankable_part(np.flatnonzero(~held))
-        judged += task.rankable_part(pool[held[pool]])
-    if not (learned and judged):
+        held_out += task.rankable_part(pool[held[pool]])
+    if not (learned and held_out):
         purpose = "judge by" if learned else "learn from"
         raise InputError(f"--split {name} leaves nothing to {purpose}; give logs of {_NEEDS[name]}")
-    return learned, judged
+    return learned, held_out

@@ -11,17 +11,17 @@ import torch
 
 from tkd_core.system.files import write_file
 from tkd_host.learning.model import CostModel
-from tkd_host.learning.team import Team
+from tkd_host.learning.processes import ProcessGroup
 
 SECONDS = 15.0  # between two saves
 _MOMENTS = "step", "exp_avg", "exp_avg_sq"
 
 
 class Checkpoint:
-    """`path` must name all that the run depends on. Only the team's leader keeps the file."""
+    """`path` must name all that the run depends on. Only the first process keeps the file."""
 
-    def __init__(self, path: Path, team: Team) -> None:
-        self._path, self._team = path, team
+    def __init__(self, path: Path, processes: ProcessGroup) -> None:
+        self._path, self._processes = path, processes
         self._saved = time.monotonic()
 
     @property
@@ -30,7 +30,7 @@ class Checkpoint:
 
     def save(self, model: CostModel, optimizer: torch.optim.Optimizer) -> None:
         self._saved = time.monotonic()
-        if self._team.rank == 0 and optimizer.state:
+        if self._processes.rank == 0 and optimizer.state:
             tensors = dict(model.state_dict())
             for number, moments in optimizer.state_dict()["state"].items():
                 tensors.update({f"{number}.{name}": moments[name] for name in _MOMENTS})
@@ -47,7 +47,7 @@ class Checkpoint:
         with suppress(OSError):
             content = self._path.read_bytes()
         try:
-            tensors = safetensors.torch.load(self._team.from_leader(content))
+            tensors = safetensors.torch.load(self._processes.from_leader(content))
             weights = {name: tensors[name] for name in model.state_dict()}
             state = {n: {name: tensors[f"{n}.{name}"] for name in _MOMENTS} for n, _ in enumerate(model.parameters())}
         except (KeyError, safetensors.SafetensorError):

@@ -16,7 +16,7 @@ from tkd_host.learning.architectures import student_architecture
 from tkd_host.learning.methods import METHODS
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel
-from tkd_host.learning.plans import is_published
+from tkd_host.learning.recipes import is_published
 from tkd_host.learning.storage import load_model, read_model, to_bundle
 from tkd_host.learning.training import Proceed
 

@@ -34,7 +34,7 @@ class CostModel(nn.Module):
         return torch.cat([self(batch) for batch in torch.from_numpy(without_padding(features)).split(1024)]).numpy()
 
 
-class Network(CostModel):
+class EncoderDecoder(CostModel):
     """A model that can be stored: a trunk, and a head that turns its rows into scores."""
 
     HEAD: Tuple[str, ...] = ("decoder", "head")  # the modules that `decode` uses

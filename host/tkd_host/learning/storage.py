@@ -15,8 +15,8 @@ from tkd_core.errors import InputError
 from tkd_core.system.files import PathLike, read_file
 from tkd_core.system.limits import COST_MODEL_BYTES
 from tkd_export import export_bundle, read_bundle
+from tkd_host.learning.architectures import MODEL_CLASSES, build_model
 from tkd_host.learning.model import CostModel
-from tkd_host.learning.networks import NETWORKS, build_model
 
 _MOST_LAYERS = 64
 
@@ -42,7 +42,7 @@ def load_model(content: bytes, name: str) -> CostModel:
     """From either format."""
     info, weights = _read_safetensors(content, name) if content[8:9] == b"{" else read_bundle(content, name)
     shape = info.architecture
-    if shape.network not in NETWORKS:
+    if shape.network not in MODEL_CLASSES:
         raise InputError(f"{name} holds the unknown network {shape.network!r}; install the TKD that made it")
     try:
         if max(shape.encoder_layers, shape.decoder_layers) > _MOST_LAYERS or shape.width % shape.heads:

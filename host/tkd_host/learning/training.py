@@ -15,8 +15,8 @@ from tkd_host.data.examples import Examples
 from tkd_host.learning.checkpoint import Checkpoint
 from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, root_mean_square_error
 from tkd_host.learning.model import CostModel, without_padding
-from tkd_host.learning.plans import Plan
-from tkd_host.learning.team import ALONE, Team
+from tkd_host.learning.processes import ALONE, ProcessGroup
+from tkd_host.learning.recipes import Recipe
 
 _WARM_UP = 0.05
 
@@ -28,29 +28,32 @@ class TrainingRun(NamedTuple):
 
     model: CostModel
     examples: List[Examples]
-    plan: Plan
+    recipe: Recipe
     teacher: Optional[CostModel]
     seed: int
 
     def run(
-        self, proceed: Proceed = lambda _: True, checkpoint: Optional[Checkpoint] = None, team: Team = ALONE
+        self,
+        proceed: Proceed = lambda _: True,
+        checkpoint: Optional[Checkpoint] = None,
+        processes: ProcessGroup = ALONE,
     ) -> CostModel:
         """A step's draws depend on nothing but its number, so a resumed run ends as an unbroken one would."""
-        model, plan, device = self.model.to(team.device), self.plan, team.device
-        steps = -(-plan.steps // team.size)
-        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=plan.weight_decay, fused=True)
+        model, recipe, device = self.model.to(processes.device), self.recipe, processes.device
+        steps = -(-recipe.steps // processes.size)
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=recipe.weight_decay, fused=True)
         first = checkpoint.restore(model, optimizer) if checkpoint else 0
-        objective = team.in_step(_Objective(model, self.teacher, plan).to(device))
-        batches = self._batches(first, team)
+        objective = processes.in_step(_Objective(model, self.teacher, recipe).to(device))
+        batches = self._batches(first, processes)
         try:
             for step in range(first, steps):
                 if not proceed(step / steps):
                     break
                 done = (step + 0.5) / steps
-                optimizer.param_groups[0]["lr"] = plan.rate * min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
+                optimizer.param_groups[0]["lr"] = recipe.rate * min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
                 optimizer.zero_grad()
                 objective(*(part.to(device) for part in next(batches))).backward()
-                nn.utils.clip_grad_norm_(model.parameters(), plan.clip)
+                nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
                 optimizer.step()
                 if checkpoint and checkpoint.due:
                     checkpoint.save(model, optimizer)
@@ -63,25 +66,25 @@ class TrainingRun(NamedTuple):
 
     def gradients(self, steps: int) -> List[Tensor]:
         """For each of the model's parameters, the sum over the first steps, with no weight moved."""
-        objective = _Objective(self.model, self.teacher, self.plan)
+        objective = _Objective(self.model, self.teacher, self.recipe)
         loss = torch.stack([objective(*batch) for batch in itertools.islice(self._batches(0, ALONE), steps)]).sum()
         return list(torch.autograd.grad(loss, list(self.model.parameters())))
 
-    def _batches(self, first: int, team: Team) -> Iterator[List[Tensor]]:
+    def _batches(self, first: int, processes: ProcessGroup) -> Iterator[List[Tensor]]:
         sizes, heads = np.sqrt([len(task.labels) for task in self.examples]), [task.head for task in self.examples]
         sizes /= np.bincount(heads, sizes)[heads]  # every head gets as many lists
         for step in itertools.count(first):
-            rng = np.random.default_rng([self.seed, step, team.rank])
-            tasks = [self.examples[n] for n in rng.choice(len(sizes), self.plan.lists, p=sizes / sizes.sum())]
-            yield list(map(torch.from_numpy, _draw(tasks, self.plan, rng)))
+            rng = np.random.default_rng([self.seed, step, processes.rank])
+            tasks = [self.examples[n] for n in rng.choice(len(sizes), self.recipe.lists, p=sizes / sizes.sum())]
+            yield list(map(torch.from_numpy, _draw(tasks, self.recipe, rng)))
 
 
-def _draw(tasks: Sequence[Examples], plan: Plan, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
+def _draw(tasks: Sequence[Examples], recipe: Recipe, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
     """Features of all programs drawn; and [list, program] of their labels, and of their places in the scores."""
-    drawn = [task.draw(plan.length, rng) for task in tasks]
+    drawn = [task.draw(recipe.length, rng) for task in tasks]
     features = without_padding(np.concatenate([task.features(chosen) for task, chosen in zip(tasks, drawn)]))
-    if plan.noise:
-        noise = rng.standard_normal(features.shape, np.float32) * plan.noise * features.any(2, keepdims=True)
+    if recipe.noise:
+        noise = rng.standard_normal(features.shape, np.float32) * recipe.noise * features.any(2, keepdims=True)
         features[..., :-1] += noise[..., :-1]  # the last column weighs the rows
     real = np.arange(max(map(len, drawn))) < np.array(list(map(len, drawn)))[:, None]
     labels, places = np.zeros(real.shape, np.float32), np.zeros(real.shape, int)
@@ -93,25 +96,25 @@ def _draw(tasks: Sequence[Examples], plan: Plan, rng: np.random.Generator) -> Tu
 class _Objective(nn.Module):
     """A module, because DistributedDataParallel follows only what `forward` does."""
 
-    def __init__(self, model: CostModel, teacher: Optional[CostModel], plan: Plan) -> None:
+    def __init__(self, model: CostModel, teacher: Optional[CostModel], recipe: Recipe) -> None:
         super().__init__()
-        self._model, self._plan = model, plan
+        self._model, self._recipe = model, recipe
         self._teacher = copy.deepcopy(teacher).requires_grad_(False) if teacher else None
 
     def forward(self, features: Tensor, labels: Tensor, places: Tensor) -> Tensor:
-        plan, trace, real = self._plan, self._model.trace(features), (labels > 0).float()
+        recipe, trace, real = self._recipe, self._model.trace(features), (labels > 0).float()
         scores, terms = trace.scores[:, places], []
-        if plan.ranking:
-            terms.append(plan.ranking * lambda_rank(scores, labels, real))
-        if plan.regression:  # LambdaRank learns little from slow programs
-            terms.append(plan.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
-        if plan.rmse:
-            terms.append(plan.rmse * root_mean_square_error(scores / 2, labels, real))
+        if recipe.ranking:
+            terms.append(recipe.ranking * lambda_rank(scores, labels, real))
+        if recipe.regression:  # LambdaRank learns little from slow programs
+            terms.append(recipe.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
+        if recipe.rmse:
+            terms.append(recipe.rmse * root_mean_square_error(scores / 2, labels, real))
         if trace.penalty is not None:
             terms.append(trace.penalty)
         if self._teacher:
             taught = self._teacher.trace(features)
-            if plan.imitation:
-                terms.append(plan.imitation * offset_error(scores, taught.scores.mean(0)[places], real))
-            terms += [plan.attention / 2 * attention_distance(*pair) for pair in zip(trace.layers, taught.layers)]
+            if recipe.imitation:
+                terms.append(recipe.imitation * offset_error(scores, taught.scores.mean(0)[places], real))
+            terms += [recipe.attention / 2 * attention_distance(*pair) for pair in zip(trace.layers, taught.layers)]
         return torch.stack(terms).sum()

@@ -14,10 +14,9 @@ from tkd_core.costmodel.bundle import FORMAT_VERSION, Architecture, ModelInfo
 from tkd_core.features import FEATURE_SETS
 from tkd_core.hardware.device import Kind
 from tkd_host.data.examples import Examples, count_programs
-from tkd_host.learning import plans
-from tkd_host.learning.architectures import student_architecture
+from tkd_host.learning import recipes
+from tkd_host.learning.architectures import build_model, student_architecture
 from tkd_host.learning.model import CostModel, Trace
-from tkd_host.learning.networks import build_model
 from tkd_host.learning.storage import digest
 from tkd_host.learning.training import Proceed, TrainingRun
 
@@ -46,13 +45,13 @@ def cut_down(teacher: CostModel) -> CostModel:
 
 
 def from_scratch(model: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
-    plan = plans.from_random_weights(model.info.architecture, count_programs(examples))
-    return TrainingRun(enrol(model, examples), examples, plan, None, seed)
+    recipe = recipes.from_random_weights(model.info.architecture, count_programs(examples))
+    return TrainingRun(enrol(model, examples), examples, recipe, None, seed)
 
 
 def from_teacher(teacher: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
-    plan = plans.from_teacher(teacher.info.architecture, count_programs(examples))
-    return TrainingRun(enrol(cut_down(teacher), examples), examples, plan, teacher, seed)
+    recipe = recipes.from_teacher(teacher.info.architecture, count_programs(examples))
+    return TrainingRun(enrol(cut_down(teacher), examples), examples, recipe, teacher, seed)
 
 
 def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optional[CostModel] = None) -> TrainingRun:
@@ -60,7 +59,7 @@ def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optio
     updated = enrol(model, examples)
     updated.info = replace(updated.info, parent=digest(teacher or model))
     return TrainingRun(
-        updated, examples, plans.update(model.info.architecture, count_programs(examples)), teacher, seed
+        updated, examples, recipes.update(model.info.architecture, count_programs(examples)), teacher, seed
     )
 
 
@@ -68,7 +67,7 @@ def imitate(student: CostModel, teacher: CostModel, pool: List[Examples], seed: 
     """The student learns its teacher's scores of unmeasured programs."""
     pupil = copy.deepcopy(student)
     pupil.info = replace(teacher.info, architecture=student.info.architecture, parent=digest(teacher))
-    return TrainingRun(pupil, labelled_by(teacher, pool), plans.imitate(teacher.info.architecture), None, seed)
+    return TrainingRun(pupil, labelled_by(teacher, pool), recipes.imitate(teacher.info.architecture), None, seed)
 
 
 def labelled_by(teacher: CostModel, pool: Sequence[Examples]) -> List[Examples]:
@@ -78,8 +77,8 @@ def labelled_by(teacher: CostModel, pool: Sequence[Examples]) -> List[Examples]:
 def adapted_teacher(teacher: CostModel, examples: List[Examples], seed: int, proceed: Proceed) -> CostModel:
     """A copy fine-tuned hard, and held in check by the original: few labels mislead it less than a gentler copy."""
     training = update(teacher, examples, seed)
-    adapted = training._replace(plan=plans.bolder(training.plan)).run(proceed)
-    return _Blend(adapted, teacher, plans.original_share(count_programs(examples)))
+    adapted = training._replace(recipe=recipes.bolder(training.recipe)).run(proceed)
+    return _Blend(adapted, teacher, recipes.original_share(count_programs(examples)))
 
 
 class _Blend(CostModel):

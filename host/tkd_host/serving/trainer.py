@@ -32,7 +32,7 @@ _TOO_FEW = "there are too few measurements yet to judge a new one by"
 _log = logging.getLogger(__name__)
 
 
-class _Tutor:
+class _JobTrainer:
     """Of one job."""
 
     def __init__(self, store: Store, job_store: JobStore, chunks: Chunks) -> None:
@@ -137,16 +137,16 @@ def _load_torch() -> None:
             torch.optim.AdamW([torch.zeros(1)])  # the first takes seconds to import, which is not an update's cost
 
 
-def _attend(tutor: _Tutor, job: Job, job_store: JobStore) -> None:
+def _attend(trainer: _JobTrainer, job: Job, job_store: JobStore) -> None:
     try:
-        tutor.attend(job)
+        trainer.attend(job)
     except Interrupted:
         pass
     except Exception as error:  # the trainer outlives any job
         failure = error if isinstance(error, TkdError) else TkdError(f"the host failed: {gist(error)}")
         if failure is not error:
             _log.exception("training for job %s failed", job.id)
-        tutor.failed = True
+        trainer.failed = True
         if waits_for_trainer(job):
             job_store.teach(job, TrainingResult(failure=m.Failure(failure.exit_code, str(failure)[:4000])))
         else:
@@ -161,15 +161,15 @@ def main(folder: Path) -> None:
     threading.Thread(target=follow_server, daemon=True).start()
     store, chunks = Store(folder / "host.sqlite"), Chunks(folder / "chunks")
     job_store = JobStore(store.database)
-    tutors: Dict[str, _Tutor] = {}
+    trainers: Dict[str, _JobTrainer] = {}
     while True:
         running = [job.id for job in job_store.open_jobs() if job.state == "running"]
-        tutors = {name: tutors.get(name) or _Tutor(store, job_store, chunks) for name in running}
-        for name, tutor in tutors.items():
+        trainers = {name: trainers.get(name) or _JobTrainer(store, job_store, chunks) for name in running}
+        for name, trainer in trainers.items():
             # Read afresh, since the last job's training took its time.
-            if not tutor.failed and (job := job_store.job(name)):
-                _attend(tutor, job, job_store)
-        time.sleep(0.05 + 0.005 * len(tutors))
+            if not trainer.failed and (job := job_store.job(name)):
+                _attend(trainer, job, job_store)
+        time.sleep(0.05 + 0.005 * len(trainers))
 
 
 if __name__ == "__main__":

@@ -148,16 +148,16 @@ from tkd_host.learning.architectures import teacher_architecture
 from tkd_host.learning import checkpoint
 from tkd_host.data import examples
 from tkd_host.learning import storage
-from tkd_host.learning import team
+from tkd_host.learning import processes
 from tkd_host.learning import transfer
 
-us, checkpoint.SECONDS, starts = team.Team.from_environment(), 0, []
+us, checkpoint.SECONDS, starts = processes.ProcessGroup.from_environment(), 0, []
 start = transfer.new_model(teacher_architecture("tiles", "gpu"), "gpu", 0)
 tasks = examples.measured_examples(read_logs(sys.argv[1:]).records, start.info)
 with us.assembled():
     for end in (0.1, 0.2):  # as on two machines, only the leader finds the checkpoint
-        kept, seen = checkpoint.Checkpoint(Path(f"checkpoint-{us.rank}"), us), []
-        model = transfer.from_scratch(start, tasks, 0).run(lambda done: seen.append(done) or done < end, kept, us)
+        saved, seen = checkpoint.Checkpoint(Path(f"checkpoint-{us.rank}"), us), []
+        model = transfer.from_scratch(start, tasks, 0).run(lambda done: seen.append(done) or done < end, saved, us)
         starts.append(round(seen[0], 1))
 Path(f"end-{us.rank}").write_text(f"{starts} {storage.digest(model)}")
 """

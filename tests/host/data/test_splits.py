@@ -14,10 +14,10 @@ from tkd_host.data.examples import count_programs, examples_of
 from tkd_host.data.pruning import prune
 from tkd_host.data.splits import split
 
-SPREAD = np.geomspace(1, 50, 400)
+LATENCIES = np.geomspace(1, 50, 400)
 
 
-def task(name, latencies=SPREAD, device="a", operator="conv", arithmetic=1e9, fingerprint=None, programs=None):
+def task(name, latencies=LATENCIES, device="a", operator="conv", arithmetic=1e9, fingerprint=None, programs=None):
     """A program's one feature is its number."""
     programs = np.arange(len(latencies)) if programs is None else programs
     group = Group(Device(device, "gpu", "cuda"), name, fingerprint, operator, arithmetic)
@@ -25,38 +25,38 @@ def task(name, latencies=SPREAD, device="a", operator="conv", arithmetic=1e9, fi
 
 
 def test_pruning_takes_its_share_from_each_device_and_keeps_programs_with_their_latencies():
-    kept = prune([task("x"), task("y"), task("x", 100 * SPREAD, device="b")], 0.45, seed=0)
-    assert (count_programs(kept[:2]), count_programs(kept[2:])) == (440, 220)
-    np.testing.assert_allclose(kept[0].best / kept[0].labels, SPREAD[kept[0].all_features()], rtol=1e-5)
+    left = prune([task("x"), task("y"), task("x", 100 * LATENCIES, device="b")], 0.45, seed=0)
+    assert (count_programs(left[:2]), count_programs(left[2:])) == (440, 220)
+    np.testing.assert_allclose(left[0].best / left[0].labels, LATENCIES[left[0].all_features()], rtol=1e-5)
 
 
 def test_a_task_far_below_its_kinds_flops_loses_more_and_a_slow_kind_does_not():
-    tasks = [task("fast"), task("slow", 256 * SPREAD), task("pool", 256 * SPREAD, operator="pool")]
+    tasks = [task("fast"), task("slow", 256 * LATENCIES), task("pool", 256 * LATENCIES, operator="pool")]
     fast, slow, pool = (len(each.labels) for each in prune(tasks, 0.6, seed=0))
     assert fast == pytest.approx(pool, rel=0.2)
     assert slow < fast / 2
 
 
 def test_a_crowd_of_like_latencies_is_thinned_first():
-    (kept,) = prune([task("x", np.concatenate([SPREAD[40::9], np.linspace(1, 1.05, 360)]))], 0.45, seed=0)
-    assert set(range(40)) - set(kept.all_features()) == set()
+    (left,) = prune([task("x", np.concatenate([LATENCIES[40::9], np.linspace(1, 1.05, 360)]))], 0.45, seed=0)
+    assert set(range(40)) - set(left.all_features()) == set()
 
 
 def test_pruning_everything_is_refused():
     with pytest.raises(InputError, match="smaller --prune-share"):
-        prune([task("x", SPREAD[:3])], 0.9, seed=0)
+        prune([task("x", LATENCIES[:3])], 0.9, seed=0)
 
 
 def test_within_a_task_a_repeated_program_stays_on_one_side_and_only_the_pool_judges():
-    (learned,), (judged,) = split([task("x", programs=np.arange(400) % 200)], "within_task", seed=0)
+    (learned,), (held_out,) = split([task("x", programs=np.arange(400) % 200)], "within_task", seed=0)
     assert len(learned.labels) == 300
-    assert sorted(judged.all_features()) == sorted(set(range(128)) - set(learned.all_features()))
+    assert sorted(held_out.all_features()) == sorted(set(range(128)) - set(learned.all_features()))
 
 
 def test_a_task_is_held_out_on_every_device_under_any_key():
     tasks = [task(f"{device}{n}", device=device, fingerprint=str(n)) for device in "ab" for n in range(8)]
-    learned, judged = ({each.group.fingerprint for each in part} for part in split(tasks, "by_task", seed=0))
-    assert (len(learned), len(judged), learned & judged) == (6, 2, set())
+    learned, held_out = ({each.group.fingerprint for each in part} for part in split(tasks, "by_task", seed=0))
+    assert (len(learned), len(held_out), learned & held_out) == (6, 2, set())
 
 
 def test_by_target_holds_out_the_last_device_and_needs_two():

@@ -12,7 +12,7 @@ import tkd_host
 from tkd_core.costmodel import metrics
 from tkd_host.data.examples import measured_examples
 from tkd_host.data.logs import stream_records
-from tkd_host.learning import plans, transfer
+from tkd_host.learning import recipes, transfer
 from tkd_host.learning.architectures import TEACHERS, teacher_architecture
 from tkd_host.learning.methods import METHODS, continual, moses, multitask
 from tkd_host.learning.methods.pool import Pool
@@ -25,7 +25,7 @@ def go_on(_):
 
 
 def tau(model, examples):
-    return metrics.judge((model.score(task.all_features()), 1 / task.labels) for task in examples).tau
+    return metrics.evaluate_scores((model.score(task.all_features()), 1 / task.labels) for task in examples).tau
 
 
 def flat(model):
@@ -65,10 +65,10 @@ def test_the_column_starts_as_the_base_which_stays_frozen_and_is_heard(move):
 
 def test_consolidation_holds_the_weights_that_mattered(move):
     importance, moved = continual.importance(move.teacher, move.pool.earlier, 0), []
-    plan = dataclasses.replace(plans.compress(move.teacher.info.architecture), steps=40)
+    recipe = dataclasses.replace(recipes.compress(move.teacher.info.architecture), steps=40)
     for strength in (0, 100):
         model = copy.deepcopy(move.teacher)
-        TrainingRun(continual.Elastic(model, strength * importance), move.target, plan, None, 0).run()
+        TrainingRun(continual.Elastic(model, strength * importance), move.target, recipe, None, 0).run()
         moved.append((flat(model) - flat(move.teacher))[importance > importance.quantile(0.99)].abs().mean())
     assert moved[1] < moved[0] / 3
 
@@ -103,7 +103,7 @@ def test_moses_trains_the_winning_half_and_the_rest_only_decays(move):
     merits = (before * torch.cat([gradient.flatten() for gradient in training.gradients(8)])).abs()
     assert wins.float().mean() == pytest.approx(0.5, abs=0.01)
     assert merits[wins].min() > merits[~wins].max()
-    assert torch.allclose(after[~wins], before[~wins] * (1 - moses.DECAY) ** training.plan.steps, rtol=1e-4)
+    assert torch.allclose(after[~wins], before[~wins] * (1 - moses.DECAY) ** training.recipe.steps, rtol=1e-4)
     assert (after - before)[wins].abs().median() > 1e-3
 
 
@@ -123,8 +123,8 @@ def test_heads_share_one_trunk_and_each_learns_its_own_device(move):
     training = transfer.from_scratch(move.teacher, move.source + blind, 0)
     heads = multitask.jointly(training, blind[0].group.device).run()
     (other,) = heads.others
-    assert other.blocks is heads.kept.blocks and other.head is not heads.kept.head
-    assert tau(heads.kept, blind) > 0.6 and tau(other, move.source) > 0.6 > tau(heads.kept, move.source)
+    assert other.blocks is heads.main.blocks and other.head is not heads.main.head
+    assert tau(heads.main, blind) > 0.6 and tau(other, move.source) > 0.6 > tau(heads.main, move.source)
 
 
 def test_multitask_training_keeps_the_last_devices_head(made_up_gpus, tmp_path, monkeypatch):

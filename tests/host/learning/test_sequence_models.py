@@ -8,15 +8,14 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tkd_core.costmodel.metrics import judge
+from tkd_core.costmodel.metrics import evaluate_scores
 from tkd_core.features import hardware, primitives
 from tkd_host.data.examples import measured_examples
 from tkd_host.learning import transfer
-from tkd_host.learning.architectures import TEACHERS
+from tkd_host.learning.architectures import TEACHERS, layers, tlp
+from tkd_host.learning.architectures.bilstm import _Bidirectional, _reversal
+from tkd_host.learning.architectures.mamba import selective_scan
 from tkd_host.learning.losses import root_mean_square_error
-from tkd_host.learning.networks import layers, tlp
-from tkd_host.learning.networks.bilstm import _BothWays, _reversal
-from tkd_host.learning.networks.mamba import selective_scan
 from tkd_host.learning.transfer import new_model, seeded
 
 
@@ -59,7 +58,7 @@ def test_mamba_has_the_published_size_and_looks_only_backwards():
 def test_each_layer_is_torchs_bidirectional_lstm_whatever_the_padding():
     with seeded(0):
         ours, theirs, rows = (
-            _BothWays(8),
+            _Bidirectional(8),
             torch.nn.LSTM(8, 4, batch_first=True, bidirectional=True),
             torch.randn(2, 5, 8),
         )
@@ -76,8 +75,8 @@ def test_the_bilstm_reads_the_hardware_and_learns_by_rmse(few_records):
     assert np.array_equal(*(primitives.extract(schedules, each) for each in (device, larger)))
     assert not np.allclose(*(model.score(hardware.extract(schedules, each)) for each in (device, larger)))
 
-    plan = transfer.from_scratch(model, measured_examples(few_records, model.info), 0).plan
-    assert (plan.rmse, plan.ranking, plan.regression) == (1, 0, 0)
+    recipe = transfer.from_scratch(model, measured_examples(few_records, model.info), 0).recipe
+    assert (recipe.rmse, recipe.ranking, recipe.regression) == (1, 0, 0)
     scores, labels, real = torch.tensor([[[0.7, 0.9, 5.0]], [[1.0, 0.5, 0.0]], [[1, 1, 0]]])
     assert root_mean_square_error(scores, labels, real).item() == pytest.approx(math.sqrt((0.09 + 0.16) / 2))
 
@@ -88,6 +87,6 @@ def test_it_learns_to_rank(few_records, arch):
     examples = measured_examples(few_records[:48], start.info)
     models = start, transfer.from_scratch(start, examples, 0).run()
     before, after = (
-        judge((model.score(task.all_features()), 1 / task.labels) for task in examples) for model in models
+        evaluate_scores((model.score(task.all_features()), 1 / task.labels) for task in examples) for model in models
     )
     assert after.tau > max(before.tau, 0) + 0.2

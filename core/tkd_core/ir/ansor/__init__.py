@@ -7,7 +7,7 @@ from typing import List, Optional, Sequence, Tuple
 
 import msgspec
 
-from tkd_core.ir.ansor.kernels import KernelPlan, plan_kernels
+from tkd_core.ir.ansor.kernels import KernelTemplate, kernel_templates
 from tkd_core.ir.ansor.nests import make_nests
 from tkd_core.ir.ansor.sketch import Sketch, outline
 from tkd_core.ir.computation import Computation
@@ -17,7 +17,7 @@ from tkd_core.ir.schedule import Kernel, Nest, Step
 class AnsorSchedule:
     def __init__(self, steps: Sequence[Step], computation: Computation) -> None:
         self.steps = steps
-        self._sketch, self.plans = _replay(msgspec.json.encode(outline(steps)), computation)
+        self._sketch, self.templates = _replay(msgspec.json.encode(outline(steps)), computation)
         self._extents = self._sketch.extents(steps)
 
     @cached_property
@@ -26,16 +26,16 @@ class AnsorSchedule:
 
     @property
     def kernels(self) -> List[Kernel]:
-        return [plan.kernel(self._extents) for plan in self.plans]
+        return [template.kernel(self._extents) for template in self.templates]
 
 
 @lru_cache(maxsize=2048)
-def _replay(outlined: bytes, computation: Computation) -> Tuple[Sketch, List[KernelPlan]]:
+def _replay(outlined: bytes, computation: Computation) -> Tuple[Sketch, List[KernelTemplate]]:
     """Most programs of a task differ only in their split factors, and share this work."""
     described = () if any(operation.inferred for operation in computation) else computation
     sketch = Sketch(msgspec.json.decode(outlined), described)
     make_nests(sketch, [1] * sketch.slots)  # so that damaged steps fail now, and not when their nests are wanted
-    return sketch, plan_kernels(sketch, computation[0] if computation and not described else None)
+    return sketch, kernel_templates(sketch, computation[0] if computation and not described else None)
 
 
 def parse_steps(steps: Sequence[Step], computation: Optional[Computation] = None) -> AnsorSchedule:

@@ -58,18 +58,18 @@ def infer_computation(schedules: Sequence[AnsorSchedule]) -> Optional[Computatio
 
 
 def _witness(schedule: AnsorSchedule) -> Optional[_Witness]:
-    tiled = [pair for pair in zip(schedule.plans, schedule.kernels) if pair[0].tiles]
+    tiled = [pair for pair in zip(schedule.templates, schedule.kernels) if pair[0].tiles]
     if len(tiled) != 1 or len(tiled[0][0].fetches) != 2:
         return None
-    ((plan, kernel),) = tiled
-    axes = 1 + max(axis for axis, _, _ in plan.tiles)
+    ((template, kernel),) = tiled
+    axes = 1 + max(axis for axis, _, _ in template.tiles)
     extents, tile = [1] * axes, [1] * axes
     for axis, level, extent in kernel.tiles:
         extents[axis] *= extent
         tile[axis] *= extent if level >= R1 else 1
-    rank = axes - len({axis for axis, level, _ in plan.tiles if level in REDUCTION_LEVELS})
-    counts = [schedule.steps[fetch.split][3] if fetch.split else 0 for fetch in plan.fetches]
-    return _Witness(extents, rank, [fetch.source for fetch in plan.fetches], tile, counts)
+    rank = axes - len({axis for axis, level, _ in template.tiles if level in REDUCTION_LEVELS})
+    counts = [schedule.steps[fetch.split][3] if fetch.split else 0 for fetch in template.fetches]
+    return _Witness(extents, rank, [fetch.source for fetch in template.fetches], tile, counts)
 
 
 def _spans(indices: Sequence[Index], extents: Sequence[int]) -> List[int]:

@@ -18,7 +18,7 @@ class Fetch(NamedTuple):
     split: Optional[int]  # the position of the step that vectorises it
 
 
-class KernelPlan(NamedTuple):
+class KernelTemplate(NamedTuple):
     """A Kernel, with slots in place of extents."""
 
     operation: Optional[Operation]
@@ -41,21 +41,21 @@ class KernelPlan(NamedTuple):
         )
 
 
-def plan_kernels(sketch: Sketch, inferred: Optional[Operation]) -> List[KernelPlan]:
+def kernel_templates(sketch: Sketch, inferred: Optional[Operation]) -> List[KernelTemplate]:
     roots: Dict[Stage, Stage] = {}
     for stage in sketch.live:
         roots[stage] = roots[stage.host] if stage.host else stage
     groups = [[stage for stage in roots if roots[stage] is root] for root in roots if not root.host]
-    return [_plan(members, inferred) for members in groups]
+    return [_template(members, inferred) for members in groups]
 
 
 def _slots(stage: Stage, annotation: int) -> List[int]:
     return [part[2] for part in stage.parts if part[3] == annotation]
 
 
-def _plan(members: List[Stage], inferred: Optional[Operation]) -> KernelPlan:
+def _template(members: List[Stage], inferred: Optional[Operation]) -> KernelTemplate:
     tiled = next((stage for stage in members if stage.tiled), None)
-    return KernelPlan(
+    return KernelTemplate(
         (tiled.operation or inferred) if tiled else None,
         [(axis, level, slot) for axis, level, slot, _ in tiled.parts] if tiled else [],
         _slots(members[0], BLOCK),

@@ -170,14 +170,14 @@ class Sketch:
 
     def _factor_reduction(self, stage: Stage, place: int, new_place: int, position: int) -> Stage:
         """A new stage keeps one reduction loop as a spatial one, and the old one sums over it."""
-        kept = self._loop(stage, place)[-1:]
+        factored = self._loop(stage, place)[-1:]
         loops = stage.loops[:place] + stage.loops[place + 1 :]
-        loops[new_place:new_place] = self._derive(kept, kept[0][0], [S2], position)
+        loops[new_place:new_place] = self._derive(factored, factored[0][0], [S2], position)
         partial = _cache_write(stage)
         partial.loops, partial.axes = loops, len(loops)
         if new_place:
             self._loop(stage, new_place - 1)
-        stage.loops += self._derive(kept, stage.axes, [R2], position)
+        stage.loops += self._derive(factored, stage.axes, [R2], position)
         return partial
 
 

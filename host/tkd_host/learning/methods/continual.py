@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from tkd_host.data.examples import Examples
-from tkd_host.learning import plans, transfer
+from tkd_host.learning import recipes, transfer
+from tkd_host.learning.architectures.layers import MemberLinear
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel, Trace, without_padding
-from tkd_host.learning.networks.layers import MemberLinear
 from tkd_host.learning.training import Proceed, TrainingRun
 
 CONSOLIDATION = 10.0  # the weight of the elastic term
@@ -38,9 +38,9 @@ def compress(base: CostModel, column: CostModel, pool: Pool, seed: int, proceed:
     labelled = transfer.labelled_by(column, pool.here) + transfer.labelled_by(base, pool.distinguishable)
     folded = copy.deepcopy(base)
     folded.info = column.info
-    TrainingRun(Elastic(folded, importance(base, pool.earlier, seed)), labelled, plans.compress(shape), None, seed).run(
-        proceed
-    )
+    TrainingRun(
+        Elastic(folded, importance(base, pool.earlier, seed)), labelled, recipes.compress(shape), None, seed
+    ).run(proceed)
     return folded
 
 

@@ -13,29 +13,29 @@ from tkd_core.hardware.device import Device
 from tkd_host.data.examples import Examples
 from tkd_host.learning import transfer
 from tkd_host.learning.methods.pool import Pool
-from tkd_host.learning.model import CostModel, Network, Trace
+from tkd_host.learning.model import CostModel, EncoderDecoder, Trace
 from tkd_host.learning.training import Proceed, TrainingRun
 
 
 class Heads(CostModel):
-    """Its scores are each head's, one after another. `kept` is the trunk with the first head."""
+    """Its scores are each head's, one after another. `main` is the trunk with the first head."""
 
-    def __init__(self, kept: CostModel, count: int) -> None:
-        super().__init__(kept.info)
-        assert isinstance(kept, Network)
-        trunk = {id(module): module for name, module in kept.named_children() if name not in kept.HEAD}
-        self.kept = kept
-        self.others = nn.ModuleList(copy.deepcopy(kept, dict(trunk)) for _ in range(count - 1))
+    def __init__(self, main: CostModel, count: int) -> None:
+        super().__init__(main.info)
+        assert isinstance(main, EncoderDecoder)
+        trunk = {id(module): module for name, module in main.named_children() if name not in main.HEAD}
+        self.main = main
+        self.others = nn.ModuleList(copy.deepcopy(main, dict(trunk)) for _ in range(count - 1))
 
     def trace(self, features: Tensor) -> Trace:
-        rows = self.kept.encode(features)
-        networks = [network for network in (self.kept, *self.others) if isinstance(network, Network)]
-        return Trace(torch.cat([network.decode(rows, features).scores for network in networks], 1))
+        rows = self.main.encode(features)
+        models = [model for model in (self.main, *self.others) if isinstance(model, EncoderDecoder)]
+        return Trace(torch.cat([model.decode(rows, features).scores for model in models], 1))
 
 
-def jointly(training: TrainingRun, kept: Device) -> TrainingRun:
+def jointly(training: TrainingRun, target: Device) -> TrainingRun:
     """With a head for each device of its examples."""
-    devices = list(dict.fromkeys([kept, *(task.group.device for task in training.examples)]))
+    devices = list(dict.fromkeys([target, *(task.group.device for task in training.examples)]))
     examples = [task._replace(head=devices.index(task.group.device)) for task in training.examples]
     return training._replace(model=Heads(training.model, len(devices)), examples=examples)
 
@@ -44,6 +44,6 @@ def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, p
     """The teacher's head goes on learning the teacher's scores, in the place of its records."""
     training = transfer.update(teacher, examples, seed)
     source = [task._replace(head=1) for task in transfer.labelled_by(teacher, pool.earlier)]
-    plan = replace(training.plan, lists=2 * training.plan.lists)
-    TrainingRun(Heads(training.model, 2), examples + source, plan, None, seed).run(proceed)
+    recipe = replace(training.recipe, lists=2 * training.recipe.lists)
+    TrainingRun(Heads(training.model, 2), examples + source, recipe, None, seed).run(proceed)
     return training.model

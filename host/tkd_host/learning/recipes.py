@@ -10,7 +10,7 @@ DISTILLATION_WEIGHT = 0.5  # beta of equation 5
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
     steps: int
     rate: float
     weight_decay: float = 0.0
@@ -35,28 +35,28 @@ def _by_kernel(shape: Architecture) -> bool:
     return shape.features == "gpu-tiles"
 
 
-def from_random_weights(shape: Architecture, programs: int) -> Plan:
+def from_random_weights(shape: Architecture, programs: int) -> Recipe:
     if _by_kernel(shape):
         steps = 50 + int(12 * programs**0.5)
-        return Plan(steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0)
+        return Recipe(steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0)
     steps = min(50 + programs // 3, max(6000, programs // 96))  # a large set is seen about once
     if shape.network == "tlp":
-        return Plan(steps, 7e-4, weight_decay=1e-6, clip=0.5)
+        return Recipe(steps, 7e-4, weight_decay=1e-6, clip=0.5)
     if shape.network == "bilstm":
-        return Plan(steps, 1e-3, ranking=0.0, rmse=1.0)
-    return Plan(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
+        return Recipe(steps, 1e-3, ranking=0.0, rmse=1.0)
+    return Recipe(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
 
 
-def update(shape: Architecture, programs: int) -> Plan:
+def update(shape: Architecture, programs: int) -> Recipe:
     """A trained model meets a device's measurements."""
-    plan = replace(from_random_weights(shape, programs), weight_decay=0.0)
+    recipe = replace(from_random_weights(shape, programs), weight_decay=0.0)
     if _by_kernel(shape):
-        return replace(plan, steps=min(int(4.5 * programs**0.5), 600), rate=1e-3, noise=0.15)
-    return replace(plan, steps=min(20 + programs // 8, 400), rate=3e-4)
+        return replace(recipe, steps=min(int(4.5 * programs**0.5), 600), rate=1e-3, noise=0.15)
+    return replace(recipe, steps=min(20 + programs // 8, 400), rate=3e-4)
 
 
-def bolder(plan: Plan) -> Plan:
-    return replace(plan, rate=2 * plan.rate)
+def bolder(recipe: Recipe) -> Recipe:
+    return replace(recipe, rate=2 * recipe.rate)
 
 
 def original_share(programs: int) -> float:
@@ -64,20 +64,20 @@ def original_share(programs: int) -> float:
     return 0.5 / (1 + programs / 300)
 
 
-def imitate(shape: Architecture) -> Plan:
+def imitate(shape: Architecture) -> Recipe:
     """A student meets its teacher's labels of unmeasured programs."""
-    return Plan(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
+    return Recipe(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
 
 
-def from_teacher(shape: Architecture, programs: int) -> Plan:
+def from_teacher(shape: Architecture, programs: int) -> Recipe:
     """A student meets its teacher's own logs."""
-    plan = from_random_weights(shape, programs)
+    recipe = from_random_weights(shape, programs)
     if _by_kernel(shape):
-        return replace(plan, rate=4e-3, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
-    return plan
+        return replace(recipe, rate=4e-3, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
+    return recipe
 
 
-def compress(shape: Architecture) -> Plan:
+def compress(shape: Architecture) -> Recipe:
     """A knowledge base meets its active column's labels of unmeasured programs."""
-    plan = imitate(shape)
-    return replace(plan, rate=1e-3) if _by_kernel(shape) else replace(plan, steps=200, rate=5e-4, lists=4)
+    recipe = imitate(shape)
+    return replace(recipe, rate=1e-3) if _by_kernel(shape) else replace(recipe, steps=200, rate=5e-4, lists=4)

@@ -23,13 +23,13 @@ def _usable_gpus() -> int:
         return 0
 
 
-class Team(NamedTuple):
+class ProcessGroup(NamedTuple):
     size: int = 1
     rank: int = 0
     local_rank: int = 0  # on its machine
 
     @classmethod
-    def from_environment(cls) -> Team:
+    def from_environment(cls) -> ProcessGroup:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls()
         return cls(*(int(os.environ[name]) for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK")))
@@ -68,4 +68,4 @@ class Team(NamedTuple):
         return bytes(buffer)
 
 
-ALONE = Team()
+ALONE = ProcessGroup()

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Callable, Dict
+
 from msgspec.structs import replace
 
-from tkd_core.costmodel.bundle import Architecture
+from tkd_core.costmodel.bundle import Architecture, ModelInfo
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Kind
+from tkd_host.learning.architectures.attention import Attention
+from tkd_host.learning.architectures.bilstm import BiLstm
+from tkd_host.learning.architectures.ensemble import Ensemble
+from tkd_host.learning.architectures.mamba import Mamba
+from tkd_host.learning.architectures.tlp import Tlp
+from tkd_host.learning.model import EncoderDecoder
 
 DEFAULT = "tiles"
 TEACHERS = {
@@ -19,6 +27,17 @@ TEACHERS = {
 _GPU_TEACHERS = {
     "tiles": Architecture("gpu-tiles", 64, heads=1, encoder_layers=2, decoder_layers=2, network="ensemble", members=8)
 }
+MODEL_CLASSES: Dict[str, Callable[[ModelInfo], EncoderDecoder]] = {
+    "attention": Attention,
+    "bilstm": BiLstm,
+    "ensemble": Ensemble,
+    "mamba": Mamba,
+    "tlp": Tlp,
+}
+
+
+def build_model(info: ModelInfo) -> EncoderDecoder:
+    return MODEL_CLASSES[info.architecture.network](info)
 
 
 def check_name(name: str) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from tkd_core.costmodel.bundle import ModelInfo
-from tkd_host.learning.model import Network, Trace, rows_present
-from tkd_host.learning.networks.attention import SelfAttention, padding_bias
-from tkd_host.learning.networks.layers import distinct_rows, mlp
+from tkd_host.learning.architectures.attention import SelfAttention, padding_bias
+from tkd_host.learning.architectures.layers import distinct_rows, mlp
+from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 
-class Tlp(Network):
+class Tlp(EncoderDecoder):
     """`decoder_layers` counts its residual blocks."""
 
     HEAD = ("blocks", "decoder", "head")
@@ -25,9 +25,9 @@ class Tlp(Network):
         self.head = nn.Linear(width // 4, 1)
 
     def encode(self, features: Tensor) -> Tensor:
-        distinct, spread = distinct_rows(features)
+        distinct, expand = distinct_rows(features)
         rows = self.embed(distinct)
-        return spread(rows) + self.attention.attend(rows, padding_bias(features), spread)
+        return expand(rows) + self.attention.attend(rows, padding_bias(features), expand)
 
     def decode(self, rows: Tensor, features: Tensor) -> Trace:
         encoded, present = rows, rows_present(features)[..., None]

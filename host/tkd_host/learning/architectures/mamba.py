@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu, softplus
 
 from tkd_core.costmodel.bundle import ModelInfo
-from tkd_host.learning.model import Network, Trace, rows_present
-from tkd_host.learning.networks.layers import mlp
+from tkd_host.learning.architectures.layers import mlp
+from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 _STATE, _WINDOW, _STEP_RANK = 8, 4, 8
 
@@ -53,7 +53,7 @@ class _Block(nn.Module):
         return rows + self.mix((scanned + self.skip * signal) * silu(self.gate(normal)))
 
 
-class Mamba(Network):
+class Mamba(EncoderDecoder):
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         shape, width = info.architecture, info.architecture.width

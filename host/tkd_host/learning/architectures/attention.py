@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from tkd_core.costmodel.bundle import ModelInfo
-from tkd_host.learning.model import Network, Trace, rows_present
-from tkd_host.learning.networks.layers import Spread, unchanged
+from tkd_host.learning.architectures.layers import Expand, unchanged
+from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 _MASKED = -1e4  # low enough for a softmax, and finite, so that a program with no rows still gets a score
 
@@ -23,9 +23,9 @@ class SelfAttention(nn.Module):
         self.heads, self.head_width = heads, width // heads
         self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
 
-    def attend(self, rows: Tensor, bias: Tensor, spread: Spread = unchanged) -> Tensor:
+    def attend(self, rows: Tensor, bias: Tensor, expand: Expand = unchanged) -> Tensor:
         query, key, value = (
-            spread(project(rows)).reshape(-1, int(bias.shape[1]), self.heads, self.head_width).transpose(1, 2)
+            expand(project(rows)).reshape(-1, int(bias.shape[1]), self.heads, self.head_width).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
         weights = (query @ key.transpose(2, 3) * self.head_width**-0.5 + bias[:, None, None, :]).softmax(-1)
@@ -43,7 +43,7 @@ class _EncoderLayer(SelfAttention):
         return rows + self.feed(rows)
 
 
-class Attention(Network):
+class Attention(EncoderDecoder):
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         shape = info.architecture

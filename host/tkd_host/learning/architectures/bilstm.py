@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from tkd_core.costmodel.bundle import ModelInfo
-from tkd_host.learning.model import Network, Trace, rows_present
-from tkd_host.learning.networks.attention import SelfAttention, padding_bias
-from tkd_host.learning.networks.layers import mlp
+from tkd_host.learning.architectures.attention import SelfAttention, padding_bias
+from tkd_host.learning.architectures.layers import mlp
+from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 
 def _reversal(present: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _reversal(present: Tensor) -> Tensor:
     return (places[:, :, None] + places[:, None] == places[:, -1:, None] + 1) * present[:, :, None] * present[:, None]
 
 
-class _BothWays(nn.Module):
+class _Bidirectional(nn.Module):
     """Torch's own bidirectional LSTM would begin its way back in the padding."""
 
     def __init__(self, width: int) -> None:
@@ -28,14 +28,14 @@ class _BothWays(nn.Module):
         return torch.cat([self.forwards(rows)[0], reversal @ self.backwards(reversal @ rows)[0]], 2)
 
 
-class BiLstm(Network):
+class BiLstm(EncoderDecoder):
     """It estimates a program's label. Its score is twice that, which near the best falls as the search expects."""
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         shape, width = info.architecture, info.architecture.width
         self.embed = nn.Sequential(*mlp(info.input_shape[-1], width), nn.LayerNorm(width))
-        self.encoder = nn.ModuleList(_BothWays(width) for _ in range(shape.encoder_layers))
+        self.encoder = nn.ModuleList(_Bidirectional(width) for _ in range(shape.encoder_layers))
         self.attention = SelfAttention(width, shape.heads)
         self.decoder = mlp(*[width] * shape.decoder_layers)
         self.head = nn.Linear(width, 1)

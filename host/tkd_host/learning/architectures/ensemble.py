@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
 from tkd_core.costmodel.bundle import ModelInfo
-from tkd_host.learning.model import Network, Trace
-from tkd_host.learning.networks.layers import MemberLinear
+from tkd_host.learning.architectures.layers import MemberLinear
+from tkd_host.learning.model import EncoderDecoder, Trace
 
 
-class Ensemble(Network):
+class Ensemble(EncoderDecoder):
     """`encoder_layers` counts its residual blocks."""
 
     def __init__(self, info: ModelInfo) -> None:

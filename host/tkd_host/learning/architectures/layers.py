@@ -7,14 +7,14 @@ from typing import Callable, List, Tuple
 import torch
 from torch import Tensor, nn
 
-Spread = Callable[[Tensor], Tensor]  # from distinct rows to [program, row, width]
+Expand = Callable[[Tensor], Tensor]  # from distinct rows to [program, row, width]
 
 
 def unchanged(rows: Tensor) -> Tensor:
     return rows
 
 
-def distinct_rows(features: Tensor) -> Tuple[Tensor, Spread]:
+def distinct_rows(features: Tensor) -> Tuple[Tensor, Expand]:
     """A task's programs share most of their steps, so a layer that reads one row at a time need see each only once."""
     if torch.jit.is_tracing() or not features.is_cpu:  # a graph keeps plain operators, and a GPU need not wait
         return features, unchanged
