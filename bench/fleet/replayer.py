@@ -24,7 +24,7 @@ from tkd_agent.service.service import Service
 from tkd_core.errors import Interrupted
 from tkd_core.jobs.specs import Progress, TuneJob
 from tkd_core.protocol.keys import read_key
-from tkd_core.protocol.messages import Outcome
+from tkd_core.protocol.messages import JobResult
 from tkd_core.records.logs import Record, read_logs
 
 JOB = TuneJob(names=("replayed",), seconds=3600, without=("updates",))
@@ -42,7 +42,7 @@ def serial_of(line: str) -> int:
 
 def replay(
     records: List[Record], batch_log: Path, rate: float, size: int, inputs: Inputs, link: HostLink, folder: Path
-) -> Tuple[Outcome, bytes]:
+) -> Tuple[JobResult, bytes]:
     link.begin(records[0].device)
     link.progress(Progress("replaying"))
     serials, due = itertools.count(random.getrandbits(52)), time.monotonic() + random.random() * size / rate

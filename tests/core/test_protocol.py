@@ -35,9 +35,9 @@ REQUESTS = [
     Letter(m.Note(**OF_JOB, token="t", text="why")),
     Letter(m.Pool(**OF_JOB, file=FILE)),
     Letter(m.Want(**OF_JOB, token="t")),
-    Letter(m.Finish(**OF_JOB, outcome=m.Outcome(RESULT), file=FILE)),
+    Letter(m.Finish(**OF_JOB, outcome=m.JobResult(RESULT), file=FILE)),
 ]
-STATUS = m.JobStatus("j", None, JOB, "done", [], 1.0, 2, None, [], m.Outcome(adapted=AdaptResult(1, 2, 3, 4)), FILE)
+STATUS = m.JobStatus("j", None, JOB, "done", [], 1.0, 2, None, [], m.JobResult(adapted=AdaptResult(1, 2, 3, 4)), FILE)
 REPLIES = [
     Letter(m.Ok()),
     Letter(m.Error("busy", "why")),
@@ -68,7 +68,7 @@ def test_every_message_survives_its_frames(letters, kinds, decode):
 
 def test_the_protocol_page_names_every_message_field_and_code():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "protocol.md").read_text()))
-    parts = m.Work, m.Student, m.Outcome, m.Failure, m.BoardStatus, m.DeviceStatus, Board, Conditions, TuneJob, Device
+    parts = m.Work, m.Student, m.JobResult, m.Failure, m.BoardStatus, m.DeviceStatus, Board, Conditions, TuneJob, Device
     messages = [type(letter.message) for letter in REQUESTS + REPLIES]
     fields = {field for kind in (*messages, *parts) for field in kind.__struct_fields__}
     assert not {*fields, *(kind.__struct_config__.tag for kind in messages), *get_args(m.Code)} - named

@@ -191,7 +191,7 @@ class HostLink:
     def _notify(self, text: str) -> None:
         self._spool.put(Entry(m.Note(board=self._board, job=self.job, token=uuid.uuid4().hex, text=text[:4000])))
 
-    def finish(self, outcome: m.Outcome, content: bytes = b"") -> None:
+    def finish(self, outcome: m.JobResult, content: bytes = b"") -> None:
         if outcome.tuned:
             outcome = replace(outcome, tuned=replace(outcome.tuned, seconds=self._seconds))
         self._spool.put(Entry(m.Finish(board=self._board, job=self.job, outcome=outcome, tasks=self._tasks), content))

@@ -140,7 +140,7 @@ class Service:
     def _fail_instead(self, finish: m.Finish, refusal: Refused) -> None:
         """Or the host would give out the job again, for ever."""
         failure = m.Failure(TkdError.exit_code, f"the host refused the result: {refusal}")
-        self._host.ask(replace(finish, board=self._name, outcome=m.Outcome(failure=failure), tasks=[]), m.Ok)
+        self._host.ask(replace(finish, board=self._name, outcome=m.JobResult(failure=failure), tasks=[]), m.Ok)
 
     def _send(self, entry: Entry, meanwhile: Callable[[], None]) -> int:
         """Returns how many lines the host skipped."""

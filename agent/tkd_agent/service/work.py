@@ -12,23 +12,23 @@ from typing import Callable, Tuple
 from tkd_agent.service.host_link import HostLink, Inputs
 from tkd_core.errors import InputError, Interrupted, TkdError, gist
 from tkd_core.jobs.specs import TuneJob
-from tkd_core.protocol.messages import Failure, Outcome
+from tkd_core.protocol.messages import Failure, JobResult
 from tkd_core.system.files import lack_of_room, make_writable_folder
 
-Perform = Callable[[Inputs, HostLink, Path], Tuple[Outcome, bytes]]
+Perform = Callable[[Inputs, HostLink, Path], Tuple[JobResult, bytes]]
 
 _log = logging.getLogger(__name__)
 
 
-def tune_or_adapt(inputs: Inputs, link: HostLink, folder: Path) -> Tuple[Outcome, bytes]:
+def tune_or_adapt(inputs: Inputs, link: HostLink, folder: Path) -> Tuple[JobResult, bytes]:
     from tkd_agent.jobs.adapt import adapt
     from tkd_agent.jobs.tune import tune
 
     if isinstance(inputs.spec, TuneJob):
         tuned, library, account = tune(inputs.spec, inputs.models, inputs.history, link, folder)
-        return Outcome(tuned=tuned, account=account), library
+        return JobResult(tuned=tuned, account=account), library
     adapted, bundle, account = adapt(inputs.spec, inputs.models, inputs.history, link, folder)
-    return Outcome(adapted=adapted, account=account), bundle
+    return JobResult(adapted=adapted, account=account), bundle
 
 
 def work(perform: Perform, link: HostLink, folder: Path) -> None:
@@ -48,7 +48,7 @@ def work(perform: Perform, link: HostLink, folder: Path) -> None:
         elif failure is not error:
             _log.exception("job %s failed", link.job)
         _log.info("job %s failed: %s", link.job, failure)
-        outcome = Outcome(failure=Failure(failure.exit_code, str(failure)[:4000]))
+        outcome = JobResult(failure=Failure(failure.exit_code, str(failure)[:4000]))
         keep = not full and not isinstance(failure, InputError)
     with suppress(TkdError):  # it is then sent from memory
         link.finish(outcome, content)

@@ -35,7 +35,7 @@ class Failure(Struct, frozen=True):
     message: Text
 
 
-class Outcome(Struct, frozen=True):
+class JobResult(Struct, frozen=True):
     """One of the first three is set."""
 
     tuned: Optional[TuneResult] = None
@@ -163,7 +163,7 @@ class Want(OfJob, frozen=True, kw_only=True):
 
 
 class Finish(OfJob, frozen=True, kw_only=True):
-    outcome: Outcome
+    outcome: JobResult
     file: File = []  # the library or the bundle
     tasks: List[Text] = []  # that it tuned
 
@@ -208,7 +208,7 @@ class JobStatus(Message, frozen=True, tag="job"):
     records: int
     progress: Optional[Progress]
     notices: List[str]
-    outcome: Outcome
+    outcome: JobResult
     file: File
     trouble: Optional[str] = None  # the host's
     submitted: Optional[float] = None  # by the host's clock, in seconds since 1970

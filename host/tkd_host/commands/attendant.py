@@ -84,7 +84,7 @@ class Attendant:
             device=device, alone=alone, patient=False,
         )  # fmt: skip
 
-    def wait(self) -> Tuple[m.Outcome, bytes]:
+    def wait(self) -> Tuple[m.JobResult, bytes]:
         try:
             status = self._client.follow(self._job, self._progress, self._workspace.add, patient=False)
         except Interrupted:

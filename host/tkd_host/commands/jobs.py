@@ -29,7 +29,7 @@ from tkd_core.jobs.specs import (
 )
 from tkd_core.jobs.workspace import Workspace
 from tkd_core.protocol import frames
-from tkd_core.protocol.messages import Outcome
+from tkd_core.protocol.messages import JobResult
 from tkd_core.records.logs import encode_records
 from tkd_core.system.files import PathLike, Paths, path_list, refuse_overwriting
 from tkd_host.commands.attendant import Attendant
@@ -167,7 +167,7 @@ def _finished(
     workspace: Workspace,
     where: _Where,
     progress: Callable[[Progress], None],
-) -> Iterator[Tuple[Outcome, bytes]]:
+) -> Iterator[Tuple[JobResult, bytes]]:
     """The host keeps the library or the bundle until the caller has written it."""
     for option, given in (("--device", where.device), ("--key", where.key)):
         if given is not None and where.host is None:

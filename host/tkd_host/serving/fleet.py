@@ -13,7 +13,7 @@ from tkd_core.hardware.board import Board, Conditions
 from tkd_core.jobs.specs import Progress, TuneJob
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
-from tkd_host.storage.job_store import Job, JobStore
+from tkd_host.storage.job_store import JobStore, StoredJob
 
 SILENCE_SECONDS = 30.0  # after which a board's work goes to another
 LARGEST_TEAM = 8  # each board reads all that the others measure
@@ -33,7 +33,7 @@ class Member:
     work: Optional[m.Work] = None
     spooled: int = 0
 
-    def work_on(self, job: Job) -> Optional[m.Work]:
+    def work_on(self, job: StoredJob) -> Optional[m.Work]:
         return self.work if self.work and self.work.job == job.id else None
 
 
@@ -79,12 +79,12 @@ class Fleet:
         if (hello.work and (changed or not job)) or hello.leaving or (job and job.state == "cancelling"):
             self.dispatch()
 
-    def searchers(self, job: Job) -> List[str]:
+    def searchers(self, job: StoredJob) -> List[str]:
         """A helper gets its share once it has imported the network."""
         ready = [name for name in job.team[1:] if (work := self.boards[name].work_on(job)) and work.searching]
         return job.team[:1] + ready
 
-    def progress(self, job: Job) -> Optional[Progress]:
+    def progress(self, job: StoredJob) -> Optional[Progress]:
         if job.team:
             work = self.boards[job.team[0]].work_on(job)
             return work.progress if work else None
@@ -93,12 +93,12 @@ class Fleet:
         stranger = job.wanted and job.wanted not in self.boards
         return Progress(f"waiting for {job.wanted!r}, which has never connected" if stranger else "waiting for a board")
 
-    def add(self, job: Job) -> None:
+    def add(self, job: StoredJob) -> None:
         self._job_store.add(job)
         self.jobs[job.id] = job
         self.dispatch()
 
-    def end(self, job: Job, state: m.State, outcome: m.Outcome) -> None:
+    def end(self, job: StoredJob, state: m.State, outcome: m.JobResult) -> None:
         _log.info("job %s is %s", job.id, state)
         for name in job.team:
             del self.seats[name]
@@ -107,10 +107,10 @@ class Fleet:
         del self.jobs[job.id]
         self._homeless.pop(job.id, None)
 
-    def fail(self, job: Job, exit_code: int, message: str) -> None:
-        self.end(job, "failed", m.Outcome(failure=m.Failure(exit_code, message[:4000])))
+    def fail(self, job: StoredJob, exit_code: int, message: str) -> None:
+        self.end(job, "failed", m.JobResult(failure=m.Failure(exit_code, message[:4000])))
 
-    def note_failure(self, job: Job, name: str, failure: m.Failure) -> None:
+    def note_failure(self, job: StoredJob, name: str, failure: m.Failure) -> None:
         """The fault may be the board's alone, and it would then fail job after job while the others are busy."""
         leads = job.team[:1] in ([name], [])
         if name in job.barred and name not in job.team:  # said twice
@@ -122,7 +122,7 @@ class Fleet:
         ]
         hopeless = failure.exit_code == InputError.exit_code or job.is_pinned or len(job.barred) >= _MOST_BARRED
         if leads and (hopeless or not others):
-            self.end(job, "failed", m.Outcome(failure=failure))
+            self.end(job, "failed", m.JobResult(failure=failure))
             return
         job.barred.append(name)
         self._job_store.notify(job, f"the job goes on without the board {name}: {failure.message}")
@@ -151,7 +151,7 @@ class Fleet:
             online.setdefault(self.boards[name].description.kind, []).append(name)
         for job in list(self.jobs.values()):
             if job.state == "cancelling" and not job.team:
-                self.end(job, "cancelled", m.Outcome())
+                self.end(job, "cancelled", m.JobResult())
             elif job.kind is None:
                 self._choose_kind(job, online)
         for returning in (True, False):
@@ -164,7 +164,7 @@ class Fleet:
             for name in free[: LARGEST_TEAM - len(job.team)]:
                 self._seat(name, job)
 
-    def _choose_kind(self, job: Job, online: Dict[str, List[str]]) -> None:
+    def _choose_kind(self, job: StoredJob, online: Dict[str, List[str]]) -> None:
         wanted = job.wanted
         if wanted in self.boards and (job.patient or self.is_online(str(wanted))):
             job.kind = self.boards[str(wanted)].description.kind
@@ -184,7 +184,7 @@ class Fleet:
             return
         self._job_store.save(job)
 
-    def _find_leader(self, job: Job, alike: List[str], returning: bool) -> None:
+    def _find_leader(self, job: StoredJob, alike: List[str], returning: bool) -> None:
         """A board that only helps another job is taken from it."""
         alike = [name for name in alike if name not in job.barred] or alike
         able = [name for name in alike if name not in self.seats or self.seats[name].team[0] != name]
@@ -201,14 +201,14 @@ class Fleet:
             job.state = "running"
             self._seat(name, job)
 
-    def _wants_help(self, job: Job) -> bool:
+    def _wants_help(self, job: StoredJob) -> bool:
         if job.state != "running" or not 0 < len(job.team) < LARGEST_TEAM or job.alone:
             return False
         progress = self.progress(job)
         searches = isinstance(job.spec, TuneJob) and job.spec.trials != 0
         return searches and not (progress and progress.closing)
 
-    def _seat(self, name: str, job: Job) -> None:
+    def _seat(self, name: str, job: StoredJob) -> None:
         _log.info("job %s goes to agent %r", job.id, name)
         self.seats[name] = job
         job.team.append(name)

@@ -20,7 +20,7 @@ from tkd_host.serving.authentication import Call
 from tkd_host.serving.fleet import Fleet
 from tkd_host.serving.keyring import HOST
 from tkd_host.storage.chunks import Chunks
-from tkd_host.storage.job_store import Job, JobStore
+from tkd_host.storage.job_store import JobStore, StoredJob
 from tkd_host.storage.store import Store
 
 Answer = Union[m.Message, Tuple[m.Message, bytes]]
@@ -43,7 +43,7 @@ class State:
     fleet: Fleet
     trouble: Optional[str] = None  # why no work can go on
 
-    def find(self, job: str) -> Optional[Job]:
+    def find(self, job: str) -> Optional[StoredJob]:
         return self.fleet.jobs.get(job) or self.job_store.job(job)
 
 
@@ -78,7 +78,7 @@ class _Handler:
             state.fleet,
         )
 
-    def _own(self, name: str) -> Job:
+    def _own(self, name: str) -> StoredJob:
         job = self._state.find(name)
         if job is None:
             raise Refused("unknown", f"the host has no job {name}; see `tkd status`")
@@ -86,7 +86,7 @@ class _Handler:
             raise Refused("forbidden", f"job {name} is not of this key; use the key that submitted it")
         return job
 
-    def _may_see(self, job: Job) -> bool:
+    def _may_see(self, job: StoredJob) -> bool:
         holder = self._holder
         return not holder or holder.name in (job.joined if holder.role == "board" else (job.owner, HOST))
 
@@ -124,7 +124,7 @@ class _ClientHandler(_Handler):
         if len(self._fleet.jobs) >= OPEN_JOBS:
             raise Refused("unavailable", f"the host has {OPEN_JOBS} open jobs; submit this one when some have ended")
         self._chunks.require(request.cost_model, request.history, *request.models)
-        job = Job(
+        job = StoredJob(
             id=request.job, owner=self._holder.name if self._holder else None, submitted=time.time(), spec=request.spec,
             models=request.models, cost_model=request.cost_model, history=request.history,
             wanted=request.device, alone=request.alone, patient=request.patient,
@@ -162,9 +162,9 @@ class _ClientHandler(_Handler):
         ]
         return m.HostStatus(boards, jobs, self._store.devices(), self._state.trouble)
 
-    def _status(self, job: Job, brief: bool = False) -> m.JobStatus:
+    def _status(self, job: StoredJob, brief: bool = False) -> m.JobStatus:
         """To know a file's chunks is to be able to read it, so only its owner is told them."""
-        outcome = job.outcome if self._may_see(job) else m.Outcome()
+        outcome = job.outcome if self._may_see(job) else m.JobResult()
         outcome = replace(outcome, account=None) if brief else outcome
         notices, file = ([], []) if brief else (self._job_store.notices(job), job.file)
         return m.JobStatus(
@@ -176,7 +176,7 @@ class _ClientHandler(_Handler):
 class _BoardHandler(_Handler):
     """What a board spooled may come long after its job has ended, and is then taken without effect."""
 
-    def _open(self, request: m.OfJob) -> Optional[Job]:
+    def _open(self, request: m.OfJob) -> Optional[StoredJob]:
         job = self._fleet.jobs.get(request.job)
         return job if job and request.board in job.joined else None
 

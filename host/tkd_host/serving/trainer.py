@@ -18,7 +18,7 @@ from tkd_core.records.logs import decode_records
 from tkd_core.system import lock
 from tkd_host.serving.training import gets_updates, waits_for_trainer
 from tkd_host.storage.chunks import Chunks
-from tkd_host.storage.job_store import Job, JobStore, TrainingResult
+from tkd_host.storage.job_store import JobStore, StoredJob, TrainingResult
 from tkd_host.storage.store import Store
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class _JobTrainer:
         self._learned = -1
         self._spent = self._last_cost = 0.0
 
-    def attend(self, job: Job) -> None:
+    def attend(self, job: StoredJob) -> None:
         if not self._has_history:
             history = decode_records(self._chunks.read(job.history))
             for start in range(0, len(history), _AT_ONCE):
@@ -64,15 +64,15 @@ class _JobTrainer:
                 if isinstance(job.spec, TuneJob) and won and not job.cost_model:
                     self._store.promote(job.device, student, adapted=False)
 
-    def _send(self, job: Job, answers: str) -> m.File:
+    def _send(self, job: StoredJob, answers: str) -> m.File:
         file = self._chunks.write(self._open(job).bundle)
         self._job_store.teach(job, TrainingResult(m.Student(file, answers)))
         return file
 
-    def _has_time(self, job: Job) -> bool:
+    def _has_time(self, job: StoredJob) -> bool:
         return gets_updates(job) and self._spent + self._last_cost <= TIME_SHARE * job.seconds
 
-    def _open(self, job: Job) -> Distiller:
+    def _open(self, job: StoredJob) -> Distiller:
         if self._distiller is None:
             assert job.device
             _load_torch()
@@ -91,7 +91,7 @@ class _JobTrainer:
                     self._distiller.promote(load_model(self._chunks.read(holder), "the last student"))
         return self._distiller
 
-    def _learn(self, job: Job) -> bool:
+    def _learn(self, job: StoredJob) -> bool:
         assert job.device
         distiller, tuning = self._open(job), isinstance(job.spec, TuneJob)
         # A job that waits for its student gets a whole one.
@@ -124,7 +124,7 @@ class _JobTrainer:
         self._spent += self._last_cost
         return bool(won)
 
-    def _keep(self, job: Job, why: str) -> None:
+    def _keep(self, job: StoredJob, why: str) -> None:
         self._job_store.notify(job, f"the last student is kept: {why}")
 
 
@@ -137,7 +137,7 @@ def _load_torch() -> None:
             torch.optim.AdamW([torch.zeros(1)])  # the first takes seconds to import, which is not an update's cost
 
 
-def _attend(trainer: _JobTrainer, job: Job, job_store: JobStore) -> None:
+def _attend(trainer: _JobTrainer, job: StoredJob, job_store: JobStore) -> None:
     try:
         trainer.attend(job)
     except Interrupted:

@@ -10,18 +10,18 @@ from typing import Optional
 from tkd_core.errors import TkdError
 from tkd_core.jobs.specs import AdaptJob
 from tkd_host.serving.fleet import Fleet
-from tkd_host.storage.job_store import Job, JobStore
+from tkd_host.storage.job_store import JobStore, StoredJob
 
 _IDLE_SECONDS, _RETRY_SECONDS = 120, 60
 _CRASHES = 2  # in a row, before the jobs that wait for it fail
 
 
-def waits_for_trainer(job: Job) -> bool:
+def waits_for_trainer(job: StoredJob) -> bool:
     """Importing torch takes seconds of a core, which a job that needs no new student should not spend."""
     return isinstance(job.spec, AdaptJob) or bool(job.cost_model)
 
 
-def gets_updates(job: Job) -> bool:
+def gets_updates(job: StoredJob) -> bool:
     return not isinstance(job.spec, AdaptJob) and "updates" not in job.spec.without
 
 

@@ -19,7 +19,7 @@ KEPT_DAYS = 30  # an ended job, and its result
 _NOTICES = 200  # of one job
 
 
-class Job(Struct, kw_only=True):
+class StoredJob(Struct, kw_only=True):
     id: str
     number: int = 0
     owner: Optional[str]
@@ -44,7 +44,7 @@ class Job(Struct, kw_only=True):
     first_student: File = []  # of a job that needs no trainer to begin
     pool: File = []
     want: str = ""
-    outcome: m.Outcome = m.Outcome()
+    outcome: m.JobResult = m.JobResult()
     file: File = []
 
     @property
@@ -69,25 +69,27 @@ class JobStore:
     def __init__(self, database: Database) -> None:
         self._database, self._run = database, database.run
 
-    def add(self, job: Job) -> None:
+    def add(self, job: StoredJob) -> None:
         with self._database.transaction() as database:
             job.number = database.execute("INSERT INTO jobs (id, job) VALUES (?, '')", [job.id]).lastrowid or 0
             self.save(job)
 
-    def save(self, job: Job) -> None:
+    def save(self, job: StoredJob) -> None:
         ended = time.time() if job.state in m.ENDED else None
         self._run("UPDATE jobs SET job = ?, ended = IFNULL(ended, ?) WHERE number = ?", as_text(job), ended, job.number)
 
-    def _jobs(self, where: str, *values: object) -> List[Job]:
-        return [msgspec.json.decode(text, type=Job) for (text,) in self._run(f"SELECT job FROM jobs {where}", *values)]
+    def _jobs(self, where: str, *values: object) -> List[StoredJob]:
+        return [
+            msgspec.json.decode(text, type=StoredJob) for (text,) in self._run(f"SELECT job FROM jobs {where}", *values)
+        ]
 
-    def job(self, job: str) -> Optional[Job]:
+    def job(self, job: str) -> Optional[StoredJob]:
         return next(iter(self._jobs("WHERE id = ?", job)), None)
 
-    def open_jobs(self) -> List[Job]:
+    def open_jobs(self) -> List[StoredJob]:
         return self._jobs("WHERE ended IS NULL ORDER BY number")
 
-    def ended_jobs(self, most: int = -1) -> List[Job]:
+    def ended_jobs(self, most: int = -1) -> List[StoredJob]:
         return self._jobs("WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT ?", most)[::-1]
 
     def forget_old_jobs(self) -> None:
@@ -98,20 +100,20 @@ class JobStore:
                 self._run(f"DELETE FROM {table} WHERE job IN (SELECT number FROM jobs WHERE ended < ?)", before)
             self._run("DELETE FROM jobs WHERE ended < ?", before)
 
-    def training_result(self, job: Job) -> TrainingResult:
+    def training_result(self, job: StoredJob) -> TrainingResult:
         rows = self._run("SELECT lesson FROM lessons WHERE job = ?", job.number)
         return msgspec.json.decode(rows[0][0], type=TrainingResult) if rows else TrainingResult()
 
-    def teach(self, job: Job, training_result: TrainingResult) -> None:
+    def teach(self, job: StoredJob, training_result: TrainingResult) -> None:
         self._run("INSERT OR REPLACE INTO lessons VALUES (?, ?)", job.number, as_text(training_result))
 
-    def notify(self, job: Job, text: str, token: Optional[str] = None) -> None:
+    def notify(self, job: StoredJob, text: str, token: Optional[str] = None) -> None:
         self._run(
             "INSERT OR IGNORE INTO notices SELECT ?1, ?2, ?3 WHERE (SELECT COUNT(*) FROM notices WHERE job = ?1) < ?4",
             *(job.number, token, text, _NOTICES),
         )
 
-    def notices(self, job: Job) -> List[str]:
+    def notices(self, job: StoredJob) -> List[str]:
         return [text for (text,) in self._run("SELECT text FROM notices WHERE job = ? ORDER BY rowid", job.number)]
 
     def is_new(self, batch: m.Batch) -> bool:

@@ -30,6 +30,6 @@ def test_the_account_of_a_very_long_job_fits_one_frame():
     parts = [Part("n" * 120, "s" * 120, "winograd", 9, 1 / 3, True, 1e9, 99, "the library")] * 2000
     account = profiler.profile(["\1" * 4000] * 99, DEVICE, 0, parts)
     assert (account.moments[-1].trials, sum(account.failures.values())) == (1999, 2000)
-    finish = m.Finish(board="b", job="j", outcome=m.Outcome(account=account))
+    finish = m.Finish(board="b", job="j", outcome=m.JobResult(account=account))
     assert len(frames.encode(finish)[1]) < frames.FRAME_BYTES // 2
     assert frames.decode_request(frames.encode(finish)).message == finish

@@ -36,7 +36,7 @@ class Agent:
         while not self.done.wait(0.02):
             if link.stop.is_set():
                 raise Interrupted
-        return m.Outcome(RESULT), b"library"
+        return m.JobResult(RESULT), b"library"
 
     def take(self):
         return self._jobs.get(timeout=60)

@@ -81,7 +81,7 @@ def test_a_batch_brings_a_new_student_from_which_that_kind_of_board_then_starts(
     wait_until(lambda: board.hello().student.answers == "now")
     bundle = board.host.download(board.hello().student.file)
     assert Predictor(bundle).info.check.scores != Predictor().info.check.scores
-    board.finish(job, bundle, m.Outcome(adapted=AdaptResult(1, 2, 3, 4)))
+    board.finish(job, bundle, m.JobResult(adapted=AdaptResult(1, 2, 3, 4)))
     assert [each.student for each in client.status().devices] == [1]
 
     for platform, first in (("MAXN", bundle), ("MAXQ", SHIPPED_STUDENTS["cpu"].read_bytes())):
@@ -95,7 +95,7 @@ def test_a_second_job_waits_for_the_first(site, client):
     board, (first, second) = site.board("board"), (client.submit(JOB, [b"model"]) for _ in range(2))
     assert board.hello().job == first
     assert "waiting" in client.job(second).progress.phase
-    board.finish(first, b"", m.Outcome(failure=m.Failure(1, "out of memory")))
+    board.finish(first, b"", m.JobResult(failure=m.Failure(1, "out of memory")))
     with pytest.raises(TkdError, match="out of memory"):
         client.download(client.follow(first))
     wait_until(lambda: board.hello().job == second)
@@ -145,7 +145,7 @@ def test_a_job_that_kills_its_agent_is_not_given_out_for_ever(site, client):
 
 
 def test_a_broken_board_fails_no_job_that_another_can_do(site, client):
-    good, broken, full = site.board("good"), site.board("broken"), m.Outcome(failure=m.Failure(1, "the disk is full"))
+    good, broken, full = site.board("good"), site.board("broken"), m.JobResult(failure=m.Failure(1, "the disk is full"))
     first, second = (client.submit(JOB, [b"model"]) for _ in range(2))
     assert (good.hello().job, broken.hello().job) == (first, second)
     for _ in range(2):
