@@ -157,7 +157,7 @@ def _parser() -> Parser:
     adapt = command(
         "adapt", _adapt, "make a student for a device, from a few measurements on it", "model.onnx --out board.onnx"
     )
-    adapt.add_argument("networks", nargs="*", metavar="MODEL.onnx", help="(default: a built-in spread of tasks)")
+    adapt.add_argument("networks", nargs="*", metavar="MODEL.onnx", help="(default: the built-in training workloads)")
     adapt.add_argument("--out", required=True, metavar="FILE.onnx")
     adapt.add_argument("--teacher", metavar="FILE", help="(default: the shipped teacher)")
     adapt.add_argument("--replay", nargs="+", metavar="[NAME=]PATH", help="recorded logs, in the place of a device")

@@ -51,7 +51,7 @@ REPLIES = [
     ),
     Letter(m.Orders("j", ["b"], student=m.Student(FILE))),
     Letter(m.Assignment(JOB, [FILE], [], 0.0)),
-    Letter(m.Loan(FILE, ["task"])),
+    Letter(m.SourceSchedules(FILE, ["task"])),
     Letter(m.Stored(0)),
 ]
 

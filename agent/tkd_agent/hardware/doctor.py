@@ -163,8 +163,8 @@ class Doctor:
 
         with tempfile.TemporaryDirectory() as folder, WorkerPool(
             Path(folder), self._target, None, threading.Event()
-        ) as shop:
-            return f"{shop.peak.operations / 1e9:.0f} GFLOP/s on {shop.device.target}"
+        ) as workers:
+            return f"{workers.peak.operations / 1e9:.0f} GFLOP/s on {workers.device.target}"
 
     def _network(self, progress: Callable[[Progress], None]) -> str:
         from tkd_agent.jobs.standalone import tune_alone

@@ -118,12 +118,12 @@ class HostLink:
         self._tasks = list(tasks)
         try:
             with self._connected(persist=False) as host:
-                warm_start = host.ask(
-                    m.Borrow(board=self._board, job=self.job, device=self._device, tasks=self._tasks), m.Loan
+                sources = host.ask(
+                    m.Borrow(board=self._board, job=self.job, device=self._device, tasks=self._tasks), m.SourceSchedules
                 )
-                return WarmStart(decode_records(host.download(warm_start.file)), warm_start.settled)
+                return WarmStart(decode_records(host.download(sources.file)), sources.settled)
         except (Unreachable, Refused) as error:
-            self._notify(f"the search starts without the host's library: {error}")
+            self._notify(f"the search starts without the host's schedule database: {error}")
             return WarmStart()
 
     def offer(self, pool: Sequence[Record]) -> None:

@@ -77,33 +77,33 @@ class Spool:
         """If the disk has no room it raises, and the entry is still sent, from memory."""
         self._last += 1
         path = self._folder / f"{self._last:012}{_SUFFIX}"
-        kept: Union[Path, Entry] = entry
+        queued: Union[Path, Entry] = entry
         try:
             write_file(path, _encode(entry), durable=True)
-            kept = path
+            queued = path
         finally:
-            self._queue.append(kept)
+            self._queue.append(queued)
             self.filled.set()
 
     def first(self) -> Optional[Entry]:
         while self._queue:
-            kept = self._queue[0]
+            queued = self._queue[0]
             try:
-                return kept if isinstance(kept, Entry) else read_entry(kept)
+                return queued if isinstance(queued, Entry) else read_entry(queued)
             except TkdError as error:
                 self.set_aside(str(error))
         return None
 
     def remove(self) -> None:
         """The first. Should a power cut bring it back, the host knows it again."""
-        if isinstance(kept := self._queue[0], Path):
-            kept.unlink(missing_ok=True)
+        if isinstance(queued := self._queue[0], Path):
+            queued.unlink(missing_ok=True)
         self._queue.popleft()
 
     def set_aside(self, why: str) -> None:
         """The first, so that it holds up no other and is not lost."""
-        if isinstance(kept := self._queue.popleft(), Path):
-            _log.error("%s is moved to %s: %s", kept.name, self._refused, why)
+        if isinstance(queued := self._queue.popleft(), Path):
+            _log.error("%s is moved to %s: %s", queued.name, self._refused, why)
             with suppress(OSError):
                 self._refused.mkdir(exist_ok=True)
-                kept.replace(self._refused / kept.name)
+                queued.replace(self._refused / queued.name)

@@ -25,10 +25,10 @@ def tune_or_adapt(inputs: Inputs, link: HostLink, folder: Path) -> Tuple[JobResu
     from tkd_agent.jobs.tune import tune
 
     if isinstance(inputs.spec, TuneJob):
-        tuned, library, account = tune(inputs.spec, inputs.models, inputs.history, link, folder)
-        return JobResult(tuned=tuned, account=account), library
-    adapted, bundle, account = adapt(inputs.spec, inputs.models, inputs.history, link, folder)
-    return JobResult(adapted=adapted, account=account), bundle
+        tuned, library, profile = tune(inputs.spec, inputs.models, inputs.history, link, folder)
+        return JobResult(tuned=tuned, account=profile), library
+    adapted, bundle, profile = adapt(inputs.spec, inputs.models, inputs.history, link, folder)
+    return JobResult(adapted=adapted, account=profile), bundle
 
 
 def work(perform: Perform, link: HostLink, folder: Path) -> None:

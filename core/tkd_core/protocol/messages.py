@@ -257,7 +257,7 @@ class Assignment(Message, frozen=True):
     seconds: float  # that are spent
 
 
-class Loan(Message, frozen=True):
+class SourceSchedules(Message, frozen=True, tag="loan"):
     file: File  # the records of those tasks, and the best of each other task
     settled: List[str]  # the tasks that an earlier job tuned, with as large a budget
 
@@ -268,4 +268,6 @@ class Stored(Message, frozen=True):
 
 Spooled = Union[Started, Batch, Note, Pool, Want, Finish]
 Request = Union[Ping, Have, Put, Get, Records, Submit, Follow, Cancel, Release, Status, Hello, Take, Borrow, Spooled]
-Reply = Union[Ok, Error, Welcome, Missing, Chunk, Page, JobStatus, HostStatus, Orders, Assignment, Loan, Stored]
+Reply = Union[
+    Ok, Error, Welcome, Missing, Chunk, Page, JobStatus, HostStatus, Orders, Assignment, SourceSchedules, Stored
+]

@@ -98,7 +98,7 @@ def adapt(
     seed: int = 0,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> AdaptResult:
-    """Write a student for the agent's device, from the tasks of `networks`, or else of a built-in spread.
+    """Write a student for the agent's device, from the tasks of `networks`, or else of the built-in workloads.
 
     With `replay`, those logs stand in for the tasks and the device.
     """

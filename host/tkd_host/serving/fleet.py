@@ -112,7 +112,7 @@ class Fleet:
 
     def note_failure(self, job: StoredJob, name: str, failure: m.Failure) -> None:
         """The fault may be the board's alone, and it would then fail job after job while the others are busy."""
-        leads = job.team[:1] in ([name], [])
+        is_leader = job.team[:1] in ([name], [])
         if name in job.barred and name not in job.team:  # said twice
             return
         others = [
@@ -121,7 +121,7 @@ class Fleet:
             if board.description.kind == job.kind and self.is_online(other) and other not in (name, *job.barred)
         ]
         hopeless = failure.exit_code == InputError.exit_code or job.is_pinned or len(job.barred) >= _MOST_BARRED
-        if leads and (hopeless or not others):
+        if is_leader and (hopeless or not others):
             self.end(job, "failed", m.JobResult(failure=failure))
             return
         job.barred.append(name)

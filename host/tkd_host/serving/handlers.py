@@ -34,7 +34,7 @@ _STORING = m.Put, m.Submit, m.Borrow, m.Batch, m.Pool
 
 @dataclass
 class State:
-    """What the desks share."""
+    """What the handlers share."""
 
     folder: Path
     store: Store
@@ -224,7 +224,8 @@ class _BoardHandler(_Handler):
         if job is None or not isinstance(job.spec, TuneJob):
             raise Refused("unknown", f"job {request.job} is not a tuning job of this board's")
         settled = self._store.settled(request.device, request.tasks, job.spec.seconds, job.spec.trials)
-        return m.Loan(self._chunks.write(encode_records(self._store.library(request.device, request.tasks))), settled)
+        records = self._store.source_schedules(request.device, request.tasks)
+        return m.SourceSchedules(self._chunks.write(encode_records(records)), settled)
 
     def batch(self, request: m.Batch) -> Answer:
         log = parse_log(self._data.decode(errors="replace").split("\n"), "a batch")

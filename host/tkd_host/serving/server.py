@@ -154,10 +154,10 @@ class Host:
         state = self._state
         self._swept = state.fleet.clock
         state.job_store.forget_old_jobs()
-        taught = [
+        students = [
             student.file
             for job in state.fleet.jobs.values()
             if (student := state.job_store.training_result(job).student)
         ]
         files = [file for job in (*state.fleet.jobs.values(), *state.job_store.ended_jobs()) for file in job.files]
-        state.chunks.sweep([*files, *taught, *state.store.student_files()], age)
+        state.chunks.sweep([*files, *students, *state.store.student_files()], age)

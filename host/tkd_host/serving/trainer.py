@@ -66,7 +66,7 @@ class _JobTrainer:
 
     def _send(self, job: StoredJob, answers: str) -> m.File:
         file = self._chunks.write(self._open(job).bundle)
-        self._job_store.teach(job, TrainingResult(m.Student(file, answers)))
+        self._job_store.save_training_result(job, TrainingResult(m.Student(file, answers)))
         return file
 
     def _has_time(self, job: StoredJob) -> bool:
@@ -148,7 +148,9 @@ def _attend(trainer: _JobTrainer, job: StoredJob, job_store: JobStore) -> None:
             _log.exception("training for job %s failed", job.id)
         trainer.failed = True
         if waits_for_trainer(job):
-            job_store.teach(job, TrainingResult(failure=m.Failure(failure.exit_code, str(failure)[:4000])))
+            job_store.save_training_result(
+                job, TrainingResult(failure=m.Failure(failure.exit_code, str(failure)[:4000]))
+            )
         else:
             job_store.notify(job, f"the last student is kept: {failure}")
 

@@ -61,9 +61,9 @@ class Chunks:
     def read(self, file: File) -> bytes:
         return b"".join(map(self.get, file))
 
-    def sweep(self, kept: Iterable[File], age: float) -> None:
+    def sweep(self, needed: Iterable[File], age: float) -> None:
         """A younger chunk may be part of an upload."""
-        names = {name for file in kept for name in file}
+        names = {name for file in needed for name in file}
         for path in self._folder.iterdir():
             with suppress(OSError):
                 if path.name not in names and path.stat().st_mtime <= time.time() - age:

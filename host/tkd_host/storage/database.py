@@ -25,7 +25,7 @@ CREATE TABLE records (
     UNIQUE (device, digest)
 );
 """
-_LIBRARY = """
+_SCHEDULE_DATABASE = """
 ALTER TABLE records ADD COLUMN latency REAL;
 UPDATE records SET latency = line_latency(line);
 CREATE INDEX fastest ON records (device, task, latency);
@@ -69,7 +69,7 @@ CREATE TABLE job_records (
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
 """
-_MIGRATIONS = _FIRST_SCHEMA, _LIBRARY, _FLEET
+_MIGRATIONS = _FIRST_SCHEMA, _SCHEDULE_DATABASE, _FLEET
 SCHEMA_VERSION = len(_MIGRATIONS)
 
 

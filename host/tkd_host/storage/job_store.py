@@ -15,7 +15,7 @@ from tkd_core.protocol import messages as m
 from tkd_core.protocol.messages import File
 from tkd_host.storage.database import Database, as_text
 
-KEPT_DAYS = 30  # an ended job, and its result
+RETENTION_DAYS = 30  # an ended job, and its result
 _NOTICES = 200  # of one job
 
 
@@ -94,7 +94,7 @@ class JobStore:
 
     def forget_old_jobs(self) -> None:
         """Their records stay in the store."""
-        before = time.time() - KEPT_DAYS * 86400
+        before = time.time() - RETENTION_DAYS * 86400
         with self._database.transaction():
             for table in ("job_records", "notices", "lessons"):
                 self._run(f"DELETE FROM {table} WHERE job IN (SELECT number FROM jobs WHERE ended < ?)", before)
@@ -104,7 +104,7 @@ class JobStore:
         rows = self._run("SELECT lesson FROM lessons WHERE job = ?", job.number)
         return msgspec.json.decode(rows[0][0], type=TrainingResult) if rows else TrainingResult()
 
-    def teach(self, job: StoredJob, training_result: TrainingResult) -> None:
+    def save_training_result(self, job: StoredJob, training_result: TrainingResult) -> None:
         self._run("INSERT OR REPLACE INTO lessons VALUES (?, ?)", job.number, as_text(training_result))
 
     def notify(self, job: StoredJob, text: str, token: Optional[str] = None) -> None:

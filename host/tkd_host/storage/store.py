@@ -15,7 +15,7 @@ from tkd_core.protocol.messages import DeviceStatus, File
 from tkd_core.records.logs import Record, record_from_line
 from tkd_host.storage.database import Database, as_text, line_digest
 
-_OF_A_TASK, _OTHER_TASKS = 400, 2000  # the most records that a job borrows
+_OF_A_TASK, _OTHER_TASKS = 400, 2000  # the most records in a job's warm start
 _PAGE = 500
 _MOST = 1 << 62  # that SQLite holds
 _SLACK = 1.1  # two jobs of one budget lose different times to their start
@@ -69,7 +69,7 @@ class Store:
         rows = self._run(_DESCRIBED + "WHERE device = ? ORDER BY records.id DESC LIMIT ?", self._number(device), limit)
         return _records(rows[::-1], device)
 
-    def library(self, device: Device, tasks: Sequence[str]) -> List[Record]:
+    def source_schedules(self, device: Device, tasks: Sequence[str]) -> List[Record]:
         """The fastest record of each of a device's tasks, and then the history of `tasks`, oldest first."""
         described, number = _DESCRIBED + "WHERE records.id IN ({}) ORDER BY records.id", self._number(device)
         fastest = (

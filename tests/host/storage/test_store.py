@@ -53,7 +53,7 @@ def test_a_device_that_an_earlier_release_described_keeps_its_records(tmp_path, 
     assert store.newest(few_records[0].device, 1000) == few_records
 
 
-def test_a_store_of_the_first_release_opens_whole_and_lends(tmp_path, few_records):
+def test_a_store_of_the_first_release_opens_whole_and_gives_a_warm_start(tmp_path, few_records):
     device = few_records[0].device
     with closing(sqlite3.connect(tmp_path / "db")) as database, database:
         database.executescript(FIRST_RELEASE)
@@ -66,8 +66,8 @@ def test_a_store_of_the_first_release_opens_whole_and_lends(tmp_path, few_record
     store.add(few_records[:5])  # as a resumed job does
     assert store.newest(device, 1000) == few_records
     fastest = [min(group, key=lambda record: record.latency) for group in others]
-    assert store.library(device, [own[0].task, "unknown"]) == fastest + own
-    assert store.library(replace(device, cores=99), [own[0].task]) == []
+    assert store.source_schedules(device, [own[0].task, "unknown"]) == fastest + own
+    assert store.source_schedules(replace(device, cores=99), [own[0].task]) == []
 
 
 def test_a_store_of_the_second_release_keeps_its_budgets_and_its_board_takes_it_over(tmp_path, few_records):
@@ -87,15 +87,15 @@ def test_a_store_of_the_second_release_keeps_its_budgets_and_its_board_takes_it_
     assert [(each.device, each.records) for each in store.devices()] == [(first, len(few_records) + 1), (second, 1)]
 
 
-def test_a_throttled_record_is_kept_and_is_neither_lent_as_a_best_nor_learned_from(tmp_path, few_records):
+def test_a_throttled_record_is_kept_and_is_neither_a_source_nor_learned_from(tmp_path, few_records):
     group = by_task(few_records)[0]
     fastest, second, *_ = sorted(group, key=lambda record: record.latency)
     store = Store(tmp_path / "db")
     store.add([record.as_throttled() if record is fastest else record for record in group])
-    kept = store.newest(fastest.device, 1000)
-    assert len(kept) == len(group)
-    assert store.library(fastest.device, []) == [second]
-    assert by_task(kept) == [[record for record in group if record is not fastest]]
+    stored = store.newest(fastest.device, 1000)
+    assert len(stored) == len(group)
+    assert store.source_schedules(fastest.device, []) == [second]
+    assert by_task(stored) == [[record for record in group if record is not fastest]]
 
 
 @pytest.mark.parametrize(
