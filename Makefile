@@ -79,9 +79,9 @@ bench-quick: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py --quick
 
 bench-fleet: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
-	$(BIN)/python bench/fleet/faults.py
-	$(BIN)/python bench/fleet/load.py
-	$(BIN)/python bench/fleet/idle.py $(filter %.onnx,$^)
+	PYTHONPATH=bench/rigs $(BIN)/python bench/fleet/faults.py
+	PYTHONPATH=bench/rigs $(BIN)/python bench/fleet/load.py
+	PYTHONPATH=bench/rigs $(BIN)/python bench/fleet/idle.py $(filter %.onnx,$^)
 
 # OpenVINO's dependencies include usage reporting, and it runs without them.
 bench-native: $(INSTALLED)

@@ -5,7 +5,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tkd_agent.engines.installed import installed_engine, tvm_version
 from tkd_core.ir.computation import Operation, Read
+from waiting import wait_until as wait_until
 
 ROOT = Path(__file__).parent.parent
 ENGINE = installed_engine() if tvm_version() else None  # none in `make test-board`
@@ -69,13 +69,6 @@ def run(package, *arguments, **options):
     finally:
         process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
-
-
-def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
 
 
 def is_gone(process):

@@ -12,13 +12,13 @@ import onnxruntime
 import psutil
 import pytest
 
-from faults import torment
 from rig import Rig
 from samples import ROOT, is_gone, run, wait_until
 from tkd_agent.predictor import Predictor
 from tkd_agent.running import run_library
 from tkd_core.jobs.specs import TuneJob
 from tkd_core.records.logs import read_logs
+from torment import torment
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from rig import Rig, wait_for
+from rig import Rig
+from waiting import wait_until
 
 
 def megabytes(rig: Rig, name: str) -> float:
@@ -29,7 +30,7 @@ def main() -> None:
         rig.start_host()
         rig.start_agent("board")
         with rig.client() as client:
-            wait_for(lambda: client.status().boards)
+            wait_until(lambda: client.status().boards)
             print(f"a bare Python: {megabytes(rig, 'python'):.0f} MB")
             print(f"before its first job: {megabytes(rig, 'board'):.0f} MB", flush=True)
             for number, model in enumerate(given.models):

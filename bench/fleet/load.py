@@ -13,10 +13,11 @@ from pathlib import Path
 import psutil
 
 from replayer import JOB, numbered
-from rig import HERE, Rig, wait_for
+from rig import REPLAYER, Rig
 from tkd_agent.search.database import SHIPPED_SCHEDULES
 from tkd_core.records.logs import decode_records, encode_records, read_logs
 from tkd_host.storage.store import Store
+from waiting import wait_until
 
 _BATCH, _AGENTS_A_PROCESS, _PARTS = 28, 100, 4
 
@@ -68,8 +69,8 @@ def main() -> None:
                 client.submit(JOB, [b"no model"], device=name, alone=True)
             for first in range(0, len(names), _AGENTS_A_PROCESS):
                 options = rig.address, rig.folder, given.rate / len(names), _BATCH
-                rig.start(names[first], HERE / "replayer.py", *options, *names[first : first + _AGENTS_A_PROCESS])
-            wait_for(lambda: all(job.records for job in client.status().jobs), pause=1)
+                rig.start(names[first], REPLAYER, *options, *names[first : first + _AGENTS_A_PROCESS])
+            wait_until(lambda: all(job.records for job in client.status().jobs), pause=1)
         watch(rig, given.seconds)
 
 

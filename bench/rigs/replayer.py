@@ -1,6 +1,6 @@
 """Agents that replay a log instead of tuning. All else is the real service: spool, keys, sockets and hellos.
 
-python bench/fleet/replayer.py ADDRESS FOLDER RATE BATCH NAME...
+python bench/rigs/replayer.py ADDRESS FOLDER RATE BATCH NAME...
 
 Each NAME is an agent with the key FOLDER/NAME.key. It makes RATE records a second, each unlike any other, and once a
 batch is spooled it writes their serial numbers in FOLDER/NAME.batches. It stops measuring when FOLDER/enough exists.

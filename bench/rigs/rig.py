@@ -5,29 +5,21 @@ from __future__ import annotations
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
-from typing import Callable, Dict, List, Mapping, Optional
+from typing import Dict, List, Mapping, Optional
 
 from tkd_core.client import Client
 from tkd_core.protocol.keys import KEYS_VERSION, Key, new_pair, write_secrets
 from tkd_core.protocol.messages import Role
 from tkd_host.serving import keyring
+from waiting import wait_until
 
-HERE = Path(__file__).resolve().parent
+REPLAYER = Path(__file__).resolve().with_name("replayer.py")
 
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
-
-
-def wait_for(condition: Callable[[], object], seconds: float = 120, pause: float = 0.05) -> None:
-    end = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > end:
-            raise TimeoutError(f"nothing came of {seconds:.0f} s of waiting")
-        time.sleep(pause)
 
 
 class Rig:
@@ -78,5 +70,5 @@ class Rig:
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
-        wait_for(listens)
+        wait_until(listens)
         return Client(self.address, self.key("client"))
