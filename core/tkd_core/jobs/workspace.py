@@ -11,9 +11,10 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tkd_core.errors import InputError, TkdError, check_version
 from tkd_core.jobs.native import DEFAULT_NAME, HEADER_START, attachments, header_file, library_file, name_among
@@ -26,6 +27,7 @@ from tkd_core.jobs.results import (
     RESULT,
     Report,
     read_report,
+    read_result,
     report_paths,
     with_library,
 )
@@ -33,6 +35,9 @@ from tkd_core.jobs.specs import AdaptResult, Job, TuneResult
 from tkd_core.records.logs import LogWriter, Record, decode_records
 from tkd_core.report.page import render
 from tkd_core.system.files import check_output_file, make_writable_folder, read_file, write_file
+from tkd_core.system.replacement import Replacement
+
+_Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]
 
 _CLOCK_VERSION = 1
 
@@ -90,7 +95,8 @@ class Workspace:
             if error is None:
                 (self.state / "clock.json").unlink(missing_ok=True)  # the next run has a budget of its own
             elif not isinstance(error, InputError):
-                self._save_clock()
+                with suppress(TkdError):  # a lost clock costs only time, and must not hide the cause
+                    self._save_clock()
             elif not self.log.exists():  # refused before any work: leave nothing behind
                 shutil.rmtree(self.state, ignore_errors=True)
                 if self._new_folder:
@@ -126,39 +132,48 @@ class Workspace:
     def ship(
         self, result: TuneResult, library: bytes, profile: Optional[Profile], seconds: Optional[float] = None
     ) -> TuneResult:
-        """Write a tuning job's files. Those that describe the library come last, so never describe an older one."""
-        folder = self.log.parent
-        for path in (folder / RESULT, *self._report):
-            path.unlink(missing_ok=True)
-        attached = attachments(io.BytesIO(library))
-        name = name_among(attached)
-        if name is None:
-            _remove_native_library(folder)
-        elif result.library is None:  # an older host passes on none of its facts
+        """Write a tuning job's files in place of an earlier run's, all or none, and return the result as written.
+
+        `seconds` is the job's length, if that is not the time that this workspace has counted.
+        """
+        folder, attached = self.log.parent, attachments(io.BytesIO(library))
+        name, earlier_inputs = name_among(attached), _earlier_inputs(folder)
+        if name and result.library is None:  # an older host passes on none of its facts
             result = with_library(result, library)
-        write_file(folder / LIBRARY, library)
-        if name and (theirs := _users_own(folder, name)):
-            _log.warning(
-                "note: %s is not TKD's, so the library is only %s; for C, give another --name", theirs, LIBRARY
-            )
-            result = msgspec.structs.replace(result, library=LIBRARY)
-        elif name:
-            _write_native_library(folder, name, library, attached[header_file(name)])
-        _write_database(folder / DATABASE, attached)
+        result = replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         self._writer.append(self.log, [])
-        result = msgspec.structs.replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
-        write_file(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-        self._write_report(Report(tuned=result, account=profile))
+        with Replacement() as files:
+            files.write(folder / LIBRARY, library)
+            if name is None:
+                _remove_native_library(files, folder)
+            elif theirs := _users_own(folder, name):
+                _log.warning(
+                    "note: %s is not TKD's, so the library is only %s; for C, give another --name", theirs, LIBRARY
+                )
+                result = replace(result, library=LIBRARY)
+            else:
+                files.write(folder / header_file(name), attached[header_file(name)])
+                files.link(folder / library_file(name), folder / LIBRARY)  # one file, for C and for TVM
+            _write_database(files, folder / DATABASE, attached)
+            self._write_report(files, Report(tuned=result, account=profile))
+            files.write(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        if earlier_inputs and earlier_inputs != result.inputs:
+            _log.warning(
+                "note: the library in %s took %s, and is replaced by one that takes %s",
+                *(folder, _describe(earlier_inputs), _describe(result.inputs)),
+            )
         return result
 
     def ship_student(self, result: AdaptResult, bundle: bytes, profile: Optional[Profile]) -> AdaptResult:
-        write_file(self.outputs[0], bundle)
+        """Write an adapting job's bundle and report in place of an earlier run's, all or none."""
         reported, records = self.state / "reported", hashlib.sha256("\n".join(sorted(self._lines)).encode()).digest()
         with suppress(TkdError):
             if profile and not profile.rounds and read_file(reported) == records:
                 profile = self._with_earlier_rounds(profile)
-        self._write_report(Report(adapted=result, account=profile))
-        write_file(reported, records)
+        with Replacement() as files:
+            files.write(self.outputs[0], bundle)
+            self._write_report(files, Report(adapted=result, account=profile))
+            files.write(reported, records)
         return result
 
     def _with_earlier_rounds(self, profile: Profile) -> Profile:
@@ -167,11 +182,12 @@ class Workspace:
         if not last or not last.rounds:
             return profile
         notices = [*profile.notices, "this run measured nothing, so the rounds and predictions are an earlier run's"]
-        return msgspec.structs.replace(profile, rounds=last.rounds, predictions=last.predictions, notices=notices)
+        return replace(profile, rounds=last.rounds, predictions=last.predictions, notices=notices)
 
-    def _write_report(self, report: Report) -> None:
-        for path, content in zip(self._report, (msgspec.json.encode(report) + b"\n", render(report))):
-            write_file(path, content)
+    def _write_report(self, files: Replacement, report: Report) -> None:
+        facts, page = self._report
+        files.write(facts, msgspec.json.encode(report) + b"\n")
+        files.write(page, render(report))
 
     def _save_clock(self) -> None:
         if self.digest:
@@ -180,38 +196,39 @@ class Workspace:
             )
 
 
+def _earlier_inputs(folder: Path) -> _Inputs:
+    try:
+        return read_result(folder).inputs
+    except InputError:
+        return {}
+
+
+def _describe(inputs: _Inputs) -> str:
+    return ", ".join(f"{name!r} as {dtype} {list(shape)}" for name, (dtype, shape) in inputs.items())
+
+
 def _users_own(folder: Path, name: str) -> Optional[Path]:
-    """A file of somebody else's where the header or the library would go."""
+    """Return a file of somebody else's that lies where the header or the library would go."""
     header, library = folder / header_file(name), folder / library_file(name)
     if header.exists():
         return None if read_file(header).startswith(HEADER_START) else header
     return library if library.exists() and not name_among(attachments(library)) else None
 
 
-def _write_native_library(folder: Path, name: str, library: bytes, header: bytes) -> None:
-    """One file has both names, for C and for TVM."""
-    write_file(folder / header_file(name), header)
-    (folder / library_file(name)).unlink(missing_ok=True)
-    try:
-        os.link(folder / LIBRARY, folder / library_file(name))
-    except OSError:  # such as on a memory card's FAT
-        write_file(folder / library_file(name), library)
-
-
-def _remove_native_library(folder: Path) -> None:
-    """Of the run before, which would otherwise pass for this one's."""
+def _remove_native_library(files: Replacement, folder: Path) -> None:
+    """The library of the run before would otherwise pass for this one's."""
     name = name_among(attachments(folder / LIBRARY))
     if name and not _users_own(folder, name):
-        for file in (library_file(name), header_file(name)):
-            (folder / file).unlink(missing_ok=True)
+        files.remove(folder / library_file(name))
+        files.remove(folder / header_file(name))
 
 
-def _write_database(folder: Path, attached: Dict[str, bytes]) -> None:
+def _write_database(files: Replacement, folder: Path, attached: Dict[str, bytes]) -> None:
     """The MetaSchedule engine's libraries end with one. Without, an earlier database stays: its records still hold."""
     if attached.keys() >= {*DATABASE_FILES}:
         make_writable_folder(folder)
         for file in DATABASE_FILES:
-            write_file(folder / file, attached[file])
+            files.write(folder / file, attached[file])
 
 
 def _open_log(path: Path) -> List[Record]:

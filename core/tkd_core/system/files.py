@@ -28,6 +28,12 @@ def unreadable(path: PathLike, error: OSError) -> InputError:
     return InputError(f"cannot read {path}: {error.strerror}; check the path")
 
 
+def unwritable(path: PathLike, error: OSError) -> TkdError:
+    """Return the error to raise for a file that could not be written."""
+    remedy = "; make room on that disk" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return TkdError(f"cannot write {path}: {error.strerror}{remedy}")
+
+
 def read_file(path: PathLike, most: Optional[int] = None) -> bytes:
     """A file of over `most` bytes is refused: unread, unless it is a pipe or a device."""
     try:
@@ -81,8 +87,7 @@ def write_file(path: Path, content: bytes, *, durable: bool = False, mode: int =
     except OSError as error:
         with suppress(OSError):
             draft.unlink()
-        remedy = "; make room on that disk" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        raise TkdError(f"cannot write {path}: {error.strerror}{remedy}") from None
+        raise unwritable(path, error) from None
 
 
 def lack_of_room(folder: Path, whose: str) -> Optional[str]:

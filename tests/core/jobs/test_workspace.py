@@ -1,10 +1,13 @@
 import json
+import resource
+from contextlib import contextmanager
 
 import pytest
+from msgspec.structs import replace
 
 from handmade import handmade_library
 from hosting import RESULT
-from tkd_core.errors import InputError, Interrupted
+from tkd_core.errors import InputError, Interrupted, TkdError
 from tkd_core.jobs.profile import Profile, Round
 from tkd_core.jobs.results import read_report
 from tkd_core.jobs.specs import AdaptResult, TuneJob
@@ -86,3 +89,55 @@ def test_a_report_keeps_earlier_rounds_only_of_the_same_records(tmp_path, record
         raise Interrupted
     assert adapt(tmp_path, []) == Profile()
     assert adapt(tmp_path, []) == Profile()  # nor does it speak of rounds that it has not kept
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def no_room_for(size):
+    """The kernel refuses any larger file, as a full disk would."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def ship(folder, library, result=RESULT):
+    with Workspace.for_tuning(folder) as workspace:
+        workspace.ship(result, library, None)
+
+
+@pytest.mark.parametrize("library", [bytes(2000), b"small"], ids=["for the library", "for the report"])
+def test_a_rerun_that_finds_no_room_leaves_the_earlier_result_whole(tmp_path, library):
+    ship(tmp_path / "out", handmade_library(tmp_path).read_bytes())
+    adapt(tmp_path / "out", [])
+    before = contents(tmp_path / "out")
+    with pytest.raises(TkdError, match="cannot write"), no_room_for(1000):
+        ship(tmp_path / "out", library)
+    student = Workspace.for_adapting(tmp_path / "out" / "student.onnx")
+    with pytest.raises(TkdError, match="cannot write"), no_room_for(1000), student:
+        student.ship_student(AdaptResult(1, 50, 5, 1), library, None)
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_file_that_cannot_be_put_in_place_brings_the_others_back(tmp_path):
+    ship(tmp_path, b"first")
+    with Workspace.for_tuning(tmp_path) as workspace:
+        (tmp_path / "report.html").unlink()
+        (tmp_path / "report.html").mkdir()
+        before = contents(tmp_path)
+        with pytest.raises(TkdError, match=r"cannot write \S+/report.html"):
+            workspace.ship(RESULT, b"second", None)
+    assert contents(tmp_path) == before
+
+
+def test_replacing_a_library_for_other_shapes_is_said(tmp_path, caplog):
+    for batch in (1, 1, 8):
+        ship(tmp_path, b"library", replace(RESULT, inputs={"x": ("float32", (batch, 3))}))
+    (note,) = caplog.messages
+    assert note.endswith("took 'x' as float32 [1, 3], and is replaced by one that takes 'x' as float32 [8, 3]")
+    assert [path.name for path in tmp_path.glob(".*")] == [".tkd"]
