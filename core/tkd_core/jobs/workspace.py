@@ -40,14 +40,16 @@ from tkd_core.system.replacement import Replacement
 _Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]
 
 _CLOCK_VERSION = 1
+_LABELS = "names", "name"  # the fields of a job that do not change its work
 
 _log = logging.getLogger(__name__)
 
 
 class _Clock(msgspec.Struct):
     version: int
-    job: str = ""
+    job: str = ""  # a digest of the models, and of the shapes, target, threads and time that they were given
     seconds: float = 0.0
+    options: Optional[str] = None  # a digest of all the job's options; a clock that lacks it fits any
 
 
 class Workspace:
@@ -60,7 +62,8 @@ class Workspace:
         self.outputs = [*products, *report, log]
         self._writer = LogWriter()
         self._began = time.monotonic()
-        self.digest: Optional[str] = None  # of the job and its models
+        self.digest: Optional[str] = None  # the clock's `job`
+        self._options: Optional[str] = None
 
     @classmethod
     def for_tuning(cls, folder: Path, name: str = DEFAULT_NAME) -> Workspace:
@@ -111,15 +114,18 @@ class Workspace:
         return time.monotonic() - self._began
 
     def resume(self, job: Job, models: Sequence[bytes]) -> None:
-        """Count the time of an interrupted run, if it was of the same job with the same budget."""
+        """Count the time of an interrupted run, if it was of the same models with the same options and budget."""
         digest = hashlib.sha256(msgspec.json.encode([sorted(job.shapes.items()), job.target, job.threads, job.seconds]))
         for model in models:
             digest.update(model)
         self.digest = digest.hexdigest()
+        options = {name: value for name, value in given_options(job).items() if name not in _LABELS}
+        self._options = hashlib.sha256(msgspec.json.encode(options, order="sorted")).hexdigest()
         with suppress(OSError, ValueError, msgspec.DecodeError):  # a lost clock costs only time
             clock = msgspec.json.decode((self.state / "clock.json").read_bytes(), type=_Clock)
             check_version(str(self.state / "clock.json"), clock.version, _CLOCK_VERSION)
-            self._began -= clock.seconds if clock.job == self.digest else 0
+            if clock.job == self.digest and clock.options in (None, self._options):
+                self._began -= clock.seconds
 
     def add(self, records: Sequence[Record]) -> None:
         """Those that the log lacks."""
@@ -191,9 +197,18 @@ class Workspace:
 
     def _save_clock(self) -> None:
         if self.digest:
-            write_file(
-                self.state / "clock.json", msgspec.json.encode(_Clock(_CLOCK_VERSION, self.digest, self.seconds))
-            )
+            clock = _Clock(_CLOCK_VERSION, self.digest, self.seconds, self._options)
+            write_file(self.state / "clock.json", msgspec.json.encode(clock))
+
+
+def given_options(job: Job) -> Dict[str, object]:
+    """Return the fields that differ from their defaults, so that one which a later release adds changes nothing."""
+    options = {}
+    for field in msgspec.structs.fields(job):
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        if (value := getattr(job, field.name)) != default:
+            options[field.name] = value
+    return options
 
 
 def _earlier_inputs(folder: Path) -> _Inputs:

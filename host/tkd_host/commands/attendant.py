@@ -14,7 +14,7 @@ import msgspec
 from tkd_core.client import Client
 from tkd_core.errors import Interrupted
 from tkd_core.jobs.specs import AnyJob, Progress
-from tkd_core.jobs.workspace import Workspace
+from tkd_core.jobs.workspace import Workspace, given_options
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
@@ -22,6 +22,11 @@ from tkd_core.records.logs import encode_records
 from tkd_core.system.files import PathLike, write_file
 
 _CANCEL_SECONDS = 5  # for a cancelled job's last batch
+# Any other field of a job counts only if it is given, so that a ticket outlasts the upgrade that adds the field.
+_FIRST_FIELDS = (
+    "kind", "names", "shapes", "target", "threads", "seconds", "seed",
+    "trials", "without", "dtype", "samples", "ratio", "sampler", "transfer", "replay",
+)  # fmt: skip
 
 
 class _Ticket(msgspec.Struct):
@@ -29,8 +34,11 @@ class _Ticket(msgspec.Struct):
     wish: str  # a digest of all that the command asked for
 
 
-def _digest(wish: object) -> str:
-    return frames.digest(msgspec.json.encode(wish))
+def wish_for(job: AnyJob, *rest: object) -> str:
+    """Return a digest of all that a command asks for, by which the same command finds its job again."""
+    wanted = {*_FIRST_FIELDS, *given_options(job)}
+    fields = {name: value for name, value in msgspec.to_builtins(job).items() if name in wanted}
+    return frames.digest(msgspec.json.encode([fields, *rest]))
 
 
 class Attendant:
@@ -60,24 +68,27 @@ class Attendant:
         if time.monotonic() > self._giving_up or (self._stop.is_set() and self._giving_up == math.inf):
             raise Interrupted
 
-    def rejoin(self, wish: object) -> bool:
-        """An earlier run's job that does not fit the `wish` is cancelled, and its measurements are kept."""
+    def rejoin(self, wish: str) -> bool:
+        """Return whether an earlier run's job fits the `wish`, and so can be waited for. None fits an empty wish.
+
+        A job that does not fit is cancelled, and its measurements are kept.
+        """
         try:
             ticket = msgspec.json.decode(self._ticket.read_bytes(), type=_Ticket)
             state = self._client.job(ticket.job).state
         except (OSError, ValueError, msgspec.DecodeError, Refused):
             return False
         self._job = ticket.job
-        if wish is not None and ticket.wish == _digest(wish) and state in ("queued", "running", "done"):
+        if wish and ticket.wish == wish and state in ("queued", "running", "done"):
             return True
         self._cancel()
         return False
 
     def submit(
-        self, wish: object, spec: AnyJob, models: Sequence[bytes], cost_model: bytes, device: Optional[str], alone: bool
+        self, wish: str, spec: AnyJob, models: Sequence[bytes], cost_model: bytes, device: Optional[str], alone: bool
     ) -> None:
         self._job = uuid.uuid4().hex
-        write_file(self._ticket, msgspec.json.encode(_Ticket(self._job, _digest(wish))))
+        write_file(self._ticket, msgspec.json.encode(_Ticket(self._job, wish)))
         history = encode_records(self._workspace.history)
         self._client.submit(
             spec, models, job=self._job, cost_model=cost_model, history=history,

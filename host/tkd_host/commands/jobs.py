@@ -32,7 +32,7 @@ from tkd_core.protocol import frames
 from tkd_core.protocol.messages import JobResult
 from tkd_core.records.logs import encode_records
 from tkd_core.system.files import PathLike, Paths, path_list, refuse_overwriting
-from tkd_host.commands.attendant import Attendant
+from tkd_host.commands.attendant import Attendant, wish_for
 from tkd_host.commands.local import local_host
 from tkd_host.data.logs import describe_paths, find_logs, folders_of, stream_records
 
@@ -178,7 +178,9 @@ def _finished(
         hosting = nullcontext(where.host) if where.host else _private_host(job, workspace, stop)
         with hosting as address, Attendant(address, where.key, workspace, stop, progress) as attendant:
             # A private host's job cannot have gone on without its command, and the machine may have changed since.
-            wish = (job, workspace.digest, frames.digest(weights), where.device, where.alone) if where.host else None
+            wish = ""
+            if where.host:
+                wish = wish_for(job, workspace.digest, frames.digest(weights), where.device, where.alone)
             if not attendant.rejoin(wish):
                 attendant.submit(wish, less_spent(job, workspace.seconds), files, weights, where.device, where.alone)
             yield attendant.wait()

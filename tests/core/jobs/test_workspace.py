@@ -40,15 +40,26 @@ def test_one_run_at_a_time(tmp_path):
         pass
 
 
-@pytest.mark.parametrize(("model", "counted"), [(b"the same", True), (b"another", False)])
-def test_an_interrupted_runs_time_counts_for_the_same_job(tmp_path, model, counted):
+@pytest.mark.parametrize(
+    ("model", "options", "counted"),
+    [
+        (b"the same", {}, True),
+        (b"the same", {"names": ("moved",), "name": "renamed"}, True),
+        (b"another", {}, False),
+        (b"the same", {"dtype": "float16"}, False),
+        (b"the same", {"without": ("graph",)}, False),
+        (b"the same", {"trials": 5}, False),
+        (b"the same", {"seed": 1}, False),
+    ],
+)
+def test_an_interrupted_runs_time_counts_for_the_same_job(tmp_path, model, options, counted):
     with pytest.raises(Interrupted), Workspace.for_tuning(tmp_path) as workspace:
         workspace.resume(JOB, [b"the same"])
         raise Interrupted
     clock = tmp_path / ".tkd" / "clock.json"
     clock.write_text(json.dumps({**json.loads(clock.read_text()), "seconds": 5000}))
     with Workspace.for_tuning(tmp_path) as workspace:
-        workspace.resume(JOB, [model])
+        workspace.resume(replace(JOB, **options), [model])
         assert (workspace.seconds >= 5000) == counted
     assert not clock.exists()
 
