@@ -72,6 +72,7 @@ class PlayedBoard:
         batch = m.Batch(board=self.name, job=job, token=token or uuid.uuid4().hex, **fields)
         return self.host.ask(batch, m.Stored, encode_records(records))
 
-    def finish(self, job, content, outcome=m.JobResult(RESULT)):  # noqa: B008
+    def finish(self, job, content, outcome=m.JobResult(RESULT), tasks=()):  # noqa: B008
         file, chunks = frames.split(content)
-        self.host.ask_with_files(m.Finish(board=self.name, job=job, outcome=outcome, file=file), m.Ok, chunks)
+        finish = m.Finish(board=self.name, job=job, outcome=outcome, file=file, tasks=list(tasks))
+        self.host.ask_with_files(finish, m.Ok, chunks)

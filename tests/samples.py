@@ -19,6 +19,7 @@ from waiting import wait_until as wait_until
 ROOT = Path(__file__).parent.parent
 ENGINE = installed_engine() if tvm_version() else None  # none in `make test-board`
 CPU_RECORDS = ROOT / "data" / "cpu-records.json.gz"
+RELEASED = ROOT / "tests" / "released" / "441f27f"
 
 
 def onnx_model(nodes, inputs, weights=(), domains=(), opset=13):

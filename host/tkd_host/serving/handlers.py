@@ -223,7 +223,9 @@ class _BoardHandler(_Handler):
         job = self._open(request)
         if job is None or not isinstance(job.spec, TuneJob):
             raise Refused("unknown", f"job {request.job} is not a tuning job of this board's")
-        settled = self._store.settled(request.device, request.tasks, job.spec.seconds, job.spec.trials)
+        settled = self._store.settled(
+            request.device, request.tasks, job.spec.seconds, job.spec.trials, job.spec.without
+        )
         records = self._store.source_schedules(request.device, request.tasks)
         return m.SourceSchedules(self._chunks.write(encode_records(records)), settled)
 
@@ -269,7 +271,8 @@ class _BoardHandler(_Handler):
             self._chunks.require(request.file)
             job.file = request.file
             if job.device and job.records and isinstance(job.spec, TuneJob) and outcome.tuned:
-                self._store.note_budget(job.device, request.tasks, *_budget(job.spec, outcome.tuned))
+                seconds, trials = _budget(job.spec, outcome.tuned)
+                self._store.note_budget(job.device, request.tasks, seconds, trials, job.spec.without)
             if job.device and isinstance(job.spec, AdaptJob) and job.spec.transfer == "distill":
                 student = self._job_store.training_result(job).student  # the trainer's own, not a board's word for it
                 if student and student.file == request.file:

@@ -69,7 +69,27 @@ CREATE TABLE job_records (
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
 """
-_MIGRATIONS = _FIRST_SCHEMA, _SCHEDULE_DATABASE, _FLEET
+# An earlier budget does not say what its job had switched off. It stays only where the jobs that the host still knows
+# show that its task was measured with every technique on. To lose one costs a search, and no record.
+_BUDGETS_BY_TECHNIQUE = """
+CREATE TEMP TABLE reduced AS SELECT number FROM jobs WHERE has_without(job);
+ALTER TABLE budgets RENAME TO earlier_budgets;
+CREATE TABLE budgets (
+    device INTEGER NOT NULL REFERENCES devices,
+    task TEXT NOT NULL,
+    switched_off TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    trials REAL NOT NULL,
+    PRIMARY KEY (device, task, switched_off)
+);
+INSERT INTO budgets SELECT device, task, '', seconds, trials FROM earlier_budgets NATURAL JOIN (
+    SELECT device, task FROM job_records JOIN records ON record = id
+    GROUP BY device, task HAVING NOT MAX(job IN reduced)
+);
+DROP TABLE earlier_budgets;
+DROP TABLE reduced;
+"""
+_MIGRATIONS = _FIRST_SCHEMA, _SCHEDULE_DATABASE, _FLEET, _BUDGETS_BY_TECHNIQUE
 SCHEMA_VERSION = len(_MIGRATIONS)
 
 
@@ -87,6 +107,10 @@ def line_digest(line: str) -> bytes:
     return stamp.strip()[:20].encode() + hashlib.sha256(line.encode()).digest()[:16]
 
 
+def _has_without(job: str) -> bool:
+    return bool(msgspec.json.decode(job)["spec"].get("without"))
+
+
 class Database:
     """For one thread at a time. With a write-ahead log, the trainer's reading holds up no commit."""
 
@@ -99,6 +123,7 @@ class Database:
             if version < SCHEMA_VERSION:
                 database.create_function("line_latency", 1, line_latency)
                 database.create_function("line_digest", 1, line_digest)
+                database.create_function("has_without", 1, _has_without)
                 steps = "".join(_MIGRATIONS[version:])
                 database.executescript(f"BEGIN; {steps} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")
             database.executescript(

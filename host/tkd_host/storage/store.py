@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from functools import lru_cache
 from pathlib import Path
-from typing import Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Collection, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 
 import msgspec
 
@@ -82,27 +82,41 @@ class Store:
         lines = {line for *_, line in own}
         return _records([row for row in best if row[2] not in lines] + own, device)
 
-    def note_budget(self, device: Device, tasks: Sequence[str], seconds: float, trials: int) -> None:
-        """Of a job that ran to its end. Each task is credited with an equal part."""
-        number = self._number(device)
+    def note_budget(
+        self, device: Device, tasks: Sequence[str], seconds: float, trials: int, without: Collection[str] = ()
+    ) -> None:
+        """Credit each task with an equal part of a finished job's budget. `without` is what the job switched off."""
+        number, switched_off = self._number(device), " ".join(sorted({*without}))
+        if number is None:
+            return
         with self.database.transaction():
-            for task in tasks if number else ():
-                self._run("INSERT OR IGNORE INTO budgets VALUES (?, ?, 0, 0)", number, task)
+            for task in tasks:
+                self._run("INSERT OR IGNORE INTO budgets VALUES (?, ?, ?, 0, 0)", number, task, switched_off)
                 self._run(
                     "UPDATE budgets SET seconds = MAX(seconds, ?), trials = MAX(trials, ?) "
-                    "WHERE device = ? AND task = ?",
-                    *(seconds / len(tasks), min(max(trials, 0), _MOST) / len(tasks), number, task),
+                    "WHERE device = ? AND task = ? AND switched_off = ?",
+                    *(seconds / len(tasks), min(max(trials, 0), _MOST) / len(tasks), number, task, switched_off),
                 )
 
     def settled(
-        self, device: Device, tasks: Sequence[str], seconds: Optional[float], trials: Optional[int]
+        self,
+        device: Device,
+        tasks: Sequence[str],
+        seconds: Optional[float],
+        trials: Optional[int],
+        without: Collection[str] = (),
     ) -> List[str]:
-        """Those of `tasks` that a job has tuned with as many seconds for each, or as many trials."""
+        """Return those of a job's `tasks` that it need not search.
+
+        An earlier job has tuned them with as many seconds for each, or as many trials, and with every technique that
+        this one has.
+        """
         rows = self._run(
-            "SELECT task FROM budgets WHERE device = ?1 AND (seconds * ?2 >= ?3 OR trials * ?2 >= ?4)",
+            "SELECT task, switched_off FROM budgets WHERE device = ?1 AND (seconds * ?2 >= ?3 OR trials * ?2 >= ?4)",
             *(self._number(device), _SLACK * len(tasks), seconds, trials and min(trials, _MOST)),
         )
-        return sorted({task for (task,) in rows} & {*tasks})
+        tuned = {task for task, switched_off in rows if {*switched_off.split()} <= {*without}}
+        return sorted(tuned & {*tasks})
 
     def students(self, device: Device) -> Students:
         rows = self._run("SELECT file, adapted_file FROM students WHERE device = ?", self._number(device))

@@ -91,6 +91,22 @@ def test_a_batch_brings_a_new_student_from_which_that_kind_of_board_then_starts(
         board.finish(job, b"library")
 
 
+@pytest.mark.parametrize("technique", ["graph", "descent"])
+def test_a_job_without_a_technique_settles_no_task_for_a_job_with_it(site, client, few_records, technique):
+    board, device, tasks = site.board("board"), few_records[0].device, [few_records[0].task]
+
+    def settled_for(*without):
+        job = client.submit(replace(JOB, without=("updates", *without)), [b"model"])
+        board.send(m.Started, job, device=device)
+        settled = board.send(m.Borrow, job, m.SourceSchedules, device=device, tasks=tasks).settled
+        board.batch(job, few_records[:2])
+        board.finish(job, b"library", tasks=tasks)
+        return settled
+
+    assert [settled_for(technique), settled_for(technique), settled_for()] == [[], tasks, []]
+    assert settled_for() == settled_for("pruning") == tasks
+
+
 def test_a_second_job_waits_for_the_first(site, client):
     board, (first, second) = site.board("board"), (client.submit(JOB, [b"model"]) for _ in range(2))
     assert board.hello().job == first

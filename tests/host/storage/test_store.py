@@ -1,4 +1,5 @@
 import dataclasses
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -6,6 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from samples import RELEASED
 from tkd_core.errors import InputError
 from tkd_core.records.logs import Outcome, by_task, make_record
 from tkd_host.storage.store import Store
@@ -70,7 +72,7 @@ def test_a_store_of_the_first_release_opens_whole_and_gives_a_warm_start(tmp_pat
     assert store.source_schedules(replace(device, cores=99), [own[0].task]) == []
 
 
-def test_a_store_of_the_second_release_keeps_its_budgets_and_its_board_takes_it_over(tmp_path, few_records):
+def test_a_store_of_the_second_release_keeps_its_records_and_its_board_takes_it_over(tmp_path, few_records):
     device = few_records[0].device
     described = {name: value for name, value in msgspec.to_builtins(device).items() if name != "platform"}
     with closing(sqlite3.connect(tmp_path / "db")) as database, database:
@@ -80,11 +82,19 @@ def test_a_store_of_the_second_release_keeps_its_budgets_and_its_board_takes_it_
         for number, r in enumerate(few_records):
             database.execute("INSERT INTO records VALUES (?1, 1, ?2, ?3, ?1, ?4)", [number, r.task, r.line, r.latency])
     store, first, second = Store(tmp_path / "db"), replace(device, platform="MAXN"), replace(device, platform="MAXQ")
-    assert store.settled(first, ["tuned"], 60, None) == ["tuned"]
+    assert not store.settled(first, ["tuned"], 60, None)  # nothing says which techniques its job had
     new = make_record(first, None, few_records[0].program, [1.0], Outcome.OK)
     store.add([new, dataclasses.replace(new, device=second)])
     assert [record.line for record in store.newest(first, 1000)] == [record.line for record in (*few_records, new)]
     assert [(each.device, each.records) for each in store.devices()] == [(first, len(few_records) + 1), (second, 1)]
+
+
+def test_a_released_store_forgets_only_the_budget_of_its_job_without_graph(tmp_path):
+    store = Store(shutil.copy(RELEASED / "host" / "host.sqlite", tmp_path))
+    ((device, records),) = [(each.device, each.records) for each in store.devices()]
+    whole, without_graph = ({record.task for record in store.of_job(number, 0)} for number in (1, 2))
+    assert (len(store.newest(device, 1000)), len(without_graph)) == (records, 1)
+    assert store.settled(device, [*whole, *without_graph], None, 1) == sorted(whole)
 
 
 def test_a_throttled_record_is_kept_and_is_neither_a_source_nor_learned_from(tmp_path, few_records):
