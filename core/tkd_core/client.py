@@ -26,6 +26,7 @@ from tkd_core.jobs.workspace import Workspace
 from tkd_core.protocol import DEFAULT_ADDRESS, frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
+from tkd_core.protocol.frames import Refused
 from tkd_core.protocol.keys import Key, read_key
 from tkd_core.protocol.messages import HostStatus, JobStatus
 from tkd_core.records.logs import Record, decode_records
@@ -133,12 +134,15 @@ class Client:
         alone: bool = False,
         patient: bool = True,
     ) -> str:
-        job, files = job or uuid.uuid4().hex, []
         chunks: Dict[str, memoryview] = {}
-        for file, parts in map(frames.split, (cost_model, history, *models)):
-            files.append(file)
+
+        def as_file(content: bytes) -> m.File:
+            file, parts = frames.split(content)
             chunks.update(parts)
-        request = m.Submit(job, spec, files[2:], files[0], files[1], device, alone, patient)
+            return file
+
+        files = list(map(as_file, models)), as_file(cost_model), as_file(history)
+        request = m.Submit(job or uuid.uuid4().hex, spec, *files, device, alone, patient)
         return self._connection.ask_with_files(request, JobStatus, chunks).job
 
     def job(self, job: str) -> JobStatus:
@@ -162,24 +166,35 @@ class Client:
         report: Optional[Callable[[List[Record]], None]] = None,
         patient: bool = True,
     ) -> JobStatus:
-        """Until it has ended, in whatever way. Only a `patient` caller waits for a host whose disk is full."""
-        notices, records, shown, trouble = 0, 0, None, None
+        """Wait until the job has ended, however it does, and return its last status.
+
+        `report` is given the job's new records as they come. While the host can do no work, as with a full disk, a
+        `patient` caller gets a notice and waits, and any other gets a TkdError.
+        """
+        notices, records, shown, told = 0, 0, None, None
         while True:
-            status = self.job(job)
-            if report and status.records > records:
-                log, records = self._connection.records(job, records)
-                report(decode_records(log))
-            for notice in status.notices[notices:]:
-                progress(Progress("", notice=notice))
-            if status.state in m.ENDED:
-                return status
-            if status.trouble and not patient:
-                raise TkdError(status.trouble)
-            if status.trouble and status.trouble != trouble:
-                progress(Progress("", notice=status.trouble))
-            if status.progress and status.progress != shown:
-                progress(status.progress)
-            notices, shown, trouble = len(status.notices), status.progress, status.trouble
+            try:
+                status = self.job(job)
+                if report and status.records > records:
+                    log, records = self._connection.records(job, records)
+                    report(decode_records(log))
+            except Refused as refusal:
+                if refusal.code != "unavailable":
+                    raise
+                trouble: Optional[str] = str(refusal)
+            else:
+                for notice in status.notices[notices:]:
+                    progress(Progress("", notice=notice))
+                if status.state in m.ENDED:
+                    return status
+                if status.progress and status.progress != shown:
+                    progress(status.progress)
+                notices, shown, trouble = len(status.notices), status.progress, status.trouble
+            if trouble and not patient:
+                raise TkdError(trouble)
+            if trouble and trouble != told:
+                progress(Progress("", notice=f"the job waits, because {trouble}"))
+            told = trouble
             self._waiting()
             time.sleep(_FOLLOW_SECONDS)
 

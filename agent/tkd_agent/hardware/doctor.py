@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 import shutil
-import tempfile
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +21,7 @@ from tkd_core.protocol.connection import Connection, Unreachable
 from tkd_core.protocol.keys import Key, read_key
 from tkd_core.system import lock
 from tkd_core.system.files import lack_of_room, make_writable_folder
+from tkd_core.system.folders import scratch_folder
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _FULL_TRIALS = 24
@@ -161,9 +161,7 @@ class Doctor:
     def _kernel(self) -> str:
         from tkd_agent.measure.pool import WorkerPool
 
-        with tempfile.TemporaryDirectory() as folder, WorkerPool(
-            Path(folder), self._target, None, threading.Event()
-        ) as workers:
+        with scratch_folder() as folder, WorkerPool(folder, self._target, None, threading.Event()) as workers:
             return f"{workers.peak.operations / 1e9:.0f} GFLOP/s on {workers.device.target}"
 
     def _network(self, progress: Callable[[Progress], None]) -> str:
@@ -176,9 +174,9 @@ class Doctor:
             notices.extend(filter(None, [news.notice]))
             progress(news)
 
-        with tempfile.TemporaryDirectory() as folder:
-            (model := Path(folder, "tiny.onnx")).write_bytes(acceptance_model())
-            result = tune_alone(model, Path(folder, "out"), trials=_FULL_TRIALS, target=self._target, progress=show)
+        with scratch_folder() as folder:
+            (model := folder / "tiny.onnx").write_bytes(acceptance_model())
+            result = tune_alone(model, folder / "out", trials=_FULL_TRIALS, target=self._target, progress=show)
         if not result.tasks_tuned and not any("is slower" in notice for notice in notices):
             raise TkdError(
                 f"only the untuned library works ({notices[-1] if notices else 'no trial did'}); see docs/jetson.md"

@@ -26,6 +26,7 @@ from tkd_core.records.logs import Record, decode_records, encode_records
 from tkd_core.system.files import read_file
 
 Dial = Callable[[Callable[[], None]], Connection]  # given what to call while it waits
+_NOT_NOW = "unknown", "forbidden", "unavailable"  # the job is no longer this board's, or the host is in trouble
 
 
 class Inputs(NamedTuple):
@@ -97,13 +98,20 @@ class HostLink:
                 models, earlier = list(map(host.download, given.models)), host.download(given.history)
                 measured, self.records_read = host.records(self.job)
             except Refused as refusal:
-                raise refusal if refusal.code == "missing" else Interrupted from None
+                if refusal.code in _NOT_NOW:
+                    raise Interrupted from None
+                raise  # which fails the job, since it would else be begun again and again
         return Inputs(less_spent(given.spec, self._seconds), models, self._unseen(earlier) + self._unseen(measured))
 
     def _unseen(self, log: bytes) -> List[Record]:
         records = [record for record in decode_records(log) if record.line not in self._lines]
         self._lines.update(record.line for record in records)
         return records
+
+    @property
+    def is_abandoned(self) -> bool:
+        """The job has been told to stop, or is about to be, because its spool was deleted."""
+        return self._spool.is_gone or self.stop.is_set()
 
     @property
     def leads(self) -> bool:
@@ -123,7 +131,7 @@ class HostLink:
                 )
                 return WarmStart(decode_records(host.download(sources.file)), sources.settled)
         except (Unreachable, Refused) as error:
-            self._notify(f"the search starts without the host's schedule database: {error}")
+            self.notify(f"the search starts without the host's schedule database: {error}")
             return WarmStart()
 
     def offer(self, pool: Sequence[Record]) -> None:
@@ -155,7 +163,7 @@ class HostLink:
         try:
             Predictor(bundle).info.require_kind(device.kind)
         except InputError as error:
-            self._notify(f"the board refuses a student, and keeps {'the last' if self._bundle else 'its own'}: {error}")
+            self.notify(f"the board refuses a student, and keeps {'the last' if self._bundle else 'its own'}: {error}")
         else:
             self._bundle = bundle
 
@@ -184,12 +192,13 @@ class HostLink:
     def progress(self, progress: Progress) -> None:
         self.progressed = time.monotonic()
         if progress.notice:
-            self._notify(progress.notice)
+            self.notify(progress.notice)
         else:
             self._progress = progress
 
-    def _notify(self, text: str) -> None:
-        self._spool.put(Entry(m.Note(board=self._board, job=self.job, token=uuid.uuid4().hex, text=text[:4000])))
+    def notify(self, text: str) -> None:
+        text = text.encode(errors="replace").decode()[: m.LONGEST_TEXT]  # it may name a file that is not valid text
+        self._spool.put(Entry(m.Note(board=self._board, job=self.job, token=uuid.uuid4().hex, text=text)))
 
     def finish(self, outcome: m.JobResult, content: bytes = b"") -> None:
         if outcome.tuned:

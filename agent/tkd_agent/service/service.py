@@ -9,7 +9,7 @@ import shutil
 import threading
 import time
 import uuid
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Callable, Optional
 
@@ -27,10 +27,12 @@ from tkd_core.protocol.connection import Connection
 from tkd_core.protocol.frames import Refused
 from tkd_core.protocol.keys import Key
 from tkd_core.system.files import make_writable_folder, sole_use, write_file
+from tkd_core.system.folders import Watch
 from tkd_core.system.systemd import Notifier
 
 HELLO_SECONDS, EAGER_SECONDS = 1.0, 0.1
 _RETRY_SECONDS, _PARTING_SECONDS = 1.0, 2.0
+_IDENTITY = "agent.id"
 _FOR_GOOD = "malformed", "too_large", "invalid", "failed"  # it would be refused again
 
 _log = logging.getLogger(__name__)
@@ -61,16 +63,38 @@ class Service:
     def run(self, stop: threading.Event, notifier: Optional[Notifier] = None) -> None:
         """Until `stop` is set. The job is then the host's to give out again."""
         self._stop, self._notifier = stop, notifier
-        with sole_use(self._state / "agent.lock", 10, "stop that agent, or give this one its own --state"):
-            self._agent, self._spool = _identity(self._state / "agent.id"), Spool(self._state / "spool")
+        with ExitStack() as self._held:
+            self._hold_state()
+            self._agent, self._spool = _identity(self._state / _IDENTITY), Spool(self._state / "spool")
             with closing(self._dial(self._waiting)) as self._host:
                 _log.info("agent %r works for the host at %s", self._name, self._address)
                 if notifier:
                     notifier.ready()
-                with suppress(Interrupted):
-                    while True:
-                        self._turn()
-                self._part()
+                try:
+                    with suppress(Interrupted):
+                        while True:
+                            self._turn()
+                finally:
+                    self._part()
+
+    def _hold_state(self) -> None:
+        lock = self._state / "agent.lock"
+        self._held.enter_context(sole_use(lock, 10, "stop that agent, or give this one its own --state"))
+        self._lock = self._held.enter_context(closing(Watch(lock)))
+
+    def _restore_state(self) -> None:
+        """The job begins again from what the host has, since the spool may have held messages that it waits on."""
+        if self._private:  # its command says why, and its folder is not to be brought back
+            raise Interrupted
+        _log.warning("%s was deleted, with any batches that the host lacked; the agent makes it again", self._state)
+        if self._link:
+            self._link.stop.set()
+        self._stop.wait(_RETRY_SECONDS)  # for the deleting to end
+        self._held.close()
+        make_writable_folder(self._state)
+        self._hold_state()
+        write_file(self._state / _IDENTITY, self._agent.encode(), durable=True)
+        self._spool.restore()
 
     def _dial(self, waiting: Callable[[], None]) -> Connection:
         return Connection(self._address, self._key, waiting)
@@ -86,12 +110,18 @@ class Service:
             raise Interrupted
 
     def _describe(self) -> str:
-        progress = self._link.work().progress if self._link else None
-        doing = describe_progress(progress) if progress else "starting a job" if self._link else "idle"
+        if self._link is None:
+            doing = "idle"
+        elif progress := self._link.work().progress:
+            doing = describe_progress(progress)
+        else:
+            doing = "starting a job"
         return f"{doing}; {self._trouble}" if self._trouble else doing
 
     def _turn(self) -> None:
         self._waiting()
+        if self._lock.is_gone or self._spool.is_gone:
+            self._restore_state()
         self._spool.filled.clear()
         if self._thread and not self._thread.is_alive():
             self._link = self._thread = None

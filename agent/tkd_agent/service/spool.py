@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections import deque
 from contextlib import suppress
@@ -72,6 +73,15 @@ class Spool:
 
     def __len__(self) -> int:
         return len(self._queue)
+
+    @property
+    def is_gone(self) -> bool:
+        """The spool's folder has been deleted."""
+        return not os.path.isdir(self._folder)
+
+    def restore(self) -> None:
+        """Make the folder again. The entries that were deleted with it are skipped in their turn."""
+        make_writable_folder(self._folder)
 
     def put(self, entry: Entry) -> None:
         """If the disk has no room it raises, and the entry is still sent, from memory."""

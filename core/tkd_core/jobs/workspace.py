@@ -35,6 +35,7 @@ from tkd_core.jobs.specs import AdaptResult, Job, TuneResult
 from tkd_core.records.logs import LogWriter, Record, decode_records
 from tkd_core.report.page import render
 from tkd_core.system.files import check_output_file, make_writable_folder, read_file, write_file
+from tkd_core.system.folders import Watch
 from tkd_core.system.replacement import Replacement
 
 _Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]
@@ -43,6 +44,10 @@ _CLOCK_VERSION = 1
 _LABELS = "names", "name"  # the fields of a job that do not change its work
 
 _log = logging.getLogger(__name__)
+
+
+class FolderDeleted(TkdError):
+    """The output folder, or the hidden one in it, was deleted while a run was using it."""
 
 
 class _Clock(msgspec.Struct):
@@ -88,6 +93,7 @@ class Workspace:
                 raise InputError(f"another run is writing {self.log}; wait for it, or choose another --out") from None
             self.history = _open_log(self.log)
             self._lines = {record.line for record in self.history}
+            self._watch = Watch(self.state)
         except BaseException:
             os.close(self._lock)
             raise
@@ -95,6 +101,8 @@ class Workspace:
 
     def __exit__(self, kind: object, error: Optional[BaseException], trace: object) -> None:
         try:
+            if isinstance(error, Exception):
+                self.require_folder()  # which is then the cause, whatever was the first to fail
             if error is None:
                 (self.state / "clock.json").unlink(missing_ok=True)  # the next run has a budget of its own
             elif not isinstance(error, InputError):
@@ -106,7 +114,14 @@ class Workspace:
                     with suppress(OSError):
                         self.log.parent.rmdir()
         finally:
+            self._watch.close()
             os.close(self._lock)
+
+    def require_folder(self) -> None:
+        """Raise FolderDeleted if the run's folder is gone. It is not made again, since somebody wanted it gone."""
+        if self._watch.is_gone:
+            folder = self.state if os.path.isdir(self.log.parent) else self.log.parent
+            raise FolderDeleted(f"{folder} was deleted or moved while the job ran; run the command again") from None
 
     @property
     def seconds(self) -> float:
@@ -128,7 +143,8 @@ class Workspace:
                 self._began -= clock.seconds
 
     def add(self, records: Sequence[Record]) -> None:
-        """Those that the log lacks."""
+        """Append to the log those of the records that it lacks."""
+        self._restore_log()
         new = [record for record in records if record.line not in self._lines]
         self._writer.append(self.log, new)
         self._lines.update(record.line for record in new)
@@ -147,7 +163,7 @@ class Workspace:
         if name and result.library is None:  # an older host passes on none of its facts
             result = with_library(result, library)
         result = replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
-        self._writer.append(self.log, [])
+        self._restore_log()
         with Replacement() as files:
             files.write(folder / LIBRARY, library)
             if name is None:
@@ -181,6 +197,13 @@ class Workspace:
             self._write_report(files, Report(adapted=result, account=profile))
             files.write(reported, records)
         return result
+
+    def _restore_log(self) -> None:
+        """The log is written whole if it is not there, as after `rm out/*`, which spares the hidden folder."""
+        self.require_folder()
+        if not os.path.exists(self.log):
+            self._writer = LogWriter()
+            self._writer.append(self.log, self.history)
 
     def _with_earlier_rounds(self, profile: Profile) -> Profile:
         """A run that measured nothing has no rounds: those of the last report of its records chose them."""

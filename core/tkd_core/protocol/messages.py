@@ -12,11 +12,13 @@ from tkd_core.hardware.device import Device
 from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.specs import AdaptResult, AnyJob, Progress, TuneResult
 
+LONGEST_TEXT = 4000  # characters of a note, a failure or a task's key
+
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 File = Annotated[List[Digest], Meta(max_length=4096)]  # its chunks, in order
 Token = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z._-]{1,64}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
-Text = Annotated[str, Meta(max_length=4000)]
+Text = Annotated[str, Meta(max_length=LONGEST_TEXT)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Seconds = Annotated[float, Meta(ge=0)]
 

@@ -92,7 +92,10 @@ def write_file(path: Path, content: bytes, *, durable: bool = False, mode: int =
 
 def lack_of_room(folder: Path, whose: str) -> Optional[str]:
     """Why work should stop, if it should: on a full disk, compilers and SQLite fail in ways that name no cause."""
-    free = shutil.disk_usage(folder).free
+    try:
+        free = shutil.disk_usage(folder).free
+    except OSError:  # a folder that is gone is another fault
+        return None
     return None if free >= ROOM else f"the {whose}'s disk is full: {folder} has {free >> 20} MB left; make room there"
 
 

@@ -12,9 +12,9 @@ from typing import Callable, Optional, Sequence, Tuple
 import msgspec
 
 from tkd_core.client import Client
-from tkd_core.errors import Interrupted
+from tkd_core.errors import Interrupted, TkdError
 from tkd_core.jobs.specs import AnyJob, Progress
-from tkd_core.jobs.workspace import Workspace, given_options
+from tkd_core.jobs.workspace import FolderDeleted, Workspace, given_options
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
@@ -49,7 +49,9 @@ class Attendant:
         workspace: Workspace,
         stop: threading.Event,
         progress: Callable[[Progress], None],
+        private: bool,
     ) -> None:
+        self._patient = not private  # a private host's job cannot go on without its command
         self._workspace, self._stop, self._progress = workspace, stop, progress
         self._ticket, self._job = workspace.state / "job.json", ""
         self._giving_up, self._away = math.inf, False
@@ -65,6 +67,8 @@ class Attendant:
         if away and not self._away:
             self._progress(Progress("", notice="the host is away; the board carries on, and this command waits"))
         self._away = away
+        if self._giving_up == math.inf:
+            self._workspace.require_folder()
         if time.monotonic() > self._giving_up or (self._stop.is_set() and self._giving_up == math.inf):
             raise Interrupted
 
@@ -97,18 +101,29 @@ class Attendant:
 
     def wait(self) -> Tuple[m.JobResult, bytes]:
         try:
-            status = self._client.follow(self._job, self._progress, self._workspace.add, patient=False)
+            status = self._client.follow(self._job, self._progress, self._workspace.add, patient=self._patient)
         except Interrupted:
             self._giving_up = time.monotonic() + _CANCEL_SECONDS
             self._cancel()
             raise
-        if status.state != "done":
-            self._ticket.unlink()
-        return status.outcome, self._client.download(status)
+        except FolderDeleted:  # with the ticket, so no command would find the job again
+            self._giving_up = time.monotonic() + _CANCEL_SECONDS
+            with suppress(TkdError):
+                self._client.cancel(self._job)
+            raise
+        # The same command must submit a new job if this one has nothing to give.
+        if status.state != "done" or not status.file:
+            self._ticket.unlink(missing_ok=True)
+        try:
+            return status.outcome, self._client.download(status)
+        except Refused as refusal:
+            if refusal.code == "missing":
+                self._ticket.unlink(missing_ok=True)
+            raise
 
     def _cancel(self) -> None:
         self._client.cancel(self._job)
-        self._client.follow(self._job, report=self._workspace.add, patient=False)
+        self._client.follow(self._job, report=self._workspace.add, patient=self._patient)
         self.release()
 
     def release(self) -> None:

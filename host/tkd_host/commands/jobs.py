@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import shutil
 import threading
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Callable, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from tkd_core.cli.console import stop_on_signals
@@ -146,10 +146,17 @@ def _pools_to_replay(logs: Paths, workspace: Workspace) -> bytes:
 @contextmanager
 def _private_host(job: AnyJob, workspace: Workspace, stop: threading.Event) -> Iterator[str]:
     """A replay's host starts empty, so that it knows no latency but those in the job's own log."""
-    replay = isinstance(job, AdaptJob) and job.replay
-    folder = TemporaryDirectory() if replay else nullcontext(str(workspace.state))
-    with folder as state, local_host(Path(state), stop) as address:
-        yield address
+    if not (isinstance(job, AdaptJob) and job.replay):
+        with local_host(workspace.state, stop) as address:
+            yield address
+        return
+    state = workspace.state / "replay"
+    shutil.rmtree(state, ignore_errors=True)  # a killed run's
+    try:
+        with local_host(state, stop) as address:
+            yield address
+    finally:
+        shutil.rmtree(state, ignore_errors=True)
 
 
 class _Where(NamedTuple):
@@ -176,7 +183,7 @@ def _finished(
     workspace.resume(job, files)
     with stop_on_signals() as stop:
         hosting = nullcontext(where.host) if where.host else _private_host(job, workspace, stop)
-        with hosting as address, Attendant(address, where.key, workspace, stop, progress) as attendant:
+        with hosting as address, Attendant(address, where.key, workspace, stop, progress, not where.host) as attendant:
             # A private host's job cannot have gone on without its command, and the machine may have changed since.
             wish = ""
             if where.host:

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Iterator
 
 from tkd_core.errors import InputError, Interrupted, TkdError
+from tkd_core.system.folders import scratch_folder
 from tkd_host.serving.server import Host
 
 _EXIT_SECONDS = 10
@@ -22,12 +23,20 @@ _LONGEST_TMPDIR = 70  # a socket's path may have 107 bytes
 
 @contextmanager
 def local_host(state: Path, stop: threading.Event) -> Iterator[str]:
-    """Yields the host's address: a socket in a folder that only this user can enter."""
+    """Run a host in a thread and an agent as a process, and yield the host's address. Only this user can reach it.
+
+    `stop` is set if the agent ends.
+    """
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="tkd-", dir=parent) as folder:
-        address = f"ipc://{folder}/host"
-        with _serving(address, state), _agent(address, state.resolve(), stop):
-            yield address
+    with ExitStack() as running:
+        with scratch_folder(parent) as folder:
+            running.enter_context(_serving(f"ipc://{folder}/host", state))
+            # Linux still connects to a deleted socket through a handle on it, so a kill finds nothing to leave behind.
+            handle = os.open(folder / "host", os.O_PATH)
+            running.callback(os.close, handle)
+        address = f"ipc:///proc/self/fd/{handle}"
+        running.enter_context(_agent(address, handle, state.resolve(), stop))
+        yield address
 
 
 @contextmanager
@@ -43,25 +52,15 @@ def _serving(address: str, state: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _agent(address: str, state: Path, stop: threading.Event) -> Iterator[None]:
+def _agent(address: str, handle: int, state: Path, stop: threading.Event) -> Iterator[None]:
     """The agent ends when its standard input does, so it cannot outlive this process, however that ends."""
     python = os.environ.get("TKD_AGENT_PYTHON", sys.executable)
     python = os.path.abspath(python) if os.sep in python else python
+    options = "--child", "--host", address, "--name", "local", "--state", str(state)
     try:
         process = subprocess.Popen(
-            [
-                python,
-                "-m",
-                "tkd_agent",
-                "serve",
-                "--child",
-                "--host",
-                address,
-                "--name",
-                "local",
-                "--state",
-                str(state),
-            ],
+            [python, "-m", "tkd_agent", "serve", *options],
+            pass_fds=[handle],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             cwd=state,  # `-m` imports from the current folder, which may hold anything

@@ -29,7 +29,8 @@ _log = logging.getLogger(__name__)
 
 class Call(NamedTuple):
     peer: bytes
-    holder: Optional[Holder]  # None on a host without keys
+    key: Optional[str]  # the sender's public key; None on a host without keys, as is the next
+    holder: Optional[Holder]
     request: m.Request
     data: bytes
 
@@ -85,8 +86,8 @@ class Authenticator:
             content = [part.bytes for part in parts]
             try:
                 # The routing id and the message are the peer's own word. User-Id is what `_authenticate` said.
-                holder = self._admit(str(parts[0].get("User-Id")) if self._locked else None, peer.bytes)
-                call = Call(peer.bytes, holder, *frames.decode_request(content))
+                key = str(parts[0].get("User-Id")) if self._locked else None
+                call = Call(peer.bytes, key, self._admit(key, peer.bytes), *frames.decode_request(content))
             except Refused as refusal:
                 error = m.Error(refusal.code, str(refusal), id=frames.request_id(content))
                 self._socket.send_multipart([peer.bytes, *frames.encode(error)])
@@ -96,6 +97,11 @@ class Authenticator:
     def answer(self, call: Call, reply: m.Message, data: bytes = b"") -> None:
         """A reply to a peer that is gone, or reads none, is dropped: it will ask again."""
         self._socket.send_multipart([call.peer, *frames.encode(replace(reply, id=call.request.id), data)])
+
+    def allowed_keys(self) -> Optional[Dict[str, str]]:
+        """Return the public keys by name, or None if the host has no keys or cannot read them just now."""
+        self._notice_new_keys()
+        return self._keyring.by_name if self._keyring else None
 
     def _holder(self, public: Optional[str]) -> Optional[Holder]:
         """The keys are looked at for each message, so that none slips in just after a revocation."""
@@ -118,9 +124,10 @@ class Authenticator:
         credit = min(credit + RATE * (now - counted), BURST)
         while self._credit and next(iter(self._credit.values()))[1] < now - BURST / RATE:
             del self._credit[next(iter(self._credit))]  # it is full again
-        self._credit[who] = credit - (credit >= 1), now
         if credit < 1:
+            self._credit[who] = credit, now
             raise Refused("busy", f"that is over {RATE} requests a second; wait, and send it again")
+        self._credit[who] = credit - 1, now
         return holder
 
     def _notice_new_keys(self) -> None:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, field, replace
-from typing import Dict, List, Optional
+from typing import Collection, Dict, List, Optional
 
 from tkd_core.errors import InputError
 from tkd_core.hardware.board import Board, Conditions
@@ -51,10 +51,11 @@ class Fleet:
 
     def reload(self) -> None:
         """Forgets what a failed transaction had changed."""
+        descriptions, jobs = self._job_store.boards(), self._job_store.open_jobs()  # first, since either may fail
         heard, self.boards = self.boards, {}
-        for name, description in self._job_store.boards().items():
+        for name, description in descriptions.items():
             self.boards[name] = replace(heard.get(name) or Member(description), description=description)
-        self.jobs = {job.id: job for job in self._job_store.open_jobs()}
+        self.jobs = {job.id: job for job in jobs}
         self.seats = {name: job for job in self.jobs.values() for name in job.team}
 
     def is_online(self, name: str) -> bool:
@@ -98,6 +99,18 @@ class Fleet:
         self.jobs[job.id] = job
         self.dispatch()
 
+    def cancel(self, job: StoredJob) -> None:
+        """Tell an open job's boards to stop. A later `dispatch` ends it, once they have passed on their batches."""
+        job.state = "cancelling"
+        self._job_store.save(job)
+
+    def cancel_revoked(self, keys: Collection[str]) -> None:
+        """Cancel the open jobs that were submitted with a public key which is not among these."""
+        for job in self.jobs.values():
+            if job.owner_key and job.owner_key not in keys and job.state != "cancelling":
+                self._job_store.notify(job, "the job is cancelled, because the key that submitted it was revoked")
+                self.cancel(job)
+
     def end(self, job: StoredJob, state: m.State, outcome: m.JobResult) -> None:
         _log.info("job %s is %s", job.id, state)
         for name in job.team:
@@ -108,7 +121,7 @@ class Fleet:
         self._homeless.pop(job.id, None)
 
     def fail(self, job: StoredJob, exit_code: int, message: str) -> None:
-        self.end(job, "failed", m.JobResult(failure=m.Failure(exit_code, message[:4000])))
+        self.end(job, "failed", m.JobResult(failure=m.Failure(exit_code, message[: m.LONGEST_TEXT])))
 
     def note_failure(self, job: StoredJob, name: str, failure: m.Failure) -> None:
         """The fault may be the board's alone, and it would then fail job after job while the others are busy."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, Tuple, Union
+from typing import Optional, Tuple, Type, Union
 
 from msgspec.structs import replace
 
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import TkdError
+from tkd_core.hardware.device import Device
 from tkd_core.jobs.specs import AdaptJob, TuneJob, TuneResult
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
@@ -22,6 +23,7 @@ from tkd_host.serving.keyring import HOST
 from tkd_host.storage.chunks import Chunks
 from tkd_host.storage.job_store import JobStore, StoredJob
 from tkd_host.storage.store import Store
+from tkd_host.storage.uploads import Uploads
 
 Answer = Union[m.Message, Tuple[m.Message, bytes]]
 
@@ -40,6 +42,7 @@ class State:
     store: Store
     job_store: JobStore
     chunks: Chunks
+    uploads: Uploads
     fleet: Fleet
     trouble: Optional[str] = None  # why no work can go on
 
@@ -50,14 +53,14 @@ class State:
 def answer(state: State, call: Call) -> Answer:
     request, holder = call.request, call.holder
     name = str(request.__struct_config__.tag)
-    handler = (
-        _CommonHandler
-        if isinstance(request, _ANYONE)
-        else _BoardHandler
-        if isinstance(request, m.FromBoard)
-        else _ClientHandler
-    )
-    if holder and handler is not _CommonHandler and holder.role != ("board" if handler is _BoardHandler else "client"):
+    handler: Type[_Handler]
+    if isinstance(request, _ANYONE):
+        handler, role = _CommonHandler, None
+    elif isinstance(request, m.FromBoard):
+        handler, role = _BoardHandler, "board"
+    else:
+        handler, role = _ClientHandler, "client"
+    if holder and role and holder.role != role:
         raise Refused("forbidden", f"a {holder.role}'s key may not send `{name}`; use a key of the other role")
     if holder and isinstance(request, m.FromBoard) and request.board != holder.name:
         raise Refused("forbidden", f"the key of {holder.name!r} may not report as {request.board!r}; leave out --name")
@@ -70,13 +73,9 @@ class _Handler:
     """It has a method for each request that it takes, of that request's name."""
 
     def __init__(self, state: State, call: Call) -> None:
-        self._state, self._holder, self._data = state, call.holder, call.data
-        self._store, self._job_store, self._chunks, self._fleet = (
-            state.store,
-            state.job_store,
-            state.chunks,
-            state.fleet,
-        )
+        self._state, self._key, self._holder, self._data = state, call.key, call.holder, call.data
+        self._store, self._job_store, self._fleet = state.store, state.job_store, state.fleet
+        self._chunks, self._uploads = state.chunks, state.uploads
 
     def _own(self, name: str) -> StoredJob:
         job = self._state.find(name)
@@ -88,7 +87,11 @@ class _Handler:
 
     def _may_see(self, job: StoredJob) -> bool:
         holder = self._holder
-        return not holder or holder.name in (job.joined if holder.role == "board" else (job.owner, HOST))
+        if holder is None or holder.name == HOST:
+            return True
+        if holder.role == "board":  # whose name may pass to another key
+            return holder.name in job.joined and job.state not in m.ENDED
+        return job.owner_key == self._key
 
 
 class _CommonHandler(_Handler):
@@ -99,7 +102,11 @@ class _CommonHandler(_Handler):
         return m.Missing(self._chunks.missing(request.file))
 
     def put(self, request: m.Put) -> Answer:
+        if self._key:
+            self._uploads.require_room(self._key, request.sha256, len(self._data))
         self._chunks.put(request.sha256, self._data)
+        if self._key:
+            self._uploads.charge(self._key, request.sha256, len(self._data))
         return m.Ok()
 
     def get(self, request: m.Get) -> Answer:
@@ -125,9 +132,9 @@ class _ClientHandler(_Handler):
             raise Refused("unavailable", f"the host has {OPEN_JOBS} open jobs; submit this one when some have ended")
         self._chunks.require(request.cost_model, request.history, *request.models)
         job = StoredJob(
-            id=request.job, owner=self._holder.name if self._holder else None, submitted=time.time(), spec=request.spec,
-            models=request.models, cost_model=request.cost_model, history=request.history,
-            wanted=request.device, alone=request.alone, patient=request.patient,
+            id=request.job, owner=self._holder.name if self._holder else None, owner_key=self._key,
+            submitted=time.time(), spec=request.spec, models=request.models, cost_model=request.cost_model,
+            history=request.history, wanted=request.device, alone=request.alone, patient=request.patient,
         )  # fmt: skip
         self._fleet.add(job)
         return self._status(job)
@@ -138,8 +145,7 @@ class _ClientHandler(_Handler):
     def cancel(self, request: m.Cancel) -> Answer:
         job = self._own(request.job)
         if job.state not in m.ENDED:
-            job.state = "cancelling"
-            self._job_store.save(job)
+            self._fleet.cancel(job)
             self._fleet.dispatch()
         return self._status(job)
 
@@ -210,14 +216,17 @@ class _BoardHandler(_Handler):
         job = self._open(request)
         if job and job.device is None:
             if isinstance(job.spec, TuneJob) and not job.cost_model:
-                best = self._store.students(request.device).best
-                usable = best and not self._chunks.missing(best)
-                job.first_student = (
-                    best if usable else self._chunks.write(read_file(SHIPPED_STUDENTS[request.device.kind]))
-                )
+                job.first_student = self._best_student(request.device)
             job.device = request.device
             self._job_store.save(job)
         return m.Ok()
+
+    def _best_student(self, device: Device) -> m.File:
+        best, adapted = self._store.students(device)
+        if self._chunks.missing([*best, *adapted]):  # the trainer would fail on them in every later job
+            self._store.forget_students(device)
+            best = []
+        return best or self._chunks.write(read_file(SHIPPED_STUDENTS[device.kind]))
 
     def borrow(self, request: m.Borrow) -> Answer:
         job = self._open(request)
@@ -270,6 +279,8 @@ class _BoardHandler(_Handler):
                 raise Refused("invalid", "`finish` lacks the job's kind of result, or its file; see docs/protocol.md")
             self._chunks.require(request.file)
             job.file = request.file
+            if self._key:  # a board is not to be held up by results that nobody has released
+                self._uploads.forget(self._key, request.file)
             if job.device and job.records and isinstance(job.spec, TuneJob) and outcome.tuned:
                 seconds, trials = _budget(job.spec, outcome.tuned)
                 self._store.note_budget(job.device, request.tasks, seconds, trials, job.spec.without)
@@ -284,5 +295,6 @@ class _BoardHandler(_Handler):
 
 def _budget(spec: TuneJob, result: TuneResult) -> Tuple[float, int]:
     """The seconds and the trials that a job had. A limit that it did not need still counts, if it was the only one."""
-    seconds = (spec.trials is None and spec.seconds) or result.seconds
-    return seconds, (spec.seconds is None and spec.trials) or result.trials
+    seconds = spec.seconds if spec.seconds and spec.trials is None else result.seconds
+    trials = spec.trials if spec.trials and spec.seconds is None else result.trials
+    return seconds, trials

@@ -33,6 +33,11 @@ class Keyring(Struct):
     def own_key(self) -> Key:
         return Key(KEYS_VERSION, HOST, self.public, self.secret, self.public)
 
+    @property
+    def by_name(self) -> Dict[str, str]:
+        """This maps each allowed key's name, and the host's own, to its public half."""
+        return {HOST: self.public, **{holder.name: public for public, holder in self.allowed.items()}}
+
     def holder(self, public: str) -> Optional[Holder]:
         return Holder(HOST, "client") if public == self.public else self.allowed.get(public)
 
@@ -46,10 +51,9 @@ class Keyring(Struct):
         self.allowed[public] = Holder(name, role)
 
     def revoke(self, name: str) -> None:
-        names = {holder.name: key for key, holder in self.allowed.items()}
-        if name not in names:
+        if name == HOST or name not in self.by_name:
             raise InputError(f"no key is named {name!r}; see `tkd keys list`, and check --state")
-        del self.allowed[names[name]]
+        del self.allowed[self.by_name[name]]
 
 
 def check_name(name: str) -> None:

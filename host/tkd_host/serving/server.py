@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Deque, List, Optional, Sequence, Tuple
 
@@ -14,6 +14,7 @@ from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.frames import Refused
 from tkd_core.system.files import lack_of_room, make_writable_folder, sole_use
+from tkd_core.system.folders import Watch
 from tkd_core.system.garbage import without_collection
 from tkd_core.system.systemd import Notifier
 from tkd_host.serving import handlers
@@ -24,8 +25,10 @@ from tkd_host.storage.chunks import Chunks
 from tkd_host.storage.database import DatabaseFailed
 from tkd_host.storage.job_store import JobStore
 from tkd_host.storage.store import Store
+from tkd_host.storage.uploads import Uploads
 
 BACKLOG, BACKLOG_BYTES = 2000, 64 << 20  # of requests that wait for their turn
+_STORE = "host.sqlite"
 _SLOW = m.Batch, m.Borrow
 _GROUP_BYTES = 1 << 18  # of batches in one commit, during which nothing else is answered
 _ROUND_SECONDS, _SAVE_SECONDS, _SWEEP_SECONDS = 0.1, 5.0, 600.0
@@ -43,12 +46,16 @@ class Host:
             opened.callback(self._authenticator.close)
             make_writable_folder(folder)
             opened.enter_context(sole_use(folder / "host.lock", 3, "stop that host, or give this one its own --state"))
-            store = Store(folder / "host.sqlite")
+            store = Store(folder / _STORE)
             opened.callback(store.database.close)
+            self._watch = opened.enter_context(closing(Watch(folder / _STORE)))
             job_store = JobStore(store.database)
-            self._state = handlers.State(
-                folder, store, job_store, Chunks(folder / "chunks"), Fleet(job_store, agent_wait)
-            )
+            with store.database.transaction():
+                if keys := self._authenticator.allowed_keys():
+                    job_store.bind_owners(keys)
+                fleet = Fleet(job_store, agent_wait)
+            chunks, uploads = Chunks(folder / "chunks"), Uploads(store.database)
+            self._state = handlers.State(folder, store, job_store, chunks, uploads, fleet)
             self._training = Training(folder, job_store, self._state.fleet)
             opened.callback(self._training.close)
             self._opened = opened.pop_all()
@@ -98,8 +105,7 @@ class Host:
             with self._state.store.database.transaction():
                 answers = list(map(self._answer, calls))
         except Exception as error:  # the host outlives any request
-            with suppress(DatabaseFailed):
-                self._state.fleet.reload()
+            self._reload()
             if len(calls) > 1:  # find the one at fault
                 for call in calls:
                     self._serve([call])
@@ -123,25 +129,44 @@ class Host:
 
     def _look_round(self, notifier: Optional[Notifier]) -> None:
         state, fleet = self._state, self._state.fleet
-        self._looked, trouble = fleet.clock, lack_of_room(state.folder, "host")
-        try:
-            with state.store.database.transaction():
-                fleet.dispatch()
-                self._training.look_after()
-                if fleet.clock >= self._saved + _SAVE_SECONDS:
-                    self._save_clocks()
-            if fleet.clock >= self._swept + _SWEEP_SECONDS:
-                self._sweep(_UPLOAD_SECONDS)
-        except TkdError as error:
-            trouble = trouble or str(error)
-            with suppress(DatabaseFailed):
-                fleet.reload()
-        if trouble and not state.trouble:
-            _log.error("%s", trouble)
-        state.trouble = trouble and (state.trouble or trouble)
+        self._looked = fleet.clock
+        lasting = self._trouble_with_store()
+        trouble = lasting or lack_of_room(state.folder, "host")
+        if not lasting:
+            try:
+                self._look_after_jobs()
+            except (TkdError, OSError) as error:
+                trouble = trouble or str(error)
+                self._reload()
+        if lasting or not trouble or not state.trouble:  # a passing trouble keeps its first words
+            if trouble and trouble != state.trouble:
+                _log.error("%s", trouble)
+            state.trouble = trouble
         if notifier:
             notifier.alive()
             notifier.status(trouble or f"{sum(map(fleet.is_online, fleet.boards))} boards, {len(fleet.jobs)} jobs")
+
+    def _trouble_with_store(self) -> Optional[str]:
+        """Return what stops all work until the host is started again, if anything does."""
+        if self._watch.is_gone:
+            return f"the host's store {self._state.folder / _STORE} was deleted; start the host again, for a new one"
+        return self._state.store.database.damage
+
+    def _look_after_jobs(self) -> None:
+        fleet = self._state.fleet
+        with self._state.store.database.transaction():
+            if keys := self._authenticator.allowed_keys():
+                fleet.cancel_revoked({*keys.values()})
+            fleet.dispatch()
+            self._training.look_after()
+            if fleet.clock >= self._saved + _SAVE_SECONDS:
+                self._save_clocks()
+        if fleet.clock >= self._swept + _SWEEP_SECONDS:
+            self._sweep(_UPLOAD_SECONDS)
+
+    def _reload(self) -> None:
+        with suppress(DatabaseFailed), self._state.store.database.transaction():
+            self._state.fleet.reload()
 
     def _save_clocks(self) -> None:
         self._saved = self._state.fleet.clock
@@ -153,11 +178,14 @@ class Host:
     def _sweep(self, age: float) -> None:
         state = self._state
         self._swept = state.fleet.clock
-        state.job_store.forget_old_jobs()
-        students = [
-            student.file
-            for job in state.fleet.jobs.values()
-            if (student := state.job_store.training_result(job).student)
-        ]
-        files = [file for job in (*state.fleet.jobs.values(), *state.job_store.ended_jobs()) for file in job.files]
-        state.chunks.sweep([*files, *students, *state.store.student_files()], age)
+        with state.store.database.transaction():
+            state.job_store.forget_old_jobs()
+            needed = state.store.student_files()
+            for job in (*state.fleet.jobs.values(), *state.job_store.ended_jobs()):
+                needed += job.files
+            for job in state.fleet.jobs.values():
+                if student := state.job_store.training_result(job).student:
+                    needed.append(student.file)
+        held = state.chunks.sweep(needed, age)
+        with state.store.database.transaction():
+            state.uploads.forget_all_but(held)

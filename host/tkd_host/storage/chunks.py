@@ -6,7 +6,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Iterable, List
+from typing import Iterable, List, Set
 
 from tkd_core.errors import TkdError
 from tkd_core.protocol import frames
@@ -37,6 +37,8 @@ class Chunks:
     def put(self, name: str, chunk: bytes) -> None:
         if frames.digest(chunk) != name:
             raise Refused("invalid", "a chunk does not have the hash that came with it; send it again")
+        with suppress(OSError):  # it may have been deleted; if it cannot be made, the writing says why
+            self._folder.mkdir(exist_ok=True)
         try:
             write_file(self._folder / name, chunk, durable=True)
         except TkdError as error:
@@ -50,7 +52,7 @@ class Chunks:
             (self._folder / name).unlink()  # so that it can be put again
         except OSError:
             pass
-        raise Refused("missing", f"the host has lost the chunk {name}; submit the job again")
+        raise Refused("missing", f"the host has lost a part of a file from {self._folder}; submit the job again")
 
     def write(self, content: bytes) -> File:
         file, chunks = frames.split(content)
@@ -61,10 +63,16 @@ class Chunks:
     def read(self, file: File) -> bytes:
         return b"".join(map(self.get, file))
 
-    def sweep(self, needed: Iterable[File], age: float) -> None:
-        """A younger chunk may be part of an upload."""
-        names = {name for file in needed for name in file}
-        for path in self._folder.iterdir():
+    def sweep(self, needed: Iterable[File], age: float) -> Set[str]:
+        """Delete the chunks that no needed file has, and return the names of those that are left.
+
+        A chunk that is younger than `age` seconds stays, since it may be part of an upload.
+        """
+        names, left = {name for file in needed for name in file}, set()
+        for path in self._folder.glob("*"):
             with suppress(OSError):
-                if path.name not in names and path.stat().st_mtime <= time.time() - age:
+                if path.name in names or path.stat().st_mtime > time.time() - age:
+                    left.add(path.name)
+                else:
                     path.unlink()
+        return left

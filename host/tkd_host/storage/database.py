@@ -6,11 +6,11 @@ import hashlib
 import sqlite3
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Optional, Sequence
 
 import msgspec
 
-from tkd_core.errors import InputError, TkdError, check_version
+from tkd_core.errors import InputError, TkdError, check_version, gist
 from tkd_core.records.logs import line_latency
 
 _FIRST_SCHEMA = """
@@ -89,8 +89,20 @@ INSERT INTO budgets SELECT device, task, '', seconds, trials FROM earlier_budget
 DROP TABLE earlier_budgets;
 DROP TABLE reduced;
 """
-_MIGRATIONS = _FIRST_SCHEMA, _SCHEDULE_DATABASE, _FLEET, _BUDGETS_BY_TECHNIQUE
+_UPLOADS = """
+CREATE TABLE uploads (
+    key TEXT NOT NULL, chunk TEXT NOT NULL, bytes INTEGER NOT NULL, PRIMARY KEY (key, chunk)
+) WITHOUT ROWID;
+"""
+_MIGRATIONS = _FIRST_SCHEMA, _SCHEDULE_DATABASE, _FLEET, _BUDGETS_BY_TECHNIQUE + _UPLOADS
 SCHEMA_VERSION = len(_MIGRATIONS)
+_REMEDIES = {
+    "is full": "make room on that disk",
+    "disk I/O error": "check that disk, and that it has room",
+    "is locked": "stop the other program that has it open",
+    "readonly": "let the host's user write it and its folder",
+    "unable to open": "let the host's user write it and its folder",
+}
 
 
 class DatabaseFailed(TkdError):
@@ -111,11 +123,24 @@ def _has_without(job: str) -> bool:
     return bool(msgspec.json.decode(job)["spec"].get("without"))
 
 
+def _shows_damage(error: Exception) -> bool:
+    """Python raises the plain DatabaseError only for a corrupt file, and for one that is no database."""
+    if type(error) is sqlite3.DatabaseError or isinstance(error, msgspec.DecodeError):
+        return True
+    return str(error).startswith(("no such table", "no such column", "Could not decode"))
+
+
+def _remedy_for_surroundings(error: Exception) -> Optional[str]:
+    """Return the remedy for a failure that is not the file's own, for which moving the file away would not help."""
+    return next((remedy for words, remedy in _REMEDIES.items() if words in str(error)), None)
+
+
 class Database:
     """For one thread at a time. With a write-ahead log, the trainer's reading holds up no commit."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._depth = path, 0
+        self.damage: Optional[str] = None  # what was first found wrong with the file, and the remedy
         try:
             self._connection = database = sqlite3.connect(path, timeout=20, check_same_thread=False)
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -130,16 +155,22 @@ class Database:
                 "SELECT digest FROM records LIMIT 1; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
                 "PRAGMA cache_size = -16000; PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 67108864;"
             )
-        except sqlite3.Error as error:
-            remedy = "make room on that disk" if "full" in str(error) else "move it away to start a new one"
-            raise InputError(f"cannot open the host's store {path} ({error}); {remedy}") from None
+        except (sqlite3.Error, UnicodeError) as error:
+            remedy = _remedy_for_surroundings(error) or self._remedy_for_damage()
+            raise InputError(f"cannot open the host's store {path} ({gist(error)}); {remedy}") from None
+
+    def _remedy_for_damage(self) -> str:
+        return f"stop the host, and restore that file from a backup, or move {self._path.name}* away to start a new one"
 
     def close(self) -> None:
         self._connection.close()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """The outermost one commits."""
+        """Run a block as one transaction, or as a part of the one that is open. The outermost one commits.
+
+        A failure of SQLite, or stored JSON that the block cannot decode, is raised as DatabaseFailed.
+        """
         self._depth += 1
         try:
             if self._depth > 1:
@@ -147,10 +178,18 @@ class Database:
             else:
                 with self._connection:
                     yield self._connection
-        except sqlite3.Error as error:
-            raise DatabaseFailed(f"the host's store {self._path} failed: {error}") from None
+        except (sqlite3.Error, msgspec.DecodeError) as error:
+            raise DatabaseFailed(self._explain(error)) from None
         finally:
             self._depth -= 1
+
+    def _explain(self, error: Exception) -> str:
+        if _shows_damage(error):
+            damage = f"the host's store {self._path} is damaged ({gist(error)}); {self._remedy_for_damage()}"
+            self.damage = self.damage or damage
+            return damage
+        remedy = _remedy_for_surroundings(error) or "see the host's log"
+        return f"the host's store {self._path} failed ({gist(error)}); {remedy}"
 
     def run(self, statement: str, *values: object) -> Sequence[Any]:
         with self.transaction() as database:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Dict, List, Optional
+from typing import Dict, List, Mapping, Optional
 
 import msgspec
 from msgspec import Struct
@@ -22,7 +22,8 @@ _NOTICES = 200  # of one job
 class StoredJob(Struct, kw_only=True):
     id: str
     number: int = 0
-    owner: Optional[str]
+    owner: Optional[str]  # the name of the key that submitted it
+    owner_key: Optional[str] = None  # its public half, since a name may pass to another key
     submitted: float
     spec: AnyJob
     models: List[File]
@@ -91,6 +92,13 @@ class JobStore:
 
     def ended_jobs(self, most: int = -1) -> List[StoredJob]:
         return self._jobs("WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT ?", most)[::-1]
+
+    def bind_owners(self, keys: Mapping[str, str]) -> None:
+        """Give each job that knows only its owner's name, as an earlier release's do, the key that has that name."""
+        for job in self._jobs(""):
+            if job.owner and job.owner_key is None:
+                job.owner_key = keys.get(job.owner, "revoked")
+                self.save(job)
 
     def forget_old_jobs(self) -> None:
         """Their records stay in the store."""

@@ -132,6 +132,10 @@ class Store:
                 *(as_text(student), adapted, number),
             )
 
+    def forget_students(self, device: Device) -> None:
+        """Go back to the shipped student, for a device whose own have been lost."""
+        self._run("DELETE FROM students WHERE device = ?", self._number(device))
+
     def student_files(self) -> List[File]:
         return [
             msgspec.json.decode(file) for row in self._run("SELECT file, adapted_file FROM students") for file in row

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import shutil
 import signal
 import socket
 import sqlite3
@@ -16,12 +17,13 @@ from sample_board import GPU_BRAKE
 from samples import start, wait_until
 from tkd_agent.service.service import Service
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
-from tkd_core.errors import Interrupted
+from tkd_core.errors import Interrupted, TkdError
 from tkd_core.jobs.specs import Progress
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 from tkd_core.system import files
 from tkd_core.system.systemd import Notifier
+from tkd_host.serving import handlers
 
 
 class Agent:
@@ -29,7 +31,7 @@ class Agent:
 
     def __init__(self, site, state, **options):
         self._jobs, self.done, self.spool = queue.Queue(), threading.Event(), state / "spool"
-        self.service = Service(site.address, "board", state, private=True, perform=self._perform, **options)
+        self.service = Service(site.address, "board", state, **{"private": True, "perform": self._perform, **options})
 
     def _perform(self, inputs, link, folder):
         self._jobs.put((inputs, link))
@@ -129,6 +131,48 @@ def test_a_full_disk_fails_the_job_by_name_and_the_service_lives(site, client, a
         monkeypatch.undo()
         agent.done.set()
         assert client.follow(client.submit(JOB, [b"model"])).state == "done"
+
+
+@pytest.mark.parametrize("deleted", [".", "spool"])
+def test_a_job_begins_once_more_after_the_agents_state_is_deleted(site, client, few_records, tmp_path, quick, deleted):
+    agent, job = Agent(site, tmp_path / "agent", private=False), client.submit(JOB, [b"model"])
+    with running(agent.service):
+        agent.take()[1].report(few_records[:3])
+        wait_until(lambda: not agent.spooled)
+        identity = (tmp_path / "agent" / "agent.id").read_text()
+        shutil.rmtree(tmp_path / "agent" / deleted)
+        inputs, link = agent.take()
+        link.report(few_records[3:5])
+        agent.done.set()
+        status = client.follow(job)
+    assert (inputs.history, status.state, status.records) == (few_records[:3], "done", 5)
+    assert (tmp_path / "agent" / "agent.id").read_text() == identity
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    for name in ("HELLO_SECONDS", "EAGER_SECONDS", "_RETRY_SECONDS"):
+        monkeypatch.setattr(f"tkd_agent.service.service.{name}", 0.02)
+
+
+def lose_the_folder(inputs, link, folder):
+    shutil.rmtree(folder)
+    (folder / "plan").read_bytes()
+
+
+def name_a_file_that_is_not_text(inputs, link, folder):
+    raise TkdError(os.fsdecode(b"cannot read \xff"))
+
+
+@pytest.mark.parametrize(
+    ("perform", "words"), [(lose_the_folder, "was started 2 times"), (name_a_file_that_is_not_text, "cannot read ?")]
+)
+def test_no_job_is_begun_again_and_again(site, client, tmp_path, monkeypatch, quick, perform, words):
+    monkeypatch.setattr(handlers, "MOST_STARTS", 2)
+    job = client.submit(JOB, [b"model"])
+    with running(Agent(site, tmp_path / "agent", perform=perform).service):
+        wait_until(lambda: client.job(job).state == "failed", seconds=30)
+    assert words in client.job(job).outcome.failure.message
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 import json
+import re
 import resource
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -152,3 +154,21 @@ def test_replacing_a_library_for_other_shapes_is_said(tmp_path, caplog):
     (note,) = caplog.messages
     assert note.endswith("took 'x' as float32 [1, 3], and is replaced by one that takes 'x' as float32 [8, 3]")
     assert [path.name for path in tmp_path.glob(".*")] == [".tkd"]
+
+
+@pytest.mark.parametrize("deleted", ["out", "out/.tkd"])
+def test_whatever_fails_in_a_deleted_folder_the_deletion_is_named(tmp_path, deleted):
+    words = f"{tmp_path / deleted} was deleted"
+    with pytest.raises(TkdError, match=re.escape(words)), Workspace.for_tuning(tmp_path / "out") as workspace:
+        workspace.resume(JOB, [b"model"])
+        shutil.rmtree(tmp_path / deleted)
+        (workspace.state / "work" / "plan").read_bytes()
+    assert not (tmp_path / deleted).exists()
+
+
+def test_a_log_that_is_deleted_during_a_run_is_written_again(tmp_path, records):
+    with Workspace.for_tuning(tmp_path) as workspace:
+        workspace.add(records[:3])
+        workspace.log.unlink()
+        workspace.add(records[3:5])
+    assert read_logs([tmp_path]).records == records[:5]

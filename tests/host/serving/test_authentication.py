@@ -1,7 +1,9 @@
 """Who gets in, with real CURVE handshakes and the keys that `tkd keys` makes."""
 
 import json
-from contextlib import contextmanager
+import sqlite3
+import time
+from contextlib import closing, contextmanager
 
 import pytest
 import zmq
@@ -15,7 +17,8 @@ from tkd_core.protocol import connection, frames
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.keys import new_pair, read_key
 from tkd_host.cli import main
-from tkd_host.serving import authentication, keyring
+from tkd_host.serving import authentication, handlers, keyring, server
+from tkd_host.storage import uploads
 
 
 @pytest.fixture
@@ -125,6 +128,63 @@ def test_roles_do_not_mix_and_a_client_has_only_its_own_jobs(site, keys):
     wait_until(lambda: board.hello().job == job)
     board.finish(job, b"library")
     assert [bool(client.status().jobs[0].outcome.tuned) for client in (ann, bob)] == [True, False]
+
+
+def renew(site, name, role, path):
+    assert (tkd_keys(site, "revoke", name), tkd_keys(site, "create", name, "--role", role, "--out", path)) == (0, 0)
+    return read_key(path)
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["today's jobs", "jobs that know only their owner's name"])
+def test_a_revoked_keys_jobs_leave_the_queue_and_are_not_its_namesakes(site, keys, tmp_path, monkeypatch, released):
+    monkeypatch.setattr(handlers, "OPEN_JOBS", 2)
+    ann, bob = (site.enter_context(Client(site.address, keys[name])) for name in ("ann", "bob"))
+    anns, bobs = ann.submit(JOB, [b"model"]), bob.submit(JOB, [b"model"])
+    if released:
+        site.stop()
+        with closing(sqlite3.connect(site.state / "host.sqlite")) as store, store:
+            store.execute("UPDATE jobs SET job = json_remove(job, '$.owner_key')")
+        site.start()
+    namesake = site.enter_context(Client(site.address, renew(site, "ann", "client", tmp_path / "new")))
+    with pytest.raises(InputError, match="use the key that submitted it"):
+        namesake.job(anns)
+    wait_until(lambda: bob.status().jobs[0].state == "cancelled", seconds=30)
+    assert [bob.job(job).state for job in (bobs, bob.submit(JOB, [b"model"]))] == ["queued"] * 2
+
+
+def test_a_boards_namesake_cannot_read_the_jobs_that_it_finished(site, keys, tmp_path):
+    left, ann = site.board("left", keys["left"]), site.enter_context(Client(site.address, keys["ann"]))
+    left.finish(job := ann.submit(JOB, [b"model"]), b"library")
+    with pytest.raises(InputError, match="is not of this key"):
+        site.connect(renew(site, "left", "board", tmp_path / "new")).records(job)
+
+
+def test_keys_that_cannot_be_read_for_a_while_cancel_no_job(site, keys):
+    ann, path = site.enter_context(Client(site.address, keys["ann"])), site.state / "keys.json"
+    job, content = ann.submit(JOB, [b"model"]), path.read_bytes()
+    path.write_text("{")
+    time.sleep(0.3)  # the host looks after its jobs every 0.1 s
+    path.write_bytes(content)
+    assert ann.job(job).state == "queued"
+
+
+def test_one_keys_uploads_are_bounded_until_the_host_has_deleted_them(site, keys, monkeypatch):
+    monkeypatch.setattr(uploads, "UPLOAD_BYTES", 2 * uploads.SMALLEST_CHARGE)
+    ann, bob = (site.enter_context(Client(site.address, keys[name])) for name in ("ann", "bob"))
+    left, jobs = site.board("left", keys["left"]), [ann.submit(JOB, [model]) for model in (b"a", b"b", b"a")]
+    site.start()
+    with pytest.raises(TkdError, match="this key's uploads take"):
+        ann.submit(JOB, [b"c"])
+    bob.submit(JOB, [b"d"])
+    for job in jobs:  # a board's results do not count against it
+        wait_until(lambda: left.hello().job == job)  # noqa: B023
+        left.finish(job, job.encode())
+
+    monkeypatch.setattr(server, "_UPLOAD_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(server, "_SWEEP_SECONDS", 0)
+        wait_until(lambda: not (site.state / "chunks" / frames.digest(b"b")).exists(), seconds=30)
+    ann.submit(JOB, [b"c"])
 
 
 def test_a_key_that_was_made_elsewhere_gets_in_once_it_is_allowed(site, keys, tmp_path, capsys):

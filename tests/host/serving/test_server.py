@@ -3,8 +3,11 @@
 import json
 import random
 import re
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
@@ -22,9 +25,10 @@ from tkd_core.protocol.frames import Refused
 from tkd_core.records.logs import Outcome, make_record, read_logs
 from tkd_core.system import files
 from tkd_host.cli import main
-from tkd_host.serving import fleet, handlers
+from tkd_host.serving import fleet, handlers, server
 from tkd_host.serving.server import Host
 from tkd_host.storage.database import DatabaseFailed
+from tkd_host.storage.store import Store
 
 
 def test_a_large_model_and_its_library_travel_in_chunks(site, client, few_records, tmp_path):
@@ -214,6 +218,70 @@ def test_a_full_disk_stops_the_work_by_name_until_there_is_room(site, client, fe
     wait_until(lambda: board.hello().job == job)
     board.batch(job, few_records, "token")
     assert client.job(job).records == len(few_records)
+
+
+def test_a_host_whose_chunks_are_deleted_carries_on_from_the_shipped_student(site, client, few_records, monkeypatch):
+    device, board, job = few_records[0].device, site.board("board"), client.submit(JOB, [b"model"])
+    store = Store(site.state / "host.sqlite")
+    store.promote(device, frames.split(b"a student")[0], adapted=True)
+    board.finish(job, b"library")
+    shutil.rmtree(site.state / "chunks")
+    monkeypatch.setattr(server, "_SWEEP_SECONDS", 0)
+    with pytest.raises(TkdError, match=r"has lost a part of a file from \S+chunks; submit the job again"):
+        client.download(client.follow(job))
+
+    job = client.submit(JOB, [b"model"])
+    board.send(m.Started, job, device=device)
+    assert board.host.download(board.hello().student.file) == SHIPPED_STUDENTS["cpu"].read_bytes()
+    assert store.students(device).adapted == []
+    board.finish(job, b"library")
+    assert client.download(client.follow(job)) == b"library"
+
+
+def spoil_page(path, name):
+    with closing(sqlite3.connect(path)) as database:
+        ((page, size),) = database.execute(
+            "SELECT rootpage, page_size FROM sqlite_master, pragma_page_size WHERE name = ?", [name]
+        )
+    with path.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
+
+
+def spoil_text(path, name):
+    path.write_bytes(path.read_bytes().replace(name.encode(), b"?" * len(name)))
+
+
+@pytest.mark.parametrize(("spoil", "name"), [(spoil_page, "jobs"), (spoil_text, '"submitted"')])
+def test_a_store_that_is_damaged_within_gets_a_remedy_that_works(site, client, spoil, name):
+    client.submit(JOB, [b"model"])
+    site.stop()
+    spoil(site.state / "host.sqlite", name)
+    with pytest.raises(TkdError, match=r"is damaged .* or move host.sqlite\* away"):
+        site.start()
+    for path in site.state.glob("host.sqlite*"):
+        path.unlink()
+    site.start()
+    assert client.status().jobs == []
+
+
+def test_damage_that_only_a_batch_meets_stops_the_work_by_name(site, client, few_records):
+    board, job = site.board("board"), client.submit(JOB, [b"model"])
+    site.stop()
+    spoil_page(site.state / "host.sqlite", "batches")
+    site.start()
+    with pytest.raises(Refused, match="is damaged") as refusal:
+        board.batch(job, few_records)
+    assert refusal.value.code == "unavailable"  # so the board keeps the batch
+    wait_until(lambda: "restore that file" in (client.status().trouble or ""), seconds=30)
+
+
+def test_a_host_whose_state_is_deleted_says_so_and_takes_no_batch(site, client, few_records):
+    board, job = site.board("board"), client.submit(JOB, [b"model"])
+    shutil.rmtree(site.state)
+    wait_until(lambda: client.status().trouble, seconds=30)
+    with pytest.raises(Refused, match="was deleted; start the host again"):
+        board.batch(job, few_records)
 
 
 def test_status_shows_boards_jobs_heat_and_students(site, client, few_records, capsys):
