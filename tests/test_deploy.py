@@ -69,6 +69,19 @@ def test_the_installer_runs_twice_keeps_the_owners_settings_and_uninstalls(tmp_p
         assert (install(root, "agent", "--uninstall").returncode, contents(root)) == (0, first)
 
 
+@pytest.mark.parametrize(("known", "groups"), [("video:x:44:\n", "video"), ("render:x:104:\n", "video render")])
+def test_the_agent_gets_the_group_render_only_where_there_is_one(tmp_path, known, groups):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/group").write_text(known)
+    assert install(tmp_path, "agent").returncode == 0
+    assert f"\nSupplementaryGroups={groups}\n" in (tmp_path / "etc/systemd/system/tkd-agent.service").read_text()
+
+
+def test_the_jetson_guide_gives_another_user_that_users_home():
+    flags = re.findall(r"sudo (\S* ?)-u ", (ROOT / "docs/jetson.md").read_text())
+    assert set(flags) == {"-H "}
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Optional, Sequence, Tuple
 from tkd_core.cli import options
 from tkd_core.cli.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
 from tkd_core.errors import InputError, TkdError
+from tkd_core.system.files import expand_home
 
 if TYPE_CHECKING:
     from tkd_core.protocol.keys import Key
@@ -26,7 +27,7 @@ def _settings(arguments: Namespace) -> Tuple[str, Optional[Key], Path]:
     name = arguments.name or (key.name if key else platform.node())
     if not 0 < len(name) < 256 or not name.isprintable():
         raise InputError(f"{name!r} cannot name a board; give --name up to 255 printable characters")
-    return name, key, arguments.state.expanduser()
+    return name, key, expand_home(arguments.state)
 
 
 def _serve(arguments: Namespace) -> None:
@@ -50,7 +51,7 @@ def _serve(arguments: Namespace) -> None:
 def _doctor(arguments: Namespace) -> None:
     from tkd_agent.hardware.doctor import FAILED, Doctor
 
-    doctor = Doctor(arguments.host, arguments.key, arguments.name, arguments.state.expanduser(), arguments.target)
+    doctor = Doctor(arguments.host, arguments.key, arguments.name, expand_home(arguments.state), arguments.target)
     failed = []
     with progress_line() as progress:
         for finding in doctor.examine(arguments.full, progress):

@@ -17,7 +17,7 @@ import numpy as np
 from tkd_agent.engines.installed import installed_engine
 from tkd_agent.engines.protocol import Compiler, load_compiler
 from tkd_agent.frontend.inputs import Arrays, fit, parse_array, sample_inputs
-from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_agent.measure.libraries import native_name, open_library
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.runtime.binding import WRONG_PROCESSOR, Library, RuntimeFailure
@@ -44,7 +44,7 @@ def run_library(
     if save:
         refuse_overwriting(save, [*files.values(), library, *(folder / name for name in (LIBRARY, RECORDS, RESULT))])
         check_output_file(save)
-    environment = thread_environment(_threads(result))
+    environment = tvm_environment(_threads(result))
     if name := native_name(library):
         _open_native(library, name, result).close()  # it says why, if it cannot run here
     with tempfile.TemporaryDirectory() as scratch:
@@ -129,7 +129,7 @@ def _open_native(library: Path, name: str, result: TuneResult) -> Library:
 
 
 def _open_in_tvm(library: Path, result: TuneResult, threads: int) -> Callable[[Arrays], List[np.ndarray]]:
-    for name, value in thread_environment(threads).items():
+    for name, value in tvm_environment(threads).items():
         os.environ.setdefault(name, value)
     if load_compiler().describe_device("cpu", result.threads).target != result.target:
         run_library(library.parent, {})  # an instruction that this processor lacks would kill the caller

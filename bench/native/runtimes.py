@@ -14,7 +14,7 @@ from typing import Callable, Dict, List, Mapping, Tuple
 import numpy as np
 
 from tkd_agent.frontend.inputs import Arrays, load_arrays
-from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 
 Call = Callable[[], np.ndarray]  # gives the first output
 
@@ -30,7 +30,7 @@ def native(library: str, inputs: Arrays) -> Call:
 
 
 def tvm(library: str, inputs: Arrays) -> Call:
-    os.environ.update(thread_environment(_THREADS))
+    os.environ.update(tvm_environment(_THREADS))
     from tkd_agent.engines.common.executor import load_in_tvm
 
     network = load_in_tvm(library)

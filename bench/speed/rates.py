@@ -25,7 +25,7 @@ import msgspec
 import psutil
 
 from tkd_agent.engines.protocol import Algorithm, Extraction, Task
-from tkd_agent.hardware.cpu import thread_environment
+from tkd_agent.hardware.cpu import tvm_environment
 from tkd_agent.jobs.preparing import compile_untuned, distinct_tasks, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
 from tkd_agent.jobs.tune import tune
@@ -71,7 +71,7 @@ class Benchmark:
             subprocess.run(
                 [sys.executable, str(Path(__file__).with_name("stock_task.py")), str(report)],
                 input=msgspec.json.encode([task, device, _ROUND]),
-                env={**os.environ, **thread_environment(device.cores)},
+                env={**os.environ, **tvm_environment(device.cores)},
                 stdout=log,
                 stderr=log,
                 check=True,

@@ -23,7 +23,7 @@ from tvm import auto_scheduler, relay
 from guarded import guard_features
 from packed_dense import repair_dense
 from stock_runs import Run, read_log, read_run, trials_by_task, write_run
-from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_core.system import lock
 
 _TARGET = f"llvm -mcpu={tvm.target.codegen.llvm_get_system_cpu()} -num-cores={choose_threads(None)}"
@@ -126,7 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("--round", type=int, default=16, help="trials a round")
     parser.add_argument("--compile", nargs=2, metavar=("TRIALS", "LIBRARY"), help="instead, from the first TRIALS")
     given = parser.parse_args()
-    os.environ.update(thread_environment(choose_threads(None)), TOPHUB_LOCATION="NONE")
+    os.environ.update(tvm_environment(choose_threads(None)), TOPHUB_LOCATION="NONE")
     repair_dense()
     if given.compile:
         compile_from(given.model, given.shapes, given.run, int(given.compile[0]), Path(given.compile[1]))

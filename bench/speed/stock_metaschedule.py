@@ -25,7 +25,7 @@ from tvm.s_tir import meta_schedule
 
 from stock_runs import Run, read_run
 from tkd_agent.engines.metaschedule import quick_builder
-from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_core.system import lock
 from tkd_core.system.files import write_file
 
@@ -103,7 +103,7 @@ if __name__ == "__main__":
     parser.add_argument("library", type=Path)
     parser.add_argument("--minutes", type=float, default=60, help="it goes on until every task has had a round")
     given = parser.parse_args()
-    os.environ.update(thread_environment(_THREADS))
+    os.environ.update(tvm_environment(_THREADS))
     given.run.mkdir(parents=True, exist_ok=True)
     imported = _import(given.model)
     tune(imported, given.run, given.minutes)

@@ -20,7 +20,7 @@ from tvm import te, topi
 from tvm.s_tir import meta_schedule
 
 from tkd_agent.engines.metaschedule.evolution import make_context
-from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 
 THREADS = choose_threads(None)
 
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, nargs="+", default=range(len(TASKS)), metavar="N")
     parser.add_argument("--cuda", action="store_true", help="sample for a GPU, and measure nothing")
     given = parser.parse_args()
-    os.environ.update(thread_environment(THREADS))
+    os.environ.update(tvm_environment(THREADS))
     given.out.mkdir(parents=True, exist_ok=True)
     cpu: Dict[str, Any] = {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": THREADS}
     target = tvm.target.Target("nvidia/nvidia-a100" if given.cuda else cpu)

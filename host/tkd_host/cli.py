@@ -15,6 +15,7 @@ from tkd_core.cli import options
 from tkd_core.cli.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
 from tkd_core.errors import InputError
 from tkd_core.protocol import DEFAULT_ADDRESS
+from tkd_core.system.files import expand_home
 from tkd_host.commands import fleet
 
 
@@ -94,7 +95,7 @@ def _serve(arguments: Namespace) -> None:
     tkd_host.require_torch()
     logging.basicConfig(format="%(message)s", level=logging.INFO)
     with stop_on_signals() as stop:
-        notifier, host = Notifier(), Host(arguments.listen, arguments.state.expanduser())
+        notifier, host = Notifier(), Host(arguments.listen, expand_home(arguments.state))
         print(f"listening on {host.address}", flush=True)
         notifier.ready()
         host.run(stop, notifier)

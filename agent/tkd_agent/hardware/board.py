@@ -31,6 +31,7 @@ _CHIPS = {
 # By type, because a Jetson's PMIC always reads 100 C. A PC's package sensor is left out: it is meant to run hot.
 _PROCESSORS = re.compile(r"(gpu|[mb]?cpu)-therm(al)?", re.IGNORECASE)
 _BRAKES = re.compile(r"balanced|cpufreq|devfreq")  # cooling devices that lower a clock, unlike a fan
+_MOST_POLICIES = 8  # a server has one for each core, and every batch carries them
 _NO_SENSOR = -100_000  # a missing one reads -256 C
 
 
@@ -41,9 +42,11 @@ def system_path(path: str) -> Path:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_bytes().decode(errors="replace").strip("\0 \n")
+        # The sensor of a GPU that is powered down answers EAGAIN, for which Python returns None.
+        content = path.read_bytes() or b""
     except OSError:
         return ""
+    return content.decode(errors="replace").strip("\0 \n")
 
 
 def _number(path: Path) -> Optional[int]:
@@ -91,8 +94,10 @@ def _gpu(chip: _Chip) -> Device:
 
 def _power_mode() -> str:
     number = _find(r"pmode:0*(\d+)", system_path("var/lib/nvpmodel/status"))
-    named = number and _find(rf"^<\s*POWER_MODEL\s+ID={number}\s+NAME=([^\s>]+)", system_path("etc/nvpmodel.conf"))
-    return named or (number and f"power mode {number}")
+    if not number:
+        return ""
+    named = _find(rf"^<\s*POWER_MODEL\s+ID={number}\s+NAME=([^\s>]+)", system_path("etc/nvpmodel.conf"))
+    return named or f"power mode {number}"
 
 
 def _cuda_version() -> str:
@@ -116,10 +121,10 @@ def read_clocks() -> Dict[str, Clock]:
         now, lowest, highest = (_number(folder / f"{which}_freq") for which in ("cur", "min", "max"))
         if now and lowest and highest:
             clocks[folder.name] = Clock(now, lowest, highest)
-    for folder in sorted(system_path("sys/devices/system/cpu/cpufreq").glob("policy*"))[:8]:
+    for folder in sorted(system_path("sys/devices/system/cpu/cpufreq").glob("policy*"))[:_MOST_POLICIES]:
         now, lowest, highest = (_number(folder / f"scaling_{which}_freq") for which in ("cur", "min", "max"))
         if now and lowest and highest:
-            clocks[f"cpu{folder.name[len('policy') :]}"] = Clock(1000 * now, 1000 * lowest, 1000 * highest)
+            clocks[folder.name.replace("policy", "cpu")] = Clock(1000 * now, 1000 * lowest, 1000 * highest)
     return clocks
 
 

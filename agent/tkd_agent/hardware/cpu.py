@@ -31,10 +31,17 @@ def cache_sizes() -> Dict[str, int]:
     return sizes
 
 
-def thread_environment(threads: int) -> Dict[str, str]:
-    """Left alone, TVM takes half of an x86's cores, and pins its threads by number whatever the affinity mask."""
-    return {
-        "TVM_NUM_THREADS": str(threads),
-        "TVM_BIND_THREADS": "1" if threads == os.cpu_count() else "0",
+def tvm_environment(threads: int) -> Dict[str, str]:
+    """Return the variables that a process needs before it loads TVM, to run on this many threads."""
+    # TVM pins its threads to the first cores by number, even if those are offline or outside the affinity mask.
+    may_pin = threads == os.cpu_count() and os.sched_getaffinity(0) == set(range(threads))
+    environment = {
+        "TVM_NUM_THREADS": str(threads),  # left alone, it takes half of an x86's cores
+        "TVM_BIND_THREADS": "1" if may_pin else "0",
         "OPENBLAS_NUM_THREADS": "1",
+        # Importing Relay makes this folder, by default in a home that may not be writable. Nothing is put in it.
+        "TEST_DATA_ROOT_PATH": os.sep,
     }
+    if os.path.expanduser("~") == "~":  # the user has no home, and TVM asks for it as it loads
+        environment["HOME"] = os.sep
+    return environment

@@ -19,12 +19,13 @@ from tkd_core.jobs.specs import Progress
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
 from tkd_core.protocol.keys import Key, read_key
-from tkd_core.system import lock
-from tkd_core.system.files import lack_of_room, make_writable_folder
+from tkd_core.system import lock, offline_cores
+from tkd_core.system.files import expand_home, lack_of_room, make_writable_folder
 from tkd_core.system.folders import scratch_folder
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _FULL_TRIALS = 24
+_GPU_FILES = "nvmap", "nvhost-ctrl", "nvhost-ctrl-gpu", "nvhost-gpu", "nvhost-as-gpu", "nvidiactl"
 
 
 class Finding(NamedTuple):
@@ -69,8 +70,10 @@ class Doctor:
                 yield Finding(FAILED, subject, str(error))
 
     def _describe(self) -> str:
-        release = board.jetpack_release()
-        return f"{self._board.kind}, {self._board.memory_bytes / 2**30:.1f} GiB{f', L4T {release}' if release else ''}"
+        facts = [self._board.kind, f"{self._board.memory_bytes / 2**30:.1f} GiB"]
+        if release := board.jetpack_release():
+            facts.append(f"L4T {release}")
+        return ", ".join(facts)
 
     def _python(self) -> str:
         try:
@@ -94,6 +97,8 @@ class Doctor:
         from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 
         predictor = Predictor(SHIPPED_STUDENTS[kind_of(self._target)], cuda=wants_cuda())
+        if hazard := offline_cores.hazard():
+            raise _Warning(hazard)
         return f"the shipped student gives its check scores, on the {predictor.provider}"
 
     def _cuda(self) -> str:
@@ -102,13 +107,16 @@ class Doctor:
         return f"NVRTC {nvrtc.version()}"
 
     def _gpu_access(self) -> str:
-        patterns = "nvmap", "nvhost-ctrl", "nvhost-ctrl-gpu", "nvhost-gpu", "nvhost-as-gpu", "nvidiactl"
-        nodes = [node for pattern in patterns for node in board.system_path("dev").glob(pattern)]
-        if not nodes:
+        needed, wanted = _device_files(*_GPU_FILES), _device_files("dri/renderD*")
+        if not needed:
             raise InputError("/dev has no NVIDIA device; load the driver, and keep PrivateDevices out of the unit")
-        if shut := [node.name for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
-            raise InputError(f"this user may not open /dev/{shut[0]}; add it to the group video, and log in again")
-        return ", ".join(node.name for node in nodes)
+        # An Orin's driver is said to need the render node, and other boards' do not.
+        for nodes, group, fault in ((needed, "video", InputError), (wanted, "render", _Warning)):
+            for node in nodes:
+                if not os.access(node, os.R_OK | os.W_OK):
+                    path = Path("/", node.relative_to(board.system_path("")))
+                    raise fault(f"this user may not open {path}; add it to the group {group}, and log in again")
+        return ", ".join(node.name for node in needed + wanted)
 
     def _clocks(self) -> str:
         clocks = board.read_clocks()
@@ -135,7 +143,7 @@ class Doctor:
         if self._key_path is None:
             return "none, which only a host on this machine accepts"
         self._key = read_key(self._key_path)
-        if Path(self._key_path).expanduser().stat().st_mode & 0o007:
+        if expand_home(self._key_path).stat().st_mode & 0o007:
             raise _Warning(f"every user can read {self._key_path}; run: chmod o= {self._key_path}")
         return f"of {self._key.name}"
 
@@ -171,7 +179,8 @@ class Doctor:
         notices: List[str] = []
 
         def show(news: Progress) -> None:
-            notices.extend(filter(None, [news.notice]))
+            if news.notice:
+                notices.append(news.notice)
             progress(news)
 
         with scratch_folder() as folder:
@@ -185,3 +194,7 @@ class Doctor:
             f"{result.trials} trials; {result.latency_ms:.3g} ms, against {result.untuned_ms:.3g} ms untuned; "
             f"within {result.max_abs_error:.2g} of ONNX Runtime"
         )
+
+
+def _device_files(*patterns: str) -> List[Path]:
+    return [node for pattern in patterns for node in sorted(board.system_path("dev").glob(pattern))]

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from tkd_agent.engines.protocol import Compiler, Probes
 from tkd_agent.graph.executable import CPU, CUDA, OPENCL
 from tkd_agent.hardware.board import read_board
-from tkd_agent.hardware.cpu import choose_threads, thread_environment
+from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.measure.worker import CallFailed, Worker
@@ -58,7 +58,7 @@ class WorkerPool:
         self._target, self._backend = target, backend_of(target)
         self._threads = choose_threads(threads)
         count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
-        environment = {**thread_environment(self._threads), "TMPDIR": str(self.folder)}
+        environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder)}
         log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
         self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)
         self._builders = [Worker(environment, log, stop, builds_on_gpu, compiles=True) for _ in range(count)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Dict
 
 import msgspec
@@ -12,7 +11,7 @@ from msgspec.structs import asdict
 
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
-from tkd_core.system.files import read_file
+from tkd_core.system.files import expand_home, read_file
 from tkd_core.system.limits import SMALL_FILE_BYTES
 
 Limits = Dict[str, int]
@@ -43,7 +42,7 @@ def _own_table() -> Dict[str, Limits]:
         return {}
     blank = asdict(Device("", "cpu", ""))
     try:
-        content = read_file(Path(path).expanduser(), SMALL_FILE_BYTES)
+        content = read_file(expand_home(path), SMALL_FILE_BYTES)
         table = msgspec.json.decode(content.decode(json.detect_encoding(content)), type=Dict[str, Limits])
         for limits in table.values():
             for name in limits:

@@ -13,7 +13,7 @@ from zmq.utils import z85
 
 from tkd_core.errors import InputError, check_version
 from tkd_core.protocol.messages import Digest, Name
-from tkd_core.system.files import PathLike, read_file, write_file
+from tkd_core.system.files import PathLike, expand_home, read_file, write_file
 from tkd_core.system.limits import SMALL_FILE_BYTES
 
 KEYS_VERSION = 1
@@ -41,7 +41,7 @@ def new_pair() -> Tuple[str, str]:
 
 
 def read_key(path: PathLike) -> Key:
-    key = read_secrets(Path(path).expanduser(), Key)
+    key = read_secrets(expand_home(path), Key)
     if z85.decode(zmq.curve_public(z85.encode(bytes.fromhex(key.secret)))).hex() != key.public:
         raise InputError(f"the two halves of the key in {path} do not match; make another with `tkd keys create`")
     return key

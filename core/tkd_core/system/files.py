@@ -24,6 +24,14 @@ def path_list(paths: Paths) -> List[PathLike]:
     return [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
 
 
+def expand_home(path: PathLike) -> Path:
+    """Replace a leading `~` by the home folder, and refuse the path if there is none."""
+    expanded = os.path.expanduser(path)
+    if expanded.startswith("~"):
+        raise InputError(f"there is no home folder for {path}; give a path without ~, or set HOME")
+    return Path(expanded)
+
+
 def unreadable(path: PathLike, error: OSError) -> InputError:
     return InputError(f"cannot read {path}: {error.strerror}; check the path")
 
@@ -58,7 +66,7 @@ def make_writable_folder(folder: Path) -> None:
 
 def check_output_file(path: Path) -> None:
     """Refuse now, not after minutes of work, a file that could not be written."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise InputError(f"{path} is a folder; give a file name")
     make_writable_folder(path.parent)
 

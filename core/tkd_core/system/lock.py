@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import fcntl
 import os
+import stat
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import ContextManager, Iterator, Optional
 
 from tkd_core.errors import InputError, Interrupted
 
 # Not under TMPDIR: every user's processes must find the same file.
 _DEFAULT_PATH = "/tmp/tkd-machine.lock"
+_MODE = 0o644
 
 
 def timing(stop: Optional[threading.Event] = None) -> ContextManager[None]:
@@ -45,11 +47,7 @@ def _in_turn(mode: int, stop: threading.Event) -> Iterator[None]:
 
 @contextmanager
 def _locked(path: str, mode: int, stop: threading.Event) -> Iterator[None]:
-    try:
-        # In /tmp, Linux refuses O_CREAT on a file that another user owns.
-        file = os.open(path, os.O_RDONLY | (0 if os.path.exists(path) else os.O_CREAT), 0o644)
-    except OSError as error:
-        raise InputError(f"cannot open the lock {path}: {error.strerror}; set TKD_LOCK to another file") from None
+    file = _open(path)
     try:
         while not _try_lock(file, mode):
             if stop.wait(0.02):
@@ -57,6 +55,25 @@ def _locked(path: str, mode: int, stop: threading.Event) -> Iterator[None]:
         yield
     finally:
         os.close(file)
+
+
+def _open(path: str) -> int:
+    """Reading is all that another user needs, so the file is made readable whatever the umask."""
+    try:
+        # In /tmp, Linux refuses O_CREAT on a file that another user owns.
+        file = os.open(path, os.O_RDONLY if os.path.exists(path) else os.O_RDONLY | os.O_CREAT, _MODE)
+    except OSError as error:
+        remedy = "set TKD_LOCK to another file"
+        if isinstance(error, PermissionError) and os.path.exists(path):
+            remedy = f"have its owner run `chmod a+r {path}`, or {remedy}"
+        raise InputError(f"cannot open the lock {path}: {error.strerror}; {remedy}") from None
+    with suppress(OSError):  # only its owner may change it
+        status = os.fstat(file)
+        # Anyone can put a link at this path, and what that leads to must not be made readable.
+        is_plain = os.path.samestat(status, os.lstat(path)) and stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        if is_plain and not status.st_size and status.st_mode & _MODE != _MODE:
+            os.fchmod(file, stat.S_IMODE(status.st_mode) | _MODE)
+    return file
 
 
 def _try_lock(file: int, mode: int) -> bool:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, Union
 
 from tkd_core.errors import InputError, install_command
+from tkd_core.system.offline_cores import require_sound_runtime
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def _runtime() -> Any:
+    require_sound_runtime()
     try:
         import onnxruntime
     except ImportError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import textwrap
 import time
@@ -12,27 +13,36 @@ from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 from tkd_core.cli.console import Commands, add_commands, describe_progress
 from tkd_core.errors import InputError
 from tkd_core.protocol import DEFAULT_ADDRESS
-from tkd_core.system.files import check_output_file
+from tkd_core.system.files import check_output_file, expand_home
 
 if TYPE_CHECKING:
-    from tkd_core.client import Client, HostStatus
+    from tkd_core.client import Client
+    from tkd_core.protocol.messages import BoardStatus, HostStatus, JobStatus
+    from tkd_host.serving.keyring import Keyring
 
 _DEFAULT_STATE = Path("~/.local/state/tkd")
 _LONGEST_NEWS = 60  # characters of a failure; --json has all of it
 
 
-def _check_state(state: Path | None) -> None:
-    if state and state != _DEFAULT_STATE and not state.expanduser().is_dir():
+def _read_keyring(state: Path) -> Keyring | None:
+    """The default folder need not exist, but one that the user named must."""
+    from tkd_host.serving.keyring import read_keyring
+
+    folder = expand_home(state)
+    keyring = read_keyring(folder)
+    if state != _DEFAULT_STATE and not os.path.isdir(folder):
         raise InputError(f"there is no folder {state}; check --state")
+    return keyring
 
 
 def _client(arguments: Namespace) -> Client:
     from tkd_core.client import Client
-    from tkd_host.serving.keyring import read_keyring
 
-    asked = arguments.state or (None if arguments.host else _DEFAULT_STATE)
-    _check_state(arguments.state)
-    keyring = read_keyring(asked.expanduser()) if asked and not arguments.key else None
+    keyring = None
+    if arguments.state and not arguments.key:
+        keyring = _read_keyring(arguments.state)
+    elif not arguments.host and not arguments.key and os.path.isdir(os.path.expanduser(_DEFAULT_STATE)):
+        keyring = _read_keyring(_DEFAULT_STATE)
     return Client(arguments.host or DEFAULT_ADDRESS, keyring.own_key if keyring else arguments.key, persist=False)
 
 
@@ -54,32 +64,41 @@ def _age(submitted: float | None) -> str:
     return f"{seconds:.0f} s"
 
 
+def _board_row(board: BoardStatus) -> Sequence[object]:
+    celsius = board.conditions.celsius
+    heat = "-" if celsius is None else f"{celsius:.0f} C"
+    if board.conditions.throttled:
+        heat += ", throttled"
+    if not board.online:
+        state = "offline"
+    elif board.job:
+        state = "working"
+    else:
+        state = "idle"
+    return board.name, state, heat, board.spooled, board.kind
+
+
+def _news(job: JobStatus) -> str:
+    if job.progress:
+        return describe_progress(job.progress)
+    if job.outcome.tuned:
+        return f"{job.outcome.tuned.latency_ms:.3g} ms"
+    if job.outcome.failure:
+        return textwrap.shorten(job.outcome.failure.message, _LONGEST_NEWS)
+    return ""
+
+
+def _job_row(job: JobStatus) -> Sequence[object]:
+    what, boards = f"{job.spec.__struct_config__.tag} {' '.join(job.spec.names)}", ",".join(job.boards) or "-"
+    return job.job, job.state, what, boards, job.records, job.owner or "-", _age(job.submitted), _news(job)
+
+
 def _print_status(status: HostStatus) -> None:
     if status.trouble:
         print(f"{status.trouble}\n")
-    boards = []
-    for board in status.boards:
-        celsius, throttled = board.conditions.celsius, board.conditions.throttled
-        heat = ("-" if celsius is None else f"{celsius:.0f} C") + ", throttled" * throttled
-        state = "offline" if not board.online else "working" if board.job else "idle"
-        boards.append((board.name, state, heat, board.spooled, board.kind))
-    _print_table(("BOARD", "STATE", "HEAT", "SPOOLED", "KIND"), boards)
-    jobs = []
-    for job in status.jobs:
-        tuned, failure = job.outcome.tuned, job.outcome.failure
-        news = (
-            f"{tuned.latency_ms:.3g} ms"
-            if tuned
-            else textwrap.shorten(failure.message, _LONGEST_NEWS)
-            if failure
-            else ""
-        )
-        what = f"{job.spec.__struct_config__.tag} {' '.join(job.spec.names)}"
-        news = describe_progress(job.progress) if job.progress else news
-        facts = ",".join(job.boards) or "-", job.records, job.owner or "-", _age(job.submitted)
-        jobs.append((job.job, job.state, what, *facts, news))
+    _print_table(("BOARD", "STATE", "HEAT", "SPOOLED", "KIND"), map(_board_row, status.boards))
     print()
-    _print_table(("JOB", "STATE", "WHAT", "BOARDS", "RECORDS", "OWNER", "AGE", ""), jobs)
+    _print_table(("JOB", "STATE", "WHAT", "BOARDS", "RECORDS", "OWNER", "AGE", ""), map(_job_row, status.jobs))
     print()
     devices = [(d.device.name, d.records, d.student or "shipped", d.device.platform or "-") for d in status.devices]
     _print_table(("DEVICE", "RECORDS", "STUDENT", "KIND"), devices)
@@ -130,23 +149,24 @@ def _create(arguments: Namespace) -> None:
     name, out, (public, secret) = arguments.name, arguments.out, new_pair()
     keyring.check_name(name)
     check_output_file(out)
-    if out.exists():
+    if os.path.exists(out):
         raise InputError(f"{out} exists, and may be a key that is in use; choose another --out")
     if arguments.host_key:
         write_secrets(out, Key(KEYS_VERSION, name, public, secret, keyring.parse_public(arguments.host_key)))
         print(f"the key is {out}; on the host, run: tkd keys allow {name} {public} --role {arguments.role}")
         return
-    with keyring.editing(arguments.state.expanduser()) as ring:
+    with keyring.editing(expand_home(arguments.state)) as ring:
         first = not ring.allowed
         ring.allow(name, arguments.role, public)
         write_secrets(out, Key(KEYS_VERSION, name, public, secret, ring.public))
-    print(f"the key is {out}, and the host allows it{'; restart a host that runs without keys' * first}")
+    advice = "; restart a host that runs without keys" if first else ""
+    print(f"the key is {out}, and the host allows it{advice}")
 
 
 def _allow(arguments: Namespace) -> None:
     from tkd_host.serving import keyring
 
-    with keyring.editing(arguments.state.expanduser()) as ring:
+    with keyring.editing(expand_home(arguments.state)) as ring:
         ring.allow(arguments.name, arguments.role, arguments.public)
     print(f"the host allows {arguments.name} as a {arguments.role}")
 
@@ -154,21 +174,20 @@ def _allow(arguments: Namespace) -> None:
 def _revoke(arguments: Namespace) -> None:
     from tkd_host.serving import keyring
 
-    if keyring.read_keyring(arguments.state.expanduser()) is None:
+    if keyring.read_keyring(expand_home(arguments.state)) is None:
         raise InputError(f"there are no keys in {arguments.state}; check --state")
-    with keyring.editing(arguments.state.expanduser()) as ring:
+    with keyring.editing(expand_home(arguments.state)) as ring:
         ring.revoke(arguments.name)
-    print(f"the host refuses {arguments.name} from its next message on")
+    print(f"the host refuses {arguments.name} from its next message on, and cancels its open jobs")
 
 
 def _list(arguments: Namespace) -> None:
     from tkd_host.serving import keyring
 
-    _check_state(arguments.state)
-    ring = keyring.read_keyring(arguments.state.expanduser())
-    rows = (
-        [(keyring.HOST, "-", ring.public), *((h.name, h.role, key) for key, h in ring.allowed.items())] if ring else []
-    )
+    rows = []
+    if ring := _read_keyring(arguments.state):
+        rows.append((keyring.HOST, "-", ring.public))
+        rows += [(holder.name, holder.role, public) for public, holder in ring.allowed.items()]
     _print_table(("NAME", "ROLE", "PUBLIC KEY"), rows)
 
 

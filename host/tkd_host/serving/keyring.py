@@ -73,7 +73,9 @@ def read_keyring(state: Path) -> Optional[Keyring]:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise InputError(f"cannot read {state / FILE}: {error.strerror}; run this as the host's user") from None
+        raise InputError(
+            f"cannot read {state / FILE}: {error.strerror}; run this as the host's user, or check --state"
+        ) from None
     return read_secrets(state / FILE, Keyring)
 
 

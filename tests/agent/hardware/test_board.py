@@ -1,9 +1,13 @@
 """A board's facts, from a sample of a TX2's files."""
 
+import importlib.metadata
 import math
 import os
+import platform
 import threading
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -11,11 +15,15 @@ from sample_board import GPU_BRAKE, GPU_HEAT
 from samples import tiny_network
 from tkd_agent.frontend.network import Network
 from tkd_agent.hardware import board
+from tkd_agent.hardware.cpu import tvm_environment
+from tkd_agent.hardware.doctor import Doctor
 from tkd_agent.measure import cooling
 from tkd_agent.predictor import Predictor, wants_cuda
 from tkd_agent.verify.tensorrt import find_trtexec, time_tensorrt
 from tkd_core.errors import InputError, TkdError
 from tkd_core.hardware.board import Conditions
+from tkd_core.system import offline_cores
+from tkd_core.system.sessions import open_session
 
 
 def test_a_tx2_is_known_by_its_files(tx2):
@@ -53,6 +61,45 @@ def test_files_that_say_nothing_are_no_error(tx2):
     for path in [path for path in tx2.rglob("*") if path.is_file()]:
         path.write_bytes(b"\xff\0")
     assert (board.read_board().gpu, board.read_conditions()) == (None, Conditions())
+
+
+def test_the_sensor_of_a_gpu_that_is_powered_down_is_left_out(tx2, monkeypatch):
+    """Its read fails with EAGAIN, as that of an empty pipe does that may not block."""
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    usual = Path.read_bytes
+    with open(reading, "rb") as sensor, open(writing, "wb"):
+        monkeypatch.setattr(Path, "read_bytes", lambda path: sensor.read() if path == tx2 / GPU_HEAT else usual(path))
+        assert board.read_conditions().celsius == 39.5
+
+
+def test_the_doctor_names_the_group_of_a_render_node(tx2, tmp_path, monkeypatch):
+    (tx2 / "dev/dri").mkdir()
+    (tx2 / "dev/dri/renderD128").touch()
+    monkeypatch.setattr(os, "access", lambda path, _: "render" not in Path(path).name)  # root may open anything
+    findings = Doctor(None, None, None, tmp_path, "cuda").examine(False, print)
+    found = next(finding for finding in findings if finding.subject == "GPU access")
+    assert found.text.startswith("this user may not open /dev/dri/renderD128; add it to the group render")
+
+
+@pytest.mark.parametrize(("cores", "pins"), [({0, 1, 2, 3}, "1"), ({0, 3, 4, 5}, "0")])
+def test_tvm_pins_no_thread_to_a_core_that_is_offline(monkeypatch, cores, pins):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: cores)
+    assert tvm_environment(4)["TVM_BIND_THREADS"] == pins
+
+
+@pytest.mark.parametrize(
+    ("version", "offline", "refused"), [("1.22.0", "4-7", True), ("1.22.0", "", False), ("1.27.0", "4-7", False)]
+)
+def test_an_onnx_runtime_that_offline_cores_crash_is_refused(tx2, monkeypatch, version, offline, refused):
+    (tx2 / "sys/devices/system/cpu/offline").write_text(f"{offline}\n")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    monkeypatch.setattr(offline_cores, "_crashes", offline_cores._crashes.__wrapped__)
+    assert open_session(tiny_network(), 1)  # this machine's survives
+    monkeypatch.setattr(offline_cores, "_TRIAL", f"{offline_cores._TRIAL}; import os; os.kill(os.getpid(), 9)")
+    with pytest.raises(InputError, match=r"cores 4-7 are offline.*nvpmodel") if refused else nullcontext():
+        open_session(tiny_network(), 1)
 
 
 def test_a_hot_board_is_waited_for_until_it_is_cool_or_the_time_is_up(tx2, monkeypatch):

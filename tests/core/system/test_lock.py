@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -57,3 +58,20 @@ def test_new_work_waits_behind_a_waiting_timing(impatient):
         wait_until(refused, seconds=20)
     timer.join()
     assert not refused()
+
+
+def test_every_user_may_open_the_lock_whatever_its_makers_umask(impatient, tmp_path):
+    (tmp_path / "lock").touch(0o600)  # as an earlier release left it
+    usual = os.umask(0o077)
+    try:
+        with lock.working():
+            assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o644, 0o644]
+    finally:
+        os.umask(usual)
+
+
+def test_a_file_that_the_lock_only_links_to_keeps_its_mode(impatient, tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "lock").symlink_to("private")
+    with lock.working():
+        assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
