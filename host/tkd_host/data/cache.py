@@ -33,9 +33,9 @@ from tkd_core.ir.metaschedule import workload_file
 from tkd_core.records.logs import Record, by_task
 from tkd_core.system import lock
 from tkd_core.system.files import make_writable_folder, unreadable
-from tkd_host.data.logs import LogFile, mixed_kinds
+from tkd_host.data.logs import Devices, LogFile, first_devices, mixed_kinds
 
-VERSION = 3
+VERSION = 4
 ENTRY = np.dtype([("group", "<u4"), ("latency", "<f4"), ("program", "<u4"), ("first_row", "<u4"), ("rows", "u1")])
 _ROW = np.dtype("<f2")
 _SHORTEST = 1e-20  # seconds; single precision would round a damaged latency to 0
@@ -104,13 +104,15 @@ def featurize_logs(
 ) -> List[Shard]:
     """A shard for each log. Missing ones are made, a file to a core; `report` hears what share is done."""
     make_writable_folder(folder)
-    shards = {folder / f"{_name(log, info)}.features": log for log in logs}
+    with lock.working():
+        devices = first_devices(logs, info.kind)
+    shards = {folder / f"{_name(log, devices, info)}.features": log for log in logs}
     guard = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(guard, fcntl.LOCK_EX)  # of one machine's processes, the first does the work
         for draft in folder.glob("*.draft.features"):
             draft.unlink()
-        missing = [(log, info, path) for path, log in shards.items() if not _open(path)]
+        missing = [(log, devices, info, path) for path, log in shards.items() if not _open(path)]
         report(0)
         for done, _ in enumerate(_write_all(missing), 1):
             report(done / len(missing))
@@ -119,14 +121,16 @@ def featurize_logs(
     return list(filter(None, map(_open, shards)))
 
 
-def _name(log: LogFile, info: ModelInfo) -> str:
+def _name(log: LogFile, devices: Devices, info: ModelInfo) -> str:
     try:
         status = log.file.stat()
     except OSError as error:
         raise unreadable(log.file, error) from None
-    device = log.name or log.source, known_limits(log.name) if log.name else None
+    limits = known_limits(log.name) if log.name else None
+    device = log.device_name, limits, devices.get((log.device_name, info.kind))
     features = info.architecture.features, info.feature_version, info.kind
-    described = (workloads := workload_file(log.file)) and workloads.stat().st_mtime_ns
+    workloads = workload_file(log.file)
+    described = workloads.stat().st_mtime_ns if workloads else None
     made_from = VERSION, os.path.realpath(log.file), status.st_size, status.st_mtime_ns, described, device, features
     return hashlib.sha256(ascii(made_from).encode()).hexdigest()[:24]
 
@@ -144,7 +148,7 @@ def _open(path: Path) -> Optional[Shard]:
     return Shard(path, summary) if size == start else None
 
 
-def _write_all(work: Sequence[Tuple[LogFile, ModelInfo, Path]]) -> Iterator[None]:
+def _write_all(work: Sequence[Tuple[LogFile, Devices, ModelInfo, Path]]) -> Iterator[None]:
     if not work:
         return
     # Spawned workers would run the caller's script again.
@@ -172,13 +176,13 @@ def _begin_worker() -> None:
     gc.disable()  # parsing makes many small lists and no cycles
 
 
-def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
+def _write(log: LogFile, devices: Devices, info: ModelInfo, path: Path) -> None:
     groups: Dict[Tuple[Device, str], Tuple[int, Group]] = {}
     skipped: Counter[str] = Counter()
     entries, rows, draft = [np.zeros(0, ENTRY)], 0, path.with_suffix(f".{os.getpid()}.draft.features")
     try:
         with draft.open("wb") as file:
-            for run in _runs(log, info, skipped):
+            for run in _runs(log, devices, info, skipped):
                 first = run[0]
                 number, _ = groups.setdefault((first.device, first.task), (len(groups), Group.of(first)))
                 features = info.featurize([record.schedule for record in run], first.device)
@@ -202,9 +206,9 @@ def _write(log: LogFile, info: ModelInfo, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _runs(log: LogFile, info: ModelInfo, skipped: Counter[str]) -> Iterator[List[Record]]:
+def _runs(log: LogFile, devices: Devices, info: ModelInfo, skipped: Counter[str]) -> Iterator[List[Record]]:
     """The valid records, in runs of one task on one device. The other lines are counted in `skipped`."""
-    parts = log.parts()
+    parts = log.parts(devices)
     while True:
         with lock.working():  # between two parts, an agent on this machine may time
             part = next(parts, None)

@@ -5,17 +5,22 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Iterator, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import msgspec
 
 from tkd_core.errors import InputError
+from tkd_core.hardware.device import Device, Kind
 from tkd_core.records.logs import Log, Record, Repeats, log_files, read_parts
 from tkd_core.system.files import Paths, path_list
 
 # TenSet's layout: the first holds a folder for each device, and the second programs with no results.
 _MEASURED, _UNMEASURED = "measure_records", "to_measure_programs"
+
+# The one description of each device that the user has named, by a NAME or by a PATH.
+Devices = Dict[Tuple[str, Kind], Device]
 
 _log = logging.getLogger(__name__)
 
@@ -33,8 +38,35 @@ class LogFile(NamedTuple):
     source: str  # the path that the user gave for it
     name: Optional[str]  # of its device
 
-    def parts(self, repeats: Optional[Repeats] = None) -> Iterator[Log]:
-        return read_parts(*self, repeats)
+    @property
+    def device_name(self) -> str:
+        """This names the device of its records. Only a note in the log of a bare PATH can name another."""
+        return self.name or self.source
+
+    def parts(self, devices: Devices, repeats: Optional[Repeats] = None) -> Iterator[Log]:
+        """Read the file a part at a time. Records of the named device all get its description in `devices`.
+
+        The first such record puts it there. Later ones may give another target or other `hardware_params`, but those
+        are settings of a search.
+        """
+        for part in read_parts(self.file, self.source, self.name, repeats):
+            yield Log([self._on_one_device(record, devices) for record in part.records], part.skipped)
+
+    def _on_one_device(self, record: Record, devices: Devices) -> Record:
+        if record.device.name != self.device_name:
+            return record
+        device = devices.setdefault((self.device_name, record.device.kind), record.device)
+        return record if device == record.device else replace(record, device=device)
+
+
+def first_devices(logs: Sequence[LogFile], kind: Kind) -> Devices:
+    """Describe each device that has several files, so that those can then be read side by side and still agree."""
+    devices: Devices = {}
+    files = Counter(log.device_name for log in logs)
+    for log in logs:
+        if files[log.device_name] > 1 and (log.device_name, kind) not in devices:
+            next(log.parts(devices))
+    return devices
 
 
 def _named(paths: Paths) -> Iterator[Tuple[Optional[str], Path]]:
@@ -92,8 +124,9 @@ class _Reading:
 
     def parts(self, source: Optional[str] = None, files_apart: bool = False) -> Iterator[List[Record]]:
         repeats = None if files_apart else Repeats()
+        devices: Devices = {}
         for log in find_logs(self.paths):
-            for part in log._replace(source=source or log.source).parts(repeats):
+            for part in log._replace(source=source or log.source).parts(devices, repeats):
                 self.records += len(part.records)
                 self.skipped += part.skipped
                 self._kinds |= {record.device.kind for record in part.records if record.latency}

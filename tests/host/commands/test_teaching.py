@@ -86,7 +86,7 @@ def test_tensets_layout_names_the_devices_and_leaves_the_rest_alone(tmp_path, ma
         (tmp_path / folder).mkdir()
         shutil.copy(two_logs[1], tmp_path / folder / name)
     for path in (tmp_path, tmp_path / "measure_records"):
-        devices = [next(log.parts()).records[0].device for log in find_logs(path)]
+        devices = [next(log.parts({})).records[0].device for log in find_logs(path)]
         assert [(device.name, device.multiprocessors) for device in devices] == [("k80", 13), ("t4", 40)]
     assert [log.name for log in find_logs(tmp_path / "measure_records" / "t4")] == ["t4"]
     shutil.copy(two_logs[1], tmp_path / "own.json")
