@@ -29,7 +29,7 @@ def tkd(capsys):
 def test_train_export_score_and_eval(tkd, tmp_path, few_records, arch):
     log, teacher, bundle, sample = tmp_path / "log", tmp_path / "teacher", tmp_path / "t.onnx", few_records[:48]
     log.write_bytes(encode_records(sample) + b"torn")
-    summary = {"records": 48, "valid": 48, "failed": 0, "skipped_lines": 1, "tasks": 2}
+    summary = {"records": 48, "valid": 48, "failed": 0, "skipped_lines": 1, "tasks": 2, "unmeasured": 0}
     assert json.loads(tkd("records", log, "--json")) == summary
 
     tkd("train", f"board={log}", "--out", teacher, "--arch", arch)

@@ -26,11 +26,14 @@ _log = logging.getLogger(__name__)
 
 
 class Summary(msgspec.Struct, frozen=True):
+    """What `tkd records` prints."""
+
     records: int
     valid: int
-    failed: int
+    failed: int  # all that are not valid, the unmeasured included
     skipped_lines: int
     tasks: int
+    unmeasured: int = 0  # programs with a cost of 0, which were never run
 
 
 class LogFile(NamedTuple):
@@ -166,9 +169,11 @@ def stream_records(paths: Paths, *, one_source: bool = False, files_apart: bool 
 
 def summarize(paths: Paths) -> Summary:
     """Count what logs hold."""
-    reading, valid, tasks = _Reading(paths), 0, set()
+    reading, tasks = _Reading(paths), set()
+    valid = unmeasured = 0
     for records in reading.parts():
         valid += sum(record.latency is not None for record in records)
+        unmeasured += sum(record.latency is None and not record.failed for record in records)
         tasks |= {record.task for record in records}
     reading.tell()
-    return Summary(reading.records, valid, reading.records - valid, reading.skipped.total(), len(tasks))
+    return Summary(reading.records, valid, reading.records - valid, reading.skipped.total(), len(tasks), unmeasured)

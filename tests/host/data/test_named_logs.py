@@ -7,6 +7,7 @@ import pytest
 import tkd_host
 from tkd_agent.jobs.testbeds.replay import Replay
 from tkd_core.records.logs import by_task, encode_records
+from tkd_host import cli
 from tkd_host.data.cache import featurize_logs
 from tkd_host.data.examples import cached_examples
 from tkd_host.data.logs import find_logs, stream_records
@@ -43,3 +44,12 @@ def test_one_path_or_one_name_is_one_device(two_runs, tmp_path, paths, devices):
 def test_logs_that_describe_their_own_devices_stay_apart_in_one_folder(two_runs, few_records):
     (two_runs / "own").write_bytes(encode_records(few_records))
     assert {record.device.name for record in stream_records(two_runs)} == {str(two_runs), few_records[0].device.name}
+
+
+def test_records_says_how_many_programs_were_never_measured(tmp_path, few_records, capsys):
+    results = [[[0.1], 0, 1, 0], [[1e10], 4, 1, 0], [[0], 0, 0, 0], [[0], 0, 0, 0]]
+    lines = [json.dumps({**json.loads(record.line), "r": result}) for record, result in zip(few_records, results)]
+    (tmp_path / "log").write_text("\n".join(lines))
+    assert cli.main(["records", str(tmp_path / "log"), "--json"]) == 0
+    counts = json.loads(capsys.readouterr().out)
+    assert (counts["valid"], counts["failed"], counts["unmeasured"]) == (1, 3, 2)
