@@ -40,6 +40,7 @@ class Distiller:
         self._method, self._method_pool = METHODS.get(self._transfer), Pool([], [])
         self._untrained = False  # the first student is its teacher cut down, and knows less
         self._bundle: Optional[bytes] = None
+        self._whole_tasks: Optional[bool] = None  # are held back. The first training run settles it for the job
         if self._transfer == "scratch":
             self._first = transfer.new_model(student_architecture(self._teacher.info.architecture), kind, self._seed)
         elif self._transfer == "finetune" or self._method or (given and not self._adapting):
@@ -68,11 +69,15 @@ class Distiller:
 
     def learn(self, records: Sequence[Record], proceed: Proceed = lambda _: True) -> Optional[bool]:
         """Whether a new student took the last one's place; None while the records are too few to try."""
-        parts = promotion.hold_back(records, whole_tasks=self._adapting)
+        whole_tasks = self._whole_tasks
+        if whole_tasks is None:
+            whole_tasks = self._adapting and promotion.can_spare_tasks(records)
+        parts = promotion.hold_back(records, whole_tasks)
         examples, held = (measured_examples(part, self._first.info) for part in parts)
         # A tuning job's time for training is short, and is not spent on a verdict that would be chance.
         if not examples or sum(len(task.labels) for task in held) < (2 if self._adapting else _FEWEST_HELD):
             return None
+        self._whole_tasks = whole_tasks
         challenger = self._train(examples, proceed)
         won = promotion.wins(challenger, self.student, held)
         if won:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import List, Sequence, Tuple
 
 import numpy as np
@@ -10,21 +11,38 @@ from tkd_core.records.logs import Record, by_task
 from tkd_host.data.examples import Examples
 from tkd_host.learning.model import CostModel
 
-_ENOUGH_TASKS, _EVERY_TASK, _EVERY_PROGRAM = 10, 6, 4
+_EVERY_TASK, _EVERY_PROGRAM = 6, 4  # one in so many is held back
+_ENOUGH_TASKS = 10
+
+
+def _falls_on(key: bytes, every: int) -> bool:
+    return int.from_bytes(hashlib.sha256(key).digest()[:8], "little") % every == 0
+
+
+def _is_held_back(record: Record, whole_tasks: bool) -> bool:
+    if whole_tasks:
+        return _falls_on(record.task.encode(), _EVERY_TASK)
+    return _falls_on(record.identity, _EVERY_PROGRAM)
+
+
+def can_spare_tasks(records: Sequence[Record]) -> bool:
+    """Say whether whole tasks can be held back: there are many, and the hash picks some but under half of them."""
+    held = [_is_held_back(group[0], whole_tasks=True) for group in by_task(records)]
+    return len(held) >= _ENOUGH_TASKS and 0 < sum(held) < len(held) / 2
 
 
 def hold_back(records: Sequence[Record], whole_tasks: bool) -> Tuple[List[Record], List[Record]]:
-    """The records to learn from, and those to judge by. One that is held back stays so as more arrive.
+    """Part the valid records into those to learn from, and those to compare students on.
 
-    Whole tasks give many more pairs to compare, but a tuning job needs its student to learn from every task.
+    A hash of the program or of its task decides, so a record stays on its side whichever others come and go. Whole
+    tasks give many more pairs to compare, but a tuning job needs its student to learn from every task.
     """
-    groups = by_task(records)
-    by_tasks = whole_tasks and len(groups) >= _ENOUGH_TASKS
     learned: List[Record] = []
     held: List[Record] = []
-    for task, group in enumerate(groups, 1):
-        for program, record in enumerate(group, 1):
-            (learned if (task % _EVERY_TASK if by_tasks else program % _EVERY_PROGRAM) else held).append(record)
+    for group in by_task(records):
+        for record in group:
+            side = held if _is_held_back(record, whole_tasks) else learned
+            side.append(record)
     return learned, held
 
 

@@ -14,14 +14,26 @@ def backwards(records):
     return [replace(record, latency=1 / record.latency) for record in records]
 
 
-@pytest.mark.parametrize(("tasks", "whole_tasks"), [(12, True), (12, False), (2, True)])
-def test_a_record_that_is_held_back_stays_so_as_more_arrive(records, tasks, whole_tasks):
-    groups = by_task(records)[:tasks]
-    first, later = ([record for group in groups for record in group[part]] for part in (slice(6), slice(6, 12)))
-    (learned, held), (learned_later, held_later) = (hold_back(some, whole_tasks) for some in (first, first + later))
-    assert len(learned) + len(held) == len(first) > 3 * len(held) > 0
-    assert all(record in held_later for record in held)
-    assert all(record in learned_later and record not in held_later for record in learned)
+@pytest.mark.parametrize("whole_tasks", [True, False])
+def test_a_record_stays_on_its_side_as_the_window_of_newest_records_slides(records, whole_tasks):
+    arrivals = [record for group in by_task(records)[:40] for record in group[:13]]
+    ever_learned, ever_held = set(), set()
+    for start in range(0, 140, 7):
+        learned, held = hold_back(arrivals[start : start + 380], whole_tasks)
+        assert len(learned) + len(held) == 380 > 2 * len(held) > 0
+        ever_learned |= {record.line for record in learned}
+        ever_held |= {record.line for record in held}
+    assert not ever_learned & ever_held
+
+
+def test_a_job_holds_back_alike_when_more_tasks_arrive(records, monkeypatch):
+    groups, trained = [group[:12] for group in by_task(records)[:30]], []
+    distiller = Distiller(AdaptJob(names=()), None, "cpu")
+    monkeypatch.setattr(distiller, "_train", lambda examples, _: trained.append(examples) or distiller.student)
+    for tasks in (4, 30):
+        distiller.learn([record for group in groups[:tasks] for record in group])
+    early, late = ([task.programs.tolist() for task in examples[:4]] for examples in trained)
+    assert early == late
 
 
 def test_a_student_that_loses_on_held_back_measurements_is_not_promoted(records):
@@ -41,5 +53,5 @@ def test_a_student_that_loses_on_held_back_measurements_is_not_promoted(records)
 def test_nothing_is_promoted_without_measurements_to_judge_by(records):
     distiller = Distiller(AdaptJob(names=()), None, "cpu")
     first = distiller.bundle
-    assert distiller.learn(backwards(by_task(records)[0][:5])) is None
+    assert distiller.learn(backwards(by_task(records)[0][:3])) is None
     assert distiller.bundle == first
