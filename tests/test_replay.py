@@ -48,6 +48,14 @@ def test_a_few_labels_give_a_small_student_that_beats_its_teacher(adapted):
     assert (info.devices, info.architecture.members) == (("slim (replayed)", "wide"), 1)
 
 
+def test_the_command_and_the_report_say_that_the_student_is_better(adapted):
+    comparison = read_report(adapted.folder / "student.report.json").adapted.comparison
+    assert comparison.after > 0.5 > comparison.before  # the teacher likes the opposite
+    verdict = "new student is better than the one that the job started from"
+    for text in (adapted.done.stdout, (adapted.folder / "student.report.html").read_text()):
+        assert verdict in text and f"{comparison.after:.0%} of pairs in order against {comparison.before:.0%}" in text
+
+
 def test_the_report_shows_the_filters_choices_and_each_rounds_accuracy(adapted, browser):
     browser.get((adapted.folder / "student.report.html").as_uri())
     assert "replayed from logs" in browser.find_element("class name", "headline").text
@@ -71,7 +79,7 @@ def test_a_second_run_asks_for_no_more_labels_and_keeps_the_reports_rounds(adapt
 
 
 def test_the_student_owes_nothing_to_a_latency_that_was_not_asked_for(adapted, tmp_path, monkeypatch):
-    """By the benchmark's way round the sockets, which must give the command's own student too."""
+    """By the benchmark's path, which has no sockets, and which must give the command's own student too."""
     monkeypatch.setattr(sys, "path", [str(ROOT / "bench" / "transfer"), *sys.path])
     from cells import DEFAULT, replay
 
@@ -121,6 +129,7 @@ def test_the_default_teacher_fits_the_logs_and_a_cpu_teacher_is_refused(made_up_
     done = run("tkd_host", *replay, "--ratio", 0.03)
     assert done.returncode == 0
     assert "has not learned from this device's measurements" in done.stderr
+    assert "too few to tell" in done.stdout
     assert "v100" in Predictor(tmp_path / "student.onnx").info.devices
 
 

@@ -1,5 +1,5 @@
 """A torch cost model as a checked ONNX bundle, and the way back."""
 
-from tkd_export.bundles import export_bundle, read_bundle
+from tkd_export.bundles import export_bundle, read_bundle, with_comparison
 
-__all__ = ["export_bundle", "read_bundle"]
+__all__ = ["export_bundle", "read_bundle", "with_comparison"]

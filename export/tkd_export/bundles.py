@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from tkd_core.costmodel import bundle
 from tkd_core.costmodel.bundle import CheckVector, ModelInfo
+from tkd_core.costmodel.comparison import Comparison
 from tkd_core.errors import InputError, TkdError
 from tkd_core.system.sessions import open_session
 
@@ -39,11 +40,23 @@ def export_bundle(model: torch.nn.Module, info: ModelInfo) -> bytes:
     return content
 
 
+def with_comparison(content: bytes, comparison: Comparison) -> bytes:
+    """Write a comparison into a bundle's description, which is far quicker than exporting it again."""
+    model = onnx.load_model_from_string(content)
+    info = replace(_read_info(model, "the student"), comparison=comparison)
+    onnx.helper.set_model_props(model, dict(bundle.write_info(info)))
+    return model.SerializeToString()
+
+
+def _read_info(model: onnx.ModelProto, name: str) -> ModelInfo:
+    return bundle.read_info({entry.key: entry.value for entry in model.metadata_props}, name)
+
+
 def read_bundle(content: bytes, name: str) -> Tuple[ModelInfo, Dict[str, torch.Tensor]]:
     """The description and the weights, by their names in torch."""
     try:
         model = onnx.load_model_from_string(content)
-        info = bundle.read_info({entry.key: entry.value for entry in model.metadata_props}, name)
+        info = _read_info(model, name)
         stored = [weight for weight in model.graph.initializer if weight.data_location != weight.EXTERNAL]
         weights = {weight.name: torch.tensor(onnx.numpy_helper.to_array(weight)) for weight in stored}
     except (DecodeError, KeyError, TypeError, ValueError):

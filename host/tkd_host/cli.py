@@ -49,6 +49,8 @@ def _adapt(arguments: Namespace) -> None:
         )
     how = "replayed" if result.replayed else "measured"
     print(f"{how} {result.trials} of {result.pool} programs, of {result.tasks} tasks; the student is {arguments.out}")
+    if result.comparison:
+        print(result.comparison.describe())
     print(f"{tkd_host.report(arguments.out)} shows what the filter chose")
 
 

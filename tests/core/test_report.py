@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tkd_core.costmodel.comparison import Comparison
 from tkd_core.errors import InputError
 from tkd_core.jobs.profile import Moment, Part, Profile, Round
 from tkd_core.jobs.results import Report, read_report
@@ -39,11 +40,16 @@ results = st.builds(
 )
 
 
-@given(profiles, results)
-def test_whatever_a_board_says_makes_a_page_and_stays_text(profile, result):
+comparisons = st.none() | st.builds(Comparison, st.booleans(), counts, counts, numbers, numbers, numbers)
+
+
+@given(profiles, results, comparisons)
+def test_whatever_a_board_says_makes_a_page_and_stays_text(profile, result, comparison):
     tags, parser = [], HTMLParser()
     parser.handle_starttag = lambda name, _: tags.append(name)
-    parser.feed(render(Report(tuned=result, adapted=AdaptResult(1, 2, 3, 4), account=profile)).decode())
+    parser.feed(
+        render(Report(tuned=result, adapted=AdaptResult(1, 2, 3, 4, False, comparison), account=profile)).decode()
+    )
     assert "section" in tags
     assert "script" not in tags
 
@@ -53,6 +59,26 @@ def test_whatever_a_board_says_makes_a_page_and_stays_text(profile, result):
 )
 def test_an_axis_covers_its_values_in_round_steps(values, ticks):
     assert Axis.over("", values).ticks == ticks
+
+
+@pytest.mark.parametrize(
+    ("comparison", "verdict"),
+    [
+        (Comparison(True, 40, 4, 0.6, 0.7, 0.05), "is better than"),
+        (Comparison(True, 40, 4, 0.6, 0.7, 0.15), "is not clearly better than"),
+        (Comparison(True, 40, 4, 0.7, 0.6, 0.05), "is worse than"),
+        (Comparison(True, 4, 2, 0.0, 1.0, 0.0), "too few to tell"),
+        (Comparison(False, 40, 4, 0.6, 0.6, 0.0), "none beat it"),
+    ],
+)
+def test_a_student_is_called_better_only_beyond_the_margin(comparison, verdict):
+    assert verdict in render(Report(adapted=AdaptResult(1, 2, 3, 4, comparison=comparison))).decode()
+
+
+def test_a_report_from_before_comparisons_opens(tmp_path):
+    (tmp_path / "report.json").write_text('{"version":1,"adapted":{"tasks":1,"pool":9,"trials":3,"students":2}}')
+    page = render(read_report(tmp_path / "report.json")).decode()
+    assert "3 of 9 programs" in page and "new student" not in page
 
 
 def test_a_newer_report_is_refused_by_name(tmp_path):

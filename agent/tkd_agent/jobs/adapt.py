@@ -62,7 +62,7 @@ def _testbed(
     if not files:
         from tkd_agent.jobs.workloads import training_model
 
-        names, files = ("the built-in spread",), [training_model()]
+        names, files = ("the training workloads",), [training_model()]
     networks = store_networks(names, files, job.shapes, folder)
     with WorkerPool(folder, job.target, job.threads, link.stop, profiler) as workers:
         link.begin(workers.device)
@@ -92,21 +92,23 @@ def adapt_on(
         link.progress(Progress("sampling", notice=f"using all {trials} earlier measurements, which exceed --ratio"))
     students: Set[int] = set()
     rounds, ends_early = Rounds(testbed.device), job.transfer == "moses"
-    predictions: List[Dict[int, np.ndarray]] = [{} for _ in pools]  # by student: a kept one says nothing new
+    predictions: List[Dict[int, np.ndarray]] = [{} for _ in pools]  # by student: the same one says nothing new
 
-    def retrained() -> bytes:
+    def retrained() -> Tuple[bytes, Predictor]:
         profiler.turn_to("distilling")
         link.progress(Progress("distilling", trials))
         bundle = link.student(retrained=True)
         assert bundle, "a host always has a student"
-        students.add(hash(bundle))
-        return bundle
+        predictor = Predictor(bundle)
+        students.add(_identity(predictor))
+        return bundle, predictor
 
     for number in range(1, ROUNDS + 1):
         if time.monotonic() > deadline or trials >= sum(quotas):
             break
-        chooser = retrained() if ends_early or sampler.pick is not pick_at_random else None
-        predictor = Predictor(chooser) if chooser else None
+        predictor = None
+        if ends_early or sampler.pick is not pick_at_random:
+            _, predictor = retrained()
         profiler.turn_to("choosing")
         rounds.begin(predictor)
         picked: List[Record] = []
@@ -115,7 +117,7 @@ def adapt_on(
             if count > 0:
                 schedules = [program.schedule for program in pool]
                 scores = predictor.score(schedules, testbed.device) if predictor else np.zeros(len(pool))
-                predictions[task][hash(chooser)] = scores
+                predictions[task][_identity(predictor)] = scores
                 if ends_early and has_settled(list(predictions[task].values())):
                     quotas[task] = len(taken)
                     continue
@@ -140,6 +142,12 @@ def adapt_on(
         link.progress(Progress("distilling", trials, notice="--minutes ran out before --ratio was reached"))
     elif sum(quotas) < budget:
         link.progress(Progress("distilling", trials, notice="some tasks' scores settled before --ratio was reached"))
-    student = retrained()
+    student, predictor = retrained()
     rounds.write(profiler)
-    return AdaptResult(len(pools), sum(map(len, pools)), trials, len(students), job.replay), student
+    pool_size, comparison = sum(map(len, pools)), predictor.info.comparison
+    return AdaptResult(len(pools), pool_size, trials, len(students), job.replay, comparison), student
+
+
+def _identity(student: Optional[Predictor]) -> int:
+    """Tell students apart by their check scores. One student's bundles differ, as its comparison is renewed."""
+    return hash(tuple(student.info.check.scores)) if student and student.info.check else 0

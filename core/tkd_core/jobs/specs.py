@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tkd_core.costmodel.comparison import Comparison
 from tkd_core.errors import InputError
 from tkd_core.jobs.native import DEFAULT_NAME, check_name
 from tkd_core.system.files import PathLike
@@ -171,8 +172,11 @@ class TuneResult(Struct, frozen=True):
 
 
 class AdaptResult(Struct, frozen=True):
+    """What an adapting job measured, and what its student gained."""
+
     tasks: int
-    pool: int
-    trials: int
+    pool: int  # programs that could have been measured
+    trials: int  # those that were, in earlier runs too
     students: int
     replayed: bool = False
+    comparison: Optional[Comparison] = None  # an older host or agent gives none

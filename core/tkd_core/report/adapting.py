@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator, List, Sequence
 from xml.etree.ElementTree import Element
 
+from tkd_core.costmodel.comparison import FEWEST_PROGRAMS, Comparison
 from tkd_core.jobs.profile import Profile, Round
 from tkd_core.jobs.specs import AdaptResult
 from tkd_core.report.charts import Axis, Chart, Point
@@ -15,9 +16,29 @@ def adapting_sections(result: AdaptResult, profile: Profile) -> Iterator[Element
     how = "replayed from logs, with no device" if result.replayed else "measured"
     programs = f"{result.trials:,} of {result.pool:,} programs of {result.tasks:,} tasks"
     yield tag("p", f"A student for {profile.device or 'a device'}: {programs} were {how}.", class_="headline")
+    if result.comparison:
+        yield _comparison(result.comparison)
     if profile.rounds:
         yield _accuracy(profile.rounds)
         yield _choices(profile.rounds)
+
+
+def _comparison(comparison: Comparison) -> Element:
+    heading, verdict = "Is the new student better?", f"{comparison.describe().capitalize()}."
+    if not comparison.replaced or comparison.programs < FEWEST_PROGRAMS:
+        return section("comparison", heading, verdict)
+    rows = [
+        ("At the start", bar(comparison.before, 1, f"{comparison.before:.0%}", strong=False)),
+        ("The new student", bar(comparison.after, 1, f"{comparison.after:.0%}")),
+    ]
+    return section(
+        "comparison",
+        heading,
+        verdict,
+        table(("", "Pairs in order"), rows),
+        "A pair is two programs of one task, and chance gets 50%. The job trained no student on these measurements. "
+        "They did pick the best of its students, which flatters that one a little. The margin is two standard errors.",
+    )
 
 
 def _accuracy(rounds: Sequence[Round]) -> Element:
@@ -32,7 +53,7 @@ def _accuracy(rounds: Sequence[Round]) -> Element:
     return section(
         "rounds",
         "Accuracy by round",
-        "The student that chose each round is judged on the last round's programs, which none of them had seen: how "
+        "The student that chose each round is tested on the last round's programs, which none of them had seen: how "
         "many pairs of one task's does it put in order? Chance gets 50%. A round has no figure if it was chosen at "
         "random, or if there are no pairs. The student that you get has had the last round too.",
         table(("Round", "Programs chosen", "Pairs in order"), rows, [1]),

@@ -7,8 +7,9 @@ from typing import List, Sequence, Tuple
 
 import numpy as np
 
+from tkd_core.costmodel.comparison import Comparison
 from tkd_core.records.logs import Record, by_task
-from tkd_host.data.examples import Examples
+from tkd_host.data.examples import Examples, count_programs
 from tkd_host.learning.model import CostModel
 
 _EVERY_TASK, _EVERY_PROGRAM = 6, 4  # one in so many is held back
@@ -55,3 +56,24 @@ def agreement(model: CostModel, examples: Sequence[Examples]) -> float:
 
 def wins(challenger: CostModel, holder: CostModel, held: Sequence[Examples]) -> bool:
     return agreement(challenger, held) > agreement(holder, held)
+
+
+def compare(start: CostModel, student: CostModel, held: Sequence[Examples]) -> Comparison:
+    """Say how much better than `start` a job's student ranks the held-back measurements."""
+    replaced = student is not start
+    if not held:
+        return Comparison(replaced)
+    before, after = (np.concatenate([_accuracies(model, task) for task in held]) for model in (start, student))
+    # A pair counts for both of its programs, so a mean over pairs varies twice as much as one of independent values.
+    standard_error = 2 * float(np.std(after - before, ddof=1)) / len(after) ** 0.5
+    return Comparison(
+        replaced, count_programs(held), len(held), float(before.mean()), float(after.mean()), 2 * standard_error
+    )
+
+
+def _accuracies(model: CostModel, task: Examples) -> np.ndarray:
+    """For each program, give the share of its pairs that the model puts in order. Equal scores are half right."""
+    scores = model.score(task.all_features())
+    truth = np.sign(task.labels[:, None] - task.labels)
+    right_less_wrong = (truth * np.sign(scores[:, None] - scores)).sum(axis=1)
+    return (1 + right_less_wrong / np.count_nonzero(truth, axis=1).clip(min=1)) / 2

@@ -48,7 +48,7 @@ def load_model(content: bytes, name: str) -> CostModel:
         if max(shape.encoder_layers, shape.decoder_layers) > _MOST_LAYERS or shape.width % shape.heads:
             raise ValueError
         with torch.device("meta"):  # allocates nothing, whatever size the file claims
-            model = build_model(replace(info, check=None))
+            model = build_model(replace(info, check=None, comparison=None))
         model.load_state_dict({key: weights[key].float().clone() for key in model.state_dict()}, assign=True)
         if not all(weight.isfinite().all() for weight in model.parameters()):
             raise ValueError

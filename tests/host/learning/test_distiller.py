@@ -1,13 +1,16 @@
 """A student never gets worse."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 
+from tkd_agent.predictor import Predictor
 from tkd_core.jobs.specs import AdaptJob, TuneJob
 from tkd_core.records.logs import by_task
 from tkd_host.learning.distiller import Distiller
 from tkd_host.learning.promotion import hold_back
+from tkd_host.learning.storage import digest, load_model
 
 
 def backwards(records):
@@ -50,8 +53,25 @@ def test_a_student_that_loses_on_held_back_measurements_is_not_promoted(records)
     assert distiller.bundle != first
 
 
-def test_nothing_is_promoted_without_measurements_to_judge_by(records):
+def test_nothing_is_promoted_without_measurements_to_compare_on(records):
     distiller = Distiller(AdaptJob(names=()), None, "cpu")
-    first = distiller.bundle
+    first = digest(distiller.student)
     assert distiller.learn(backwards(by_task(records)[0][:3])) is None
-    assert distiller.bundle == first
+    assert digest(load_model(distiller.bundle, "student")) == first
+    assert not Predictor(distiller.bundle).info.comparison.replaced
+
+
+def test_the_comparison_counts_only_held_back_measurements(records, monkeypatch):
+    """The new student is the old one upside down, and only the held-back measurements agree with it."""
+    truth = [record for group in by_task(records)[:6] for record in group[:40]]
+    learned, held = hold_back(truth, whole_tasks=False)
+    distiller = Distiller(AdaptJob(names=()), None, "cpu")
+    opposite = copy.deepcopy(distiller.student)
+    opposite.score = lambda features, start=distiller.student: -start.score(features)
+    monkeypatch.setattr(distiller, "_train", lambda *_: opposite)
+    assert distiller.learn(learned + backwards(held))
+
+    found = Predictor(distiller.bundle).info.comparison
+    assert (found.replaced, found.programs, found.tasks) == (True, len(held), 6)
+    assert 1 - found.before == pytest.approx(found.after) and found.after - found.before > found.margin > 0
+    assert load_model(distiller.bundle, "student").info.comparison is None  # its own students inherit none
