@@ -34,7 +34,7 @@ from tkd_host.learning.storage import read_model, to_safetensors
 
 SOURCE, TARGETS = "v100", ("k80", "mi50")
 FOLDS = SEEDS = range(3)
-# The folds that are learned from, and the one that judges. The last two are for validation, and leave the first alone.
+# The folds to learn from, and the one to test on. The last two are for validation, and leave the first alone.
 SPLITS = [((1, 2), 0), ((0, 2), 1), ((0, 1), 2), ((1,), 2), ((2,), 1)]
 VALIDATION = 3, 4
 RATIOS = 0.01, 0.03, 0.09
@@ -70,6 +70,8 @@ CHANCE, TEACHER, DEFAULT = "random pick", "teacher alone", "distill + filter"
 
 
 class Cell(NamedTuple):
+    """A cell is one run of the ablation. `ratio` is the share of the target's pool that is labelled."""
+
     model: str
     target: str
     method: str
@@ -79,11 +81,13 @@ class Cell(NamedTuple):
 
 
 def cells_of(model: str, method: str, ratio: float, folds: Sequence[int] = FOLDS) -> List[Cell]:
+    """List a method's cells: each target, seed and fold."""
     seeds = SEEDS[:1] if method == TEACHER else SEEDS
     return [Cell(model, target, method, ratio, *run) for target in TARGETS for run in itertools.product(seeds, folds)]
 
 
 def all_cells(models: Sequence[str]) -> List[Cell]:
+    """List the cells of the whole ablation, for some models."""
     whole = [(TEACHER, 0.0), (CHANCE, 0.0), *itertools.product(METHODS, RATIOS), ("scratch", 1.0)]
     brief = [(TEACHER, 0.0), (DEFAULT, RATIOS[-1])]
     return [
@@ -92,7 +96,7 @@ def all_cells(models: Sequence[str]) -> List[Cell]:
 
 
 class DirectLink(Link):
-    """The host's part in a job, without the sockets and the store."""
+    """This plays the host's part in a job, without the sockets and the store."""
 
     def __init__(self, distiller: Distiller) -> None:
         self.stop = threading.Event()
@@ -120,7 +124,7 @@ class DirectLink(Link):
 
 
 def replay(records: Sequence[Record], teacher: CostModel, method: str, ratio: float, seed: int) -> CostModel:
-    """The student that `tkd adapt --replay` makes."""
+    """Make the student that `tkd adapt --replay` would."""
     how, sampler = {**METHODS, **OTHER_METHODS}[method.removesuffix(STUDENT)]
     job = AdaptJob(names=("log",), ratio=ratio, sampler=sampler, transfer=how, seed=seed, replay=True)
     distiller = Distiller(job, teacher, teacher.info.kind)
@@ -132,34 +136,43 @@ def replay(records: Sequence[Record], teacher: CostModel, method: str, ratio: fl
 
 
 class Ablation(NamedTuple):
+    """This finds the public `records`, and keeps the teachers and the cache in `folder`."""
+
     records: Path
     folder: Path
 
     def logs(self, model: str, device: str, folds: Sequence[int]) -> List[str]:
-        """Tasks are split by file name, because their keys differ between devices."""
+        """List a device's logs of some folds. Tasks are split by file name, because keys differ between devices."""
         names = json.loads((self.records / "folds.json").read_text())
         files = [self.records / device / f"{name}.json.gz" for fold in folds for name in names[fold]]
-        return [f"{'unnamed-' * (model == 'no-limits')}{device}={file}" for file in files if file.exists()]
+        name = f"unnamed-{device}" if model == "no-limits" else device
+        return [f"{name}={file}" for file in files if file.exists()]
 
     def teacher_path(self, model: str, fold: int) -> Path:
+        """Name the file of a fold's teacher."""
         return self.folder / f"{model}-{fold}.safetensors"
 
     def source_examples(self, start: CostModel, model: str, fold: int) -> List[Examples]:
+        """Read the source device's records of the tasks that a fold learns from."""
         logs = find_logs(self.logs(model, SOURCE, SPLITS[fold][0]))
         return cached_examples(featurize_logs(logs, start.info, self.folder / "cache"), start.info)
 
     def train_teacher(self, which: Tuple[str, int]) -> None:
-        start = transfer.new_model(MODELS[which[0]], "gpu", seed=0)
-        examples = prune(self.source_examples(start, *which), PRUNED * which[0].endswith("pruned"), seed=0)
-        write_file(self.teacher_path(*which), to_safetensors(transfer.from_scratch(start, examples, 0).run()))
+        """Train and write the teacher of one model and fold."""
+        model, fold = which
+        start = transfer.new_model(MODELS[model], "gpu", seed=0)
+        share = PRUNED if model.endswith("pruned") else 0.0
+        examples = prune(self.source_examples(start, model, fold), share, seed=0)
+        write_file(self.teacher_path(model, fold), to_safetensors(transfer.from_scratch(start, examples, 0).run()))
 
     def pools(self, model: str, device: str, fold: int) -> Tuple[List[Record], List[Record]]:
-        """Of the tasks to learn from, and of those that judge."""
+        """Return the pools of the tasks to learn from, and of those to test on."""
         learned, held_out = SPLITS[fold]
         *training, test = (_pools(*self.logs(model, device, [part])) for part in (*learned, held_out))
         return list(itertools.chain(*training)), test
 
     def run(self, cell: Cell) -> metrics.Evaluation:
+        """Run one cell, whose teacher must have been trained."""
         training, test = self.pools(cell.model, cell.target, cell.fold)
         if cell.method == CHANCE:
             rng = np.random.default_rng([cell.seed, cell.fold])
@@ -171,6 +184,7 @@ class Ablation(NamedTuple):
 
 
 def evaluate_unseen(model: CostModel, test: Sequence[Record]) -> metrics.Evaluation:
+    """Evaluate a model, and make sure that it has learned from none of these tasks."""
     assert not {record.task for record in test} & set(model.info.tasks), "a test task was trained on"
     return metrics.evaluate(lambda pool: score_records(model, pool), test)
 

@@ -61,7 +61,7 @@ def main() -> None:
     print("| Method | top-1 | top-5 | tau |\n|---|---|---|---|")
     for name, method in methods.items():
         seeds = np.array([figures(method, seed) for seed in (SEEDS[:1] if "alone" in name else SEEDS)])
-        cells = [f"{each.mean():.2f}" + f" ± {each.std():.2f}" * (len(each) > 1) for each in seeds.T]
+        cells = [f"{each.mean():.2f} ± {each.std():.2f}" if len(each) > 1 else f"{each[0]:.2f}" for each in seeds.T]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

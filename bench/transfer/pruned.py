@@ -1,4 +1,4 @@
-"""What a teacher loses when a share of the V100's records is pruned, or dropped at random. Judged on unseen tasks."""
+"""What a teacher loses when a share of the V100's records is pruned, or dropped at random. Tested on unseen tasks."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Run(NamedTuple):
 
 
 def train_and_evaluate(ablation: Ablation, run: Run) -> Tuple[int, Evaluation]:
+    """Return how many records a run leaves, and how well a teacher of those ranks unseen tasks."""
     start, rng = transfer.new_model(MODELS["tiles"], "gpu", run.seed), np.random.default_rng(run.seed)
     examples = ablation.source_examples(start, "tiles", run.fold)
     if run.how == "at random":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cells import DEFAULT, RATIOS, TARGETS, TEACHER, cells_of
-from report import by_seed, mean_cells, table
+from report import by_seed, table, top1_and_tau
 from runner import Runner
 from speed import measure_speeds
 
@@ -35,7 +35,7 @@ def main() -> None:
     for name, (model, *run) in runs.items():
         speed = speeds[model, ROWS[name][2] if name in ROWS else "teacher"]
         seeds = [by_seed(results, model, target, *run) for target in TARGETS]
-        accuracy = [cell for each in seeds for cell in (mean_cells(each)[::2] if each.size else ("", ""))]
+        accuracy = [cell for each in seeds for cell in (top1_and_tau(each) if each.size else ("", ""))]
         rows.append([name, f"{speed.parameters:,}", f"{speed.whole:,.0f}", *accuracy])
     figures = [f"{target.upper()}, {figure}" for target in TARGETS for figure in ("top-1", "tau")]
     print(table("The published methods", ["Method", "Weights", "Programs a second", *figures], rows))

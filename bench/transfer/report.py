@@ -19,7 +19,7 @@ _ROWS = [(CHANCE, 0.0), (TEACHER, 0.0), *((m, ratio) for ratio in RATIOS for m i
 
 
 def by_seed(results: Results, *run: object, folds: Sequence[int] = FOLDS) -> np.ndarray:
-    """[seed, figure], over all test tasks of the folds. `run` is a cell's model, target, method and ratio."""
+    """Give [seed, figure], over all test tasks of the folds. `run` is a cell's model, target, method and ratio."""
     rows = []
     for seed in sorted({cell.seed for cell in results}):
         parts = [figures for cell, figures in results.items() if cell[:5] == (*run, seed) and cell.fold in folds]
@@ -30,17 +30,28 @@ def by_seed(results: Results, *run: object, folds: Sequence[int] = FOLDS) -> np.
 
 
 def mean_cells(seeds: np.ndarray, figures: int = 3) -> List[str]:
-    """Means, with the standard deviation over seeds where there are several."""
-    deviations = [f" ±{each:.3f}" for each in seeds.std(axis=0, ddof=1)[:3]] if len(seeds) > 1 else []
-    return [f"{mean:.3f}{each}" for mean, each in zip(seeds.mean(axis=0)[:figures], deviations + [""] * figures)]
+    """Write the first figures' means. The first three get their standard deviation, if there are several seeds."""
+    cells = [f"{mean:.3f}" for mean in seeds.mean(axis=0)]
+    if len(seeds) > 1:
+        for number, deviation in enumerate(seeds.std(axis=0, ddof=1)[:3]):
+            cells[number] += f" ±{deviation:.3f}"
+    return cells[:figures]
+
+
+def top1_and_tau(seeds: np.ndarray) -> List[str]:
+    """Write the two figures that the shorter tables show."""
+    top1, _, tau = mean_cells(seeds)
+    return [top1, tau]
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Write one Markdown table under its heading."""
     lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
     return "\n".join([f"### {title}", "", lines[0], "|---" * len(header) + "|", *lines[1:], ""])
 
 
 def tables(results: Results, speeds: Dict[Tuple[str, str], Speed]) -> str:
+    """Write all tables of the ablation."""
     models = [model for model in MODELS if (model, "student") in speeds]
     parts = []
     for model in filter(ARCHITECTURES.__contains__, models):
@@ -70,7 +81,7 @@ def tables(results: Results, speeds: Dict[Tuple[str, str], Speed]) -> str:
 
 
 def draw(results: Results, path: Path) -> None:
-    """A row for each architecture, and a column for each target and figure."""
+    """Plot a row for each architecture, and a column for each target and figure."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

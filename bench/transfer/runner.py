@@ -45,7 +45,7 @@ def _begin_worker() -> None:
 
 
 class Runner:
-    """It adds the arguments that all these benchmarks take."""
+    """A runner adds the arguments that all these benchmarks take to a parser, and leaves their values in `given`."""
 
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
@@ -64,14 +64,17 @@ class Runner:
         self.ablation = Ablation(given.records, given.out)
 
     def teachers(self, wanted: Iterable[Tuple[str, int]]) -> None:
+        """Train those of the wanted teachers that have no file yet."""
         missing = [teacher for teacher in sorted({*wanted}) if not self.ablation.teacher_path(*teacher).exists()]
         list(self._in_parallel(self.ablation.train_teacher, missing, "teachers"))
 
     def cells(self, cells: Sequence[Cell]) -> Dict[Cell, Evaluation]:
+        """Give each cell's figures, and first train the teachers that they need."""
         self.teachers((cell.model, cell.fold) for cell in cells)
         return self.results("results", self.ablation.run, cells, Evaluation)
 
     def results(self, name: str, work: Callable[..., Any], keys: Sequence[Any], result: Any) -> Dict[Any, Any]:
+        """Give `work(key)` for each key. Results have the type `result`, and are saved under `name` as they come."""
         path = self.given.out / f"{name}.jsonl"
         results = _read(path, type(keys[0]), result)
         for key, figures in self._in_parallel(work, [key for key in dict.fromkeys(keys) if key not in results], name):

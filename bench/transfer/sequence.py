@@ -10,7 +10,7 @@ from typing import List, NamedTuple, Tuple
 import numpy as np
 
 from cells import FOLDS, RATIOS, SEEDS, SOURCE, TARGETS, Ablation, evaluate_unseen, replay
-from report import table
+from report import mean_cells, table
 from runner import Runner
 from tkd_host.learning.storage import load_model, read_model, to_safetensors
 
@@ -26,6 +26,7 @@ class Run(NamedTuple):
 
 
 def meet_in_turn(ablation: Ablation, run: Run) -> Stages:
+    """Adapt a teacher to each target in turn, and evaluate it on all devices after each."""
     pools = {device: ablation.pools(run.model, device, run.fold) for device in DEVICES}
     models = [read_model(ablation.teacher_path(run.model, run.fold))]
     for target in TARGETS:  # through a file, so that nothing else carries over
@@ -55,7 +56,7 @@ def main() -> None:
             found = [[results[Run(model, method, seed, fold)][stage] for fold in FOLDS] for seed in SEEDS]
             (weights,) = {size for folds in found for size, _ in folds}
             taus = np.mean([[taus for _, taus in folds] for folds in found], axis=1)
-            cells = [f"{each.mean():.3f}" + f" ±{each.std(ddof=1):.3f}" * bool(stage) for each in taus.T]
+            cells = mean_cells(taus if stage else taus[:1])  # the teacher is the same for every seed
             rows.append([f"`{model}`", method if stage else "", device.upper(), f"{weights:,}", *cells])
     print(table("Tau after each device", ["Model", "Method", "After", "Weights", *map(str.upper, DEVICES)], rows))
 

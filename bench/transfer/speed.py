@@ -40,7 +40,7 @@ def _scorers(model: CostModel, pool: Sequence[Record]) -> Tuple[Callable[[], obj
 
 
 def measure_speeds(ablation: Ablation, names: Sequence[str]) -> Dict[Tuple[str, str], Speed]:
-    """By model and role. They take turns on the same programs; weights do not change the speed."""
+    """Time each model's teacher and student, in turns on the same programs. Weights do not change the speed."""
     pool = [record for each in pools(stream_records(ablation.logs("tiles", TARGETS[0], [0])[:2])) for record in each]
     teachers = {name: new_model(MODELS[name], "gpu", seed=0) for name in names}
     models = {(name, "teacher"): teacher for name, teacher in teachers.items()}

@@ -9,7 +9,7 @@ from typing import List
 import numpy as np
 
 from cells import DEFAULT, RATIOS, SEEDS, STUDENT, TARGETS, VALIDATION, Cell
-from report import by_seed, mean_cells, table
+from report import by_seed, table, top1_and_tau
 from runner import Runner
 
 CANDIDATES = [
@@ -25,10 +25,11 @@ CLOSEST, MORE_SEEDS, BUDGETS = CANDIDATES[:2], range(8), RATIOS[1:]
 
 
 def row(runner: Runner, model: str, method: str, ratio: float, seeds: range) -> List[str]:
+    """Run one candidate's cells, and write its row of the table."""
     runs = itertools.product(TARGETS, seeds, VALIDATION)
     results = runner.cells([Cell(model, target, method, ratio, seed, fold) for target, seed, fold in runs])
     figures = np.mean([by_seed(results, model, target, method, ratio, folds=VALIDATION) for target in TARGETS], axis=0)
-    return [f"`{model}`", method, f"{ratio:.0%}", str(len(seeds)), *mean_cells(figures)[::2]]
+    return [f"`{model}`", method, f"{ratio:.0%}", str(len(seeds)), *top1_and_tau(figures)]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A torch cost model as a checked ONNX bundle, and the way back."""
+"""Turns a torch cost model into a checked ONNX bundle, and reads one back."""
 
 from tkd_export.bundles import export_bundle, read_bundle, with_comparison
 

@@ -22,7 +22,7 @@ _CHECKED, _CARRIED = 33, 2  # programs that the export is checked on, and that t
 
 
 def export_bundle(model: torch.nn.Module, info: ModelInfo) -> bytes:
-    """Fails unless ONNX Runtime gives torch's scores, at batch sizes other than the traced one."""
+    """Make a model's bundle. It fails unless ONNX Runtime gives torch's scores, at other batch sizes too."""
     features = _probe_features(info)
     with torch.no_grad():
         expected = model(torch.from_numpy(features)).numpy()
@@ -53,7 +53,7 @@ def _read_info(model: onnx.ModelProto, name: str) -> ModelInfo:
 
 
 def read_bundle(content: bytes, name: str) -> Tuple[ModelInfo, Dict[str, torch.Tensor]]:
-    """The description and the weights, by their names in torch."""
+    """Return a bundle's description, and its weights by their names in torch."""
     try:
         model = onnx.load_model_from_string(content)
         info = _read_info(model, name)
@@ -68,7 +68,7 @@ def read_bundle(content: bytes, name: str) -> Tuple[ModelInfo, Dict[str, torch.T
 
 
 def _probe_features(info: ModelInfo) -> np.ndarray:
-    """Programs of several lengths, in numbers that JSON writes briefly and exactly."""
+    """Make up programs of several lengths, in numbers that JSON writes briefly and exactly."""
     rng = np.random.default_rng(0)
     rows, columns = info.input_shape
     features = rng.integers(-2, 5, (_CHECKED, rows, columns)) / 4
@@ -77,6 +77,7 @@ def _probe_features(info: ModelInfo) -> np.ndarray:
 
 
 def trace_to_onnx(model: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
+    """Trace a model on an example, into a graph that takes any number of programs."""
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # this exporter is deprecated, and the only one that writes opset 13

@@ -34,7 +34,10 @@ _LAST_TRAINING = 0.05  # of the time budget
 def adapt(
     job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
 ) -> Tuple[AdaptResult, bytes, Profile]:
-    """`files` are ONNX models, or the log to replay. The bytes are the last student."""
+    """Run an adapting job, and return its result, its last student's bundle and its profile.
+
+    `files` are ONNX models, or the log to replay. `history` is what earlier runs of the job measured.
+    """
     deadline = time.monotonic() + (job.seconds * (1 - _LAST_TRAINING) if job.seconds is not None else math.inf)
     link.progress(Progress("importing"))
     profiler = Profiler()
@@ -77,6 +80,10 @@ def adapt_on(
     deadline: float = math.inf,
     profiler: Optional[Profiler] = None,
 ) -> Tuple[AdaptResult, bytes]:
+    """Measure the job's share of a testbed's pools in rounds, and return the result and the last student's bundle.
+
+    Before each round the host trains a student on all that is measured so far, and its scores guide that round's picks.
+    """
     profiler = profiler or Profiler()
     profiler.turn_to("sampling")
     link.progress(Progress("sampling"))

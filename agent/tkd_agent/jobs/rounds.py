@@ -23,30 +23,41 @@ class _Open(NamedTuple):
     measured: List[Record]
 
 
+def _histogram(scores: Sequence[float]) -> List[int]:
+    counts, _ = np.histogram(scores, _BINS, (0, 1))
+    return counts.tolist()
+
+
 class Rounds:
+    """This notes what an adapting job does. Each round calls `begin`, then `choose` and `measure` as it goes."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._rounds: List[_Open] = []
 
     def begin(self, student: Optional[Predictor]) -> None:
+        """Open a round, whose programs `student` will score."""
         self._rounds.append(_Open(student, [], [], []))
 
     def choose(self, scores: np.ndarray, picks: Sequence[int]) -> None:
-        """From one task's pool."""
+        """Note the scores of one task's pool, and which of its programs were picked."""
         scaled = to_unit(scores)
         self._rounds[-1].pool.extend(scaled)
         self._rounds[-1].chosen.extend(scaled[list(picks)])
 
     def measure(self, records: Sequence[Record]) -> None:
+        """Note a batch of this round's results."""
         self._rounds[-1].measured.extend(records)
 
     def write(self, profiler: Profiler) -> None:
-        """No student that chose has seen the last round's results, so those judge them all alike."""
+        """Add the rounds to the profile.
+
+        No student that chose has seen the last round's results, so all are tested on those.
+        """
         rounds = [each for each in self._rounds if each.measured]
         for each in rounds:
-            counts = (np.histogram(scores, _BINS, (0, 1))[0].tolist() for scores in (each.pool, each.chosen))
             accuracy = self._accuracy(each.student, rounds[-1].measured) if each.student else None
-            profiler.rounds.append(Round(next(counts), next(counts), accuracy))
+            profiler.rounds.append(Round(_histogram(each.pool), _histogram(each.chosen), accuracy))
             for group in by_task(each.measured):
                 if each.student:
                     profiler.compare(list(zip(self._scores(each.student, group), [r.latency or 0 for r in group])))

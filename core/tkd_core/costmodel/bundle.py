@@ -23,6 +23,8 @@ SHIPPED_STUDENTS = {kind: Path(__file__).parents[1] / "shipped" / f"{kind}-stude
 
 
 class Architecture(Struct, frozen=True):
+    """This is the shape of a cost model. `features` names its feature set, and `network` its torch module."""
+
     features: str
     width: int
     heads: int
@@ -33,13 +35,15 @@ class Architecture(Struct, frozen=True):
 
 
 class CheckVector(Struct, frozen=True):
-    """Inputs, and the scores that torch gave them."""
+    """These are inputs, and the scores that torch gave them. An agent trusts a bundle only if it gets the same."""
 
     features: List[List[List[float]]]
     scores: List[float]
 
 
 class ModelInfo(Struct, frozen=True):
+    """Every model's file has this description: what the model reads, and what it has learned from."""
+
     version: int
     architecture: Architecture
     feature_version: int
@@ -53,13 +57,16 @@ class ModelInfo(Struct, frozen=True):
     comparison: Optional[Comparison] = None  # only in the bundle that an adapting job sends or writes
 
     def featurize(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+        """Compute the [program, row, column] features that this model reads."""
         self.require_kind(device.kind)
         return FEATURE_SETS[self.architecture.features].extract(schedules, device)
 
     def knows(self, task: str, fingerprint: Optional[str]) -> bool:
+        """Say whether the model was trained on a task, under this key or another."""
         return task in self.tasks or fingerprint in self.fingerprints
 
     def require_kind(self, kind: Kind) -> None:
+        """Refuse to use a CPU's model for a GPU, or the reverse."""
         if kind != self.kind:
             mine, theirs = self.kind.upper(), kind.upper()
             raise InputError(
@@ -69,6 +76,7 @@ class ModelInfo(Struct, frozen=True):
 
     @property
     def input_shape(self) -> Tuple[int, ...]:
+        """One program's features have these rows and columns."""
         return self.featurize([], Device("", self.kind, "")).shape[1:]
 
 
@@ -77,11 +85,12 @@ class _Versioned(Struct):
 
 
 def write_info(info: ModelInfo) -> Mapping[str, str]:
+    """Give the metadata in which a file stores a description."""
     return {METADATA_KEY: msgspec.json.encode(info).decode()}
 
 
 def read_info(metadata: Mapping[str, str], name: str) -> ModelInfo:
-    """Refuses a model whose features this TKD does not compute."""
+    """Read a file's description, and refuse a model whose features this TKD does not compute."""
     try:
         check_version(name, msgspec.json.decode(metadata[METADATA_KEY], type=_Versioned).version, FORMAT_VERSION)
         info = msgspec.json.decode(metadata[METADATA_KEY], type=ModelInfo)
@@ -98,4 +107,5 @@ def read_info(metadata: Mapping[str, str], name: str) -> ModelInfo:
 
 
 def scores_agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Say whether two runtimes gave the same scores, but for rounding."""
     return found.shape == expected.shape and bool(np.allclose(found, expected, rtol=1e-3, atol=1e-3))

@@ -18,6 +18,8 @@ Scorer = Callable[[Sequence[Record]], np.ndarray]
 
 
 class Evaluation(msgspec.Struct, frozen=True):
+    """`tkd eval` prints these figures. Each is better the nearer it is to 1, but for the counts."""
+
     top1: float  # a subset's best latency over that of the program with the highest score
     top5: float
     tau: float  # Kendall's, over the pool
@@ -30,7 +32,7 @@ class Evaluation(msgspec.Struct, frozen=True):
 
 @without_collection()
 def pools(records: Iterable[Record]) -> List[List[Record]]:
-    """Each task's first distinct programs. A log's later ones crowd near the best, where any pick looks good."""
+    """Take each task's first distinct programs. A log's later ones crowd near the best, where any pick looks good."""
     found: Dict[Tuple[Device, str], Dict[bytes, Record]] = {}
     for record in records:
         pool = found.setdefault((record.device, record.task), {})
@@ -40,19 +42,20 @@ def pools(records: Iterable[Record]) -> List[List[Record]]:
 
 
 def evaluate(score: Scorer, records: Iterable[Record], seed: int = 0) -> Evaluation:
+    """Measure how well a scoring function ranks each task's pool."""
     return evaluate_scores(
         ((score(pool), np.array([record.latency for record in pool])) for pool in pools(records)), seed
     )
 
 
 def pairwise_accuracy(scores: np.ndarray, latencies: np.ndarray) -> float:
-    """Of the pairs whose latencies differ. Equal scores are half right."""
+    """Give the share of pairs of different latency that the scores put in order. Equal scores are half right."""
     agreement = np.sign(scores[:, None] - scores)[latencies[:, None] < latencies]
     return float(1 + agreement.mean()) / 2 if agreement.size else 0.5
 
 
 def evaluate_scores(scored: Iterable[Tuple[np.ndarray, np.ndarray]], seed: int = 0) -> Evaluation:
-    """From each pool's scores and latencies."""
+    """Compute the figures from each pool's scores and latencies."""
     from scipy.stats import kendalltau
 
     rng = np.random.default_rng(seed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Dict, List, NamedTuple, Protocol, Sequence
 
@@ -14,6 +15,8 @@ _FEWEST = 4  # measurements of a task: fewer give too few pairs to rank
 
 
 class Picker(Protocol):
+    """An adapting job calls its picker for each task in each round, with the student's scores of the task's pool."""
+
     def __call__(
         self, scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()
     ) -> List[int]:
@@ -21,17 +24,19 @@ class Picker(Protocol):
 
 
 class Sampler(NamedTuple):
+    """A sampler deals the budget among the tasks once, and then picks each task's programs, round by round."""
+
     pick: Picker
     by_kind: bool = False  # each kind of operator gets its share of the budget
 
     def quotas(self, sizes: Sequence[int], kinds: Sequence[str], ratio: float, rng: np.random.Generator) -> List[int]:
-        """How many programs of each task's pool to measure."""
+        """Say how many programs of each task's pool to measure, given the pools' sizes and kinds of operator."""
         budget = max(int(round(ratio * sum(sizes), 6)), 2)
         return _deal_by_kind(sizes, kinds, budget, rng) if self.by_kind else _deal(sizes, budget, rng)
 
 
 def _deal_by_kind(sizes: Sequence[int], kinds: Sequence[str], budget: int, rng: np.random.Generator) -> List[int]:
-    """Representativeness: in proportion to each kind's tasks, as far as their pools reach."""
+    """Deal the budget in proportion to each kind's tasks, as far as their pools reach."""
     members = [[task for task, own in enumerate(kinds) if own == kind] for kind in sorted({*kinds})]
     claims = sorted(
         ((turn + 0.5) / len(tasks), kind)
@@ -45,21 +50,24 @@ def _deal_by_kind(sizes: Sequence[int], kinds: Sequence[str], budget: int, rng: 
 
 
 def _deal(sizes: Sequence[int], budget: int, rng: np.random.Generator) -> List[int]:
-    """Evenly, to as many tasks as the budget serves well."""
+    """Deal the budget evenly, to as many tasks as it serves well."""
     order = [task for task in rng.permutation(len(sizes)).tolist() if sizes[task]]
     served = max(budget // _FEWEST, 1)
     while sum(sizes[task] for task in order[:served]) < budget and served < len(order):
         served += 1
-    turns = [task for turn in range(max(sizes, default=0)) for task in order[:served] if turn < sizes[task]]
+    turns: List[int] = []  # the served tasks, round and round, each until its pool runs out
+    for turn in range(max(sizes, default=0)):
+        turns += [task for task in order[:served] if turn < sizes[task]]
     return np.bincount(np.array(turns[:budget], int), minlength=len(sizes)).tolist()
 
 
 def pick_at_random(scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()) -> List[int]:
+    """Pick with no regard to the scores."""
     return rng.permutation(np.setdiff1d(np.arange(len(scores)), chosen))[:count].tolist()
 
 
 def pick_by_filter(scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()) -> List[int]:
-    """Algorithm 1: from each random batch, first the most typical scores, then high ones far from those chosen."""
+    """Pick by algorithm 1: from each random batch, the most typical scores, then high ones far from those chosen."""
     free = np.array(pick_at_random(scores, len(scores), rng, chosen), int)
     count = min(count, len(free))
     if count <= 0:
@@ -67,7 +75,7 @@ def pick_by_filter(scores: np.ndarray, count: int, rng: np.random.Generator, cho
     scaled = to_unit(scores)
     picks: List[int] = []
     seen = 0
-    for batch in np.array_split(free, -(-len(free) // BATCH)):
+    for batch in np.array_split(free, math.ceil(len(free) / BATCH)):
         seen += len(batch)
         quota = count * seen // len(free) - len(picks)
         typical = np.argsort(-_density(scaled[batch]), kind="stable")[: round(quota * REPRESENTATIVE_SHARE)]
@@ -83,7 +91,7 @@ def pick_by_filter(scores: np.ndarray, count: int, rng: np.random.Generator, cho
 
 
 def pick_by_rdu(scores: np.ndarray, count: int, rng: np.random.Generator, chosen: Sequence[int] = ()) -> List[int]:
-    """One by one, the highest score x distance + uncertainty: the variance of the chosen scores with it."""
+    """Pick one by one the highest score x distance + uncertainty, which is the chosen scores' variance with it."""
     free, taken = pick_at_random(scores, len(scores), rng, chosen), list(chosen)
     for _ in range(min(count, len(free))):
         candidates, known = (to_unit(scores)[positions] for positions in (free, taken))
@@ -94,12 +102,12 @@ def pick_by_rdu(scores: np.ndarray, count: int, rng: np.random.Generator, chosen
 
 
 def to_unit(scores: np.ndarray) -> np.ndarray:
-    """Ranking scores have no scale or sign of their own."""
+    """Scale scores to run from 0 to 1, because ranking scores have no scale or sign of their own."""
     return (scores - scores.min()) / (np.ptp(scores) or 1)
 
 
 def has_settled(predictions: Sequence[np.ndarray]) -> bool:
-    """Moses's rule for ending a task's measurements: its pool's scores vary little from student to student."""
+    """Say whether a pool's scores vary little from student to student. Moses then ends the task's measurements."""
     scaled = np.array(list(map(to_unit, predictions)))
     return len(scaled) > 1 and bool(scaled.std(axis=0).mean() <= SETTLED_VARIATION * scaled.mean())
 

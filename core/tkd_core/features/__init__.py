@@ -12,6 +12,8 @@ from tkd_core.ir.schedule import Schedule
 
 
 class FeatureSet(NamedTuple):
+    """A model's file names its feature set and that set's version, and is refused if either is unknown."""
+
     version: int  # raised whenever a column's meaning changes
     extract: Callable[[Sequence[Schedule], Device], np.ndarray]
 

@@ -18,7 +18,7 @@ OUTPUT, INPUTS = 0, slice(1, 3)  # of the three buffers
 
 @lru_cache(maxsize=4096)
 def _buffers(operation: Optional[Operation]) -> Tuple[np.ndarray, np.ndarray, Tuple[int, ...]]:
-    """Strides [buffer, dimension, axis] and sizes, last dimension first; and the two inputs' sources."""
+    """Give the strides [buffer, dimension, axis] and sizes, last dimension first, and the two inputs' sources."""
     strides, sizes = np.zeros((3, _DIMENSIONS, AXES)), np.ones((3, _DIMENSIONS))
     if operation is None:
         return strides, sizes, (-1, -1)
@@ -32,16 +32,17 @@ def _buffers(operation: Optional[Operation]) -> Tuple[np.ndarray, np.ndarray, Tu
             sizes[buffer, dimension] = min(max(size, 1), 1 << 31)
             for axis, stride in terms:
                 strides[buffer, dimension, min(max(axis, 0), AXES - 1)] = min(abs(stride), 1 << 16)
-    return strides, sizes, (*(read.source for read in reads), -1, -1)[:2]
+    missing = (-1,) * (2 - len(reads))
+    return strides, sizes, tuple(read.source for read in reads) + missing
 
 
 class Batch:
-    """Each array has the kernel first."""
+    """This holds what the columns are computed from. Each array has the kernel as its first axis."""
 
     def __init__(self, kernels: Sequence[Kernel], device: Device) -> None:
         self.device = device
-        table = np.array([kernel[2:6] for kernel in kernels], float).reshape(-1, 4)
-        self.blocks, self.threads, self.unroll_limit, self.stages = table.T
+        launches = [(kernel.blocks, kernel.threads, kernel.unroll_limit, kernel.stages) for kernel in kernels]
+        self.blocks, self.threads, self.unroll_limit, self.stages = np.array(launches, float).reshape(-1, 4).T
 
         tiles = np.fromiter(chain.from_iterable(chain.from_iterable([kernel.tiles for kernel in kernels])), float)
         axis, level, extent = tiles.reshape(-1, 3).T
@@ -71,11 +72,11 @@ class Batch:
         self.loads = {level: self._loads(level) for level in (R1, S3, R2, S4)}
 
     def spans(self, tile: np.ndarray) -> np.ndarray:
-        """[kernel, buffer, dimension]: how far a tile reaches."""
+        """Say how far a tile of [kernel, axis] extents reaches, as [kernel, buffer, dimension]."""
         return np.minimum(np.floor(1 + (self.strides @ (tile - 1)[:, None, :, None])[..., 0]), self.sizes)
 
     def _loads(self, level: int) -> np.ndarray:
-        """The distinct elements of each input that one thread reads, from a level inwards."""
+        """Count the distinct elements of each input that one thread reads, from a level inwards."""
         tile, moves = self.inside[..., level], self.strides[:, INPUTS] > 0
         touched = np.exp2((moves @ np.log2(tile)[:, None, :, None])[..., 0])  # a stride leaves gaps in a span
         copies = np.exp2((moves.any(axis=2) @ np.log2(self.factors[..., S1, None]))[..., 0])

@@ -28,12 +28,13 @@ _UNTILED_WORK = 32  # a thread that only moves memory costs about as much as thi
 
 
 def _runs(spans: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Contiguous elements: a dimension joins the next while the tile covers it whole."""
+    """Count contiguous elements. A dimension joins the next while the tile covers it whole."""
     whole = np.cumprod(spans[..., :-1] >= sizes[..., :-1], axis=-1)
     return spans[..., 0] * np.where(whole, spans[..., 1:], 1).prod(axis=-1)
 
 
 def launch_columns(batch: Batch) -> Columns:
+    """Describe how a kernel's blocks and threads fill the device."""
     device, blocks, threads = batch.device, batch.blocks, batch.threads
     return [
         np.ones_like(blocks), batch.tiled, (batch.stages > 1) & ~batch.tiled,
@@ -43,6 +44,7 @@ def launch_columns(batch: Batch) -> Columns:
 
 
 def tile_columns(batch: Batch) -> Columns:
+    """Describe the extents of each tiling level, and the accumulators that they need."""
     level, accumulators, step = batch.level, batch.accumulators, batch.step
     return [
         *log(level[:, [S1, R0, R1, S3, R2, S4]]).T, log(level[:, S1] * level[:, S4]), log(level[:, S3] * level[:, S4]),
@@ -56,7 +58,7 @@ def tile_columns(batch: Batch) -> Columns:
 
 
 def unrolling_columns(batch: Batch) -> Columns:
-    """Loops are unrolled from the inside out while the body is within a limit. Virtual threads always are."""
+    """Describe where unrolling stops. It goes from the inside out, and always covers virtual threads."""
     level, limit, step, each = batch.level, batch.unroll_limit, batch.step, np.arange(len(batch.step))
     loops = batch.factors[:, ::-1][..., _THREAD_LEVELS].transpose(0, 2, 1).reshape(-1, len(_THREAD_LEVELS) * AXES)
     bodies = np.cumprod(loops, axis=1) * level[:, S1, None]
@@ -73,7 +75,7 @@ def unrolling_columns(batch: Batch) -> Columns:
 
 
 def _registers(batch: Batch, spare: int = _SPARE_REGISTERS) -> np.ndarray:
-    """Of a thread. Only ptxas knows the true number."""
+    """Estimate a thread's registers. Only ptxas knows the true number."""
     return np.minimum(batch.accumulators + batch.loads[S4].sum(axis=1) + spare, _THREAD_REGISTERS)
 
 
@@ -88,7 +90,7 @@ def _buffer_copies(schedule: Schedule) -> int:
 
 
 def demands(schedule: Schedule, device: Device) -> List[Tuple[int, int, int]]:
-    """What the limit test expects of each float32 kernel: threads, a thread's registers, and bytes of shared memory."""
+    """Estimate each float32 kernel's threads, registers a thread and shared bytes, as `likely_to_launch` does."""
     batch = Batch(schedule.kernels, device)
     columns = (
         batch.threads,
@@ -99,7 +101,10 @@ def demands(schedule: Schedule, device: Device) -> List[Tuple[int, int, int]]:
 
 
 def likely_to_launch(schedules: Sequence[Schedule], device: Device, element_bytes: int = ELEMENT_BYTES) -> np.ndarray:
-    """By their steps alone, which give threads and vectors exactly, and shared memory and registers roughly."""
+    """Say which programs seem to fit the device's limits.
+
+    Their steps give threads and vectors exactly, and shared memory and registers roughly.
+    """
     programs = [schedule.kernels for schedule in schedules]
     batch = Batch(list(chain.from_iterable(programs)), device)
     owners = np.repeat(np.arange(len(programs)), list(map(len, programs)))
@@ -113,6 +118,7 @@ def likely_to_launch(schedules: Sequence[Schedule], device: Device, element_byte
 
 
 def occupancy_columns(batch: Batch) -> Columns:
+    """Describe how many blocks a multiprocessor holds at once, and what limits that."""
     device, accumulators = batch.device, batch.accumulators
     shared = batch.fetched.sum(axis=1) * ELEMENT_BYTES
     live = {level: accumulators + loads.sum(axis=1) for level, loads in batch.loads.items()}
@@ -130,7 +136,7 @@ def occupancy_columns(batch: Batch) -> Columns:
 
 
 def _warp_addresses(batch: Batch) -> np.ndarray:
-    """[kernel, buffer, lane], sorted: where a warp's threads start, in the output and in shared memory."""
+    """Say where a warp's threads start, in the output and in shared memory, as sorted [kernel, buffer, lane]."""
     pitches = np.cumprod(batch.stored_sizes, axis=2) / batch.stored_sizes
     steps = (pitches[:, :, None] @ batch.strides)[:, :, 0] * (batch.factors[..., S3] * batch.factors[..., S4])[:, None]
     # Ansor numbers a block's threads in the order of the output's dimensions.
@@ -141,6 +147,7 @@ def _warp_addresses(batch: Batch) -> np.ndarray:
 
 
 def memory_columns(batch: Batch) -> Columns:
+    """Describe the traffic to global and shared memory, with its coalescing and its bank conflicts."""
     threads, step, vectors = batch.threads[:, None], batch.step[:, None], batch.vectors
     fetched, loads, spans = batch.fetched, batch.loads, batch.block_spans
     runs = _runs(spans, batch.sizes)
@@ -179,6 +186,7 @@ def memory_columns(batch: Batch) -> Columns:
 
 
 def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    """Compute the features, as [program, kernel, column]."""
     programs = [schedule.kernels for schedule in schedules]
     counts = list(map(len, programs))
     with np.errstate(all="ignore"):  # a damaged record's numbers may overflow

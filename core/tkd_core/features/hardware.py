@@ -26,6 +26,7 @@ _USUAL = {
 
 
 def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    """Compute the features, as [program, step, column]."""
     steps = primitives.extract(schedules, device)
     parameters = np.log2([getattr(device, name) / usual for name, usual in _USUAL[device.kind].items()]) / 4
     return np.concatenate([steps, steps.any(axis=2, keepdims=True) * parameters.astype(np.float32)], axis=2)

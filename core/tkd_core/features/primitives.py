@@ -28,6 +28,7 @@ def _numbers(arguments: Sequence[Any]) -> List[float]:
 
 
 def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    """Compute the features, as [program, step, column]. Steps and arguments that do not fit are cut off."""
     rows, columns = SHAPES[device.kind]
     features = np.zeros((len(schedules), rows, columns), np.float32)
     for program, schedule in zip(features, schedules):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter
 from typing import Optional, Sequence, Tuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from tkd_core.ir.schedule import LEVELS, R0, R1, R2, REDUCTION_LEVELS, S2, S3, S
 
 ROWS = 8
 _AXES, _BUFFERS, _DIMENSIONS = 10, 3, 5  # the output and the two largest inputs; more axes share the last slot
-_SCALARS = Nest._fields[2:15] + Nest._fields[16:]
+_SCALARS = tuple(name for name in Nest._fields if name not in ("operation", "tiles", "rolled"))
+_scalars_of = attrgetter(*_SCALARS)
 
 
 class _Batch:
@@ -28,7 +30,7 @@ class _Batch:
     def __init__(self, nests: Sequence[Nest], device: Device) -> None:
         self.device = device
         self.lanes = max(device.vector_bytes // ELEMENT_BYTES, 1)
-        table = np.array([nest[2:15] + nest[16:] + nest.rolled for nest in nests], float).reshape(-1, len(_SCALARS) + 3)
+        table = np.array([_scalars_of(nest) + nest.rolled for nest in nests], float).reshape(-1, len(_SCALARS) + 3)
         self.of = dict(zip(_SCALARS, table.T))
         self.rolled_axis, self.rolled_level, self.rolled_extent = table.T[-3:]
 
@@ -70,7 +72,7 @@ def _loop_columns(batch: _Batch) -> Columns:
 
 @lru_cache(maxsize=4096)
 def _accesses(operation: Optional[Operation]) -> Tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Strides [buffer, dimension, axis] and sizes, last dimension first; then facts about the operation."""
+    """Give the strides [buffer, dimension, axis] and sizes, last dimension first, and facts about the operation."""
     strides = np.zeros((_BUFFERS, _DIMENSIONS, _AXES))
     sizes = np.ones((_BUFFERS, _DIMENSIONS))
     sizes[:, 0] = 0  # an absent buffer has no footprint
@@ -134,6 +136,7 @@ def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
 
 
 def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    """Compute the features, as [program, nest, column]."""
     nests = [nest for schedule in schedules for nest in schedule.nests]
     counts = [len(schedule.nests) for schedule in schedules]
     batch = _Batch(nests, device)

@@ -1,4 +1,4 @@
-"""The limits of a device that a schedule is judged against."""
+"""The limits of a device, which a schedule must fit."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
 
 
 class Device(Struct, frozen=True):
+    """A device is the CPU or GPU that programs are timed on. Latencies compare only between equal devices."""
+
     name: str
     kind: Kind
     target: str
@@ -42,22 +44,23 @@ class Device(Struct, frozen=True):
             raise ValueError("a limit of the device is out of range")
 
     def may_be(self, other: Device) -> bool:
-        """Equal, as far as both are described."""
+        """Say whether two devices are equal, as far as both are described."""
         return self == (other if self.platform and other.platform else replace(other, platform=self.platform))
 
 
 def backend_of(target: str) -> str:
-    """The runtime's back end for a --target: cpu, cuda or opencl."""
-    first, *_ = [*target.split(), ""]
-    return first if first in ("cuda", "opencl") else "cpu"
+    """Name the runtime's back end for a --target: cpu, cuda or opencl."""
+    words = target.split()
+    return words[0] if words and words[0] in ("cuda", "opencl") else "cpu"
 
 
 def kind_of(target: str) -> Kind:
+    """Say whether a --target is a CPU or a GPU."""
     return "cpu" if backend_of(target) == "cpu" else "gpu"
 
 
 def cuda_architecture(target: str) -> int:
-    """62 for `cuda -arch=sm_62`."""
+    """Read a CUDA target's architecture, such as 62 from `cuda -arch=sm_62`."""
     found = re.search(r"-arch=sm_(\d+)", target)
     if not found:
         raise InputError(f"{target!r} names no architecture; give --target cuda, or one such as 'cuda -arch=sm_62'")
@@ -65,10 +68,9 @@ def cuda_architecture(target: str) -> int:
 
 
 def device_from_target(name: str, target: str, hardware: Sequence[int] = ()) -> Device:
-    """What a record says of its device: a target string and, in later logs, Ansor's eight hardware parameters."""
-    cores, _, _, shared_bytes, _, max_threads, _, warp = (
-        [max(n, 0) for n in hardware] if len(hardware) == 8 else [0] * 8
-    )
+    """Describe a device from what a record gives: a target and, in later logs, Ansor's eight hardware parameters."""
+    given = [max(n, 0) for n in hardware] if len(hardware) == 8 else [0] * 8  # 0 stands for unknown
+    cores, _, _, shared_bytes, _, max_threads, _, warp = given
     if target.startswith(_GPU_TARGETS):
         return Device(
             name, "gpu", target, warp=warp or 32, shared_bytes=shared_bytes or 48 << 10, max_threads=max_threads or 1024

@@ -31,7 +31,7 @@ _GPUS = {
 
 
 def known_limits(name: str) -> Limits:
-    """Empty for a device that is in neither table."""
+    """Look up a device's name, and give the fields of `Device` that it sets. An unknown name sets none."""
     own = {key.lower(): limits for key, limits in _own_table().items()}
     return {**dict(zip(_COLUMNS, _GPUS.get(name.lower(), ()))), **own.get(name.lower(), {})}
 

@@ -13,6 +13,7 @@ from tkd_core.report.markup import bar, ratio, section, table, tag
 
 
 def adapting_sections(result: AdaptResult, profile: Profile) -> Iterator[Element]:
+    """Yield the headline, and then each section for which the job has the facts."""
     how = "replayed from logs, with no device" if result.replayed else "measured"
     programs = f"{result.trials:,} of {result.pool:,} programs of {result.tasks:,} tasks"
     yield tag("p", f"A student for {profile.device or 'a device'}: {programs} were {how}.", class_="headline")
@@ -20,7 +21,7 @@ def adapting_sections(result: AdaptResult, profile: Profile) -> Iterator[Element
         yield _comparison(result.comparison)
     if profile.rounds:
         yield _accuracy(profile.rounds)
-        yield _choices(profile.rounds)
+        yield _picks(profile.rounds)
 
 
 def _comparison(comparison: Comparison) -> Element:
@@ -60,10 +61,13 @@ def _accuracy(rounds: Sequence[Round]) -> Element:
     )
 
 
-def _choices(rounds: Sequence[Round]) -> Element:
-    pool, chosen = ([sum(counts) for counts in zip(*kind)] for kind in zip(*((r.pool, r.chosen) for r in rounds)))
+def _picks(rounds: Sequence[Round]) -> Element:
+    pool = [sum(counts) for counts in zip(*(each.pool for each in rounds))]
+    chosen = [sum(counts) for counts in zip(*(each.chosen for each in rounds))]
     if not any(pool[1:]):
-        return section("filter", "What the filter chose", "No student scored the pool, so the choice was random.")
+        return section(
+            "filter", "What the filter chose", "No student scored the pool, so programs were picked at random."
+        )
     width = 1 / len(pool)
 
     def shares(counts: List[int], offset: float) -> List[Point]:

@@ -18,6 +18,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def render(report: Report) -> bytes:
+    """Make the whole HTML page. A board's facts are not trusted: any text or number gives a harmless page."""
     profile = report.account or Profile()
     title = ", ".join(profile.names) or ("A tuned library" if report.tuned else "A student")
     head = tag(
@@ -30,9 +31,14 @@ def render(report: Report) -> bytes:
         tag("style", Path(__file__).with_name("style.css").read_text()),
     )
     body = tag("body", tag("h1", title))
-    body.extend(tuning_sections(report.tuned, profile) if report.tuned else ())
-    body.extend(adapting_sections(report.adapted, profile) if report.adapted else ())
-    body.extend(_history(profile) if report.account else [tag("p", "The agent gave no account of how the job went.")])
+    if report.tuned:
+        body.extend(tuning_sections(report.tuned, profile))
+    if report.adapted:
+        body.extend(adapting_sections(report.adapted, profile))
+    if report.account:
+        body.extend(_history(profile))
+    else:
+        body.append(tag("p", "The agent sent no profile of how the job went."))
     page = tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
     return f"<!doctype html>\n{page}\n".encode(errors="replace")
 
@@ -50,7 +56,8 @@ def _history(profile: Profile) -> Iterator[Element]:
 
 def _predictions(profile: Profile) -> Element:
     points = [(predicted / math.log(2), measured / math.log(2)) for predicted, measured in profile.predictions]
-    farthest = sorted(max(map(abs, point)) for point in points)[len(points) * 98 // 100]
+    distances = sorted(max(map(abs, point)) for point in points)
+    farthest = distances[len(distances) * 98 // 100]  # the axes need not reach a few outliers
     reach = next((reach for reach in (0.5, 1, 2, 4) if farthest <= reach), 6)
     ticks = [reach * n / 2 for n in range(-2, 3)]
     chart = Chart(*(Axis(f"{which} speed", ticks, lambda x: f"{2**x:.3g}x") for which in ("predicted", "measured")))
@@ -74,8 +81,9 @@ def _activities(profile: Profile) -> Element:
     rows = [
         (name, figure(seconds), bar(seconds, spent[0][1], f"{ratio(seconds, total):.0%}")) for name, seconds in spent
     ]
-    earlier = f" It went on from {profile.earlier_trials:,} earlier measurements." * bool(profile.earlier_trials)
-    summary = f"The agent worked for {figure(total)} s in this run.{earlier}"
+    summary = f"The agent worked for {figure(total)} s in this run."
+    if profile.earlier_trials:
+        summary += f" It went on from {profile.earlier_trials:,} earlier measurements."
     return section("time", "Where the time went", summary, table(("", "Seconds", "Share"), rows, [1]))
 
 

@@ -14,19 +14,23 @@ _SHOWN = 15  # tasks
 
 
 def tuning_sections(result: TuneResult, profile: Profile) -> Iterator[Element]:
-    how = f"{ratio(result.untuned_ms, result.latency_ms):.2f}x as fast as TVM's untuned build"
-    yield tag(
-        "p",
-        f"{figure(result.latency_ms)} ms after {figure(result.seconds)} s and {result.trials:,} trials: "
-        + (f"{how}." if result.tasks_tuned else "TVM's untuned build, which tuning did not beat."),
-        class_="headline",
-    )
+    """Yield the headline, and then each section for which the job has the facts."""
+    effort = f"{figure(result.seconds)} s and {result.trials:,} trials"
+    yield tag("p", f"{figure(result.latency_ms)} ms after {effort}: {_against_untuned(result)}.", class_="headline")
     yield _latencies(result)
     if any(moment.latency_ms for moment in profile.moments):
         yield _progress(result, profile)
     if profile.parts:
         yield _tasks(result, profile)
     yield _setup(result, profile)
+
+
+def _against_untuned(result: TuneResult) -> str:
+    if not result.tasks_tuned:
+        return "TVM's untuned build, which tuning did not beat"
+    if result.latency_ms > result.untuned_ms:
+        return f"{ratio(result.latency_ms, result.untuned_ms):.2f}x slower than TVM's untuned build"
+    return f"{ratio(result.untuned_ms, result.latency_ms):.2f}x faster than TVM's untuned build"
 
 
 def _rivals(result: TuneResult) -> Dict[str, float]:
@@ -91,12 +95,16 @@ def _tasks(result: TuneResult, profile: Profile) -> Element:
 
     heading = "Task", "Algorithm", "Calls", "ms", "Share", "GFLOP/s, and of the peak", "Trials", "Schedule from"
     notes = f"The device's peak is {figure(peak / 1e9)} GFLOP/s: the most that a float32 probe or any task reached."
-    notes += " A time with ~ is an estimate." * any(not part.measured for part in profile.parts)
-    notes += " These are the tuned library's, which was not shipped." * (not result.tasks_tuned)
+    if not all(part.measured for part in profile.parts):
+        notes += " A time with ~ is an estimate."
+    if not result.tasks_tuned:
+        notes += " These are the tuned library's, which was not shipped."
     first, rest = profile.parts[:_SHOWN], profile.parts[_SHOWN:]
     shown, folded = (table(heading, map(row, parts), [2, 3, 6]) for parts in (first, rest))
+    if not rest:
+        return section("tasks", "Tasks", notes, shown)
     more = tag("summary", f"{len(rest)} more, with {ratio(sum(part.ms for part in rest), total):.0%} of the time")
-    return section("tasks", "Tasks", notes, shown, *[tag("details", more, folded)] * bool(rest))
+    return section("tasks", "Tasks", notes, shown, tag("details", more, folded))
 
 
 def _setup(result: TuneResult, profile: Profile) -> Element:

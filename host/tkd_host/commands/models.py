@@ -23,6 +23,7 @@ from tkd_host.learning.storage import read_model, to_bundle
 
 
 def score_records(model: CostModel, records: Iterable[Record]) -> np.ndarray:
+    """Score records in order, a batch at a time."""
     scores = []
     for device, run in itertools.groupby(records, lambda record: record.device):
         while schedules := [record.schedule for record in itertools.islice(run, 1024)]:
@@ -39,7 +40,7 @@ def export(model: PathLike, out: PathLike) -> None:
 
 
 def score(model: PathLike, paths: Paths) -> np.ndarray:
-    """A score for each record, in order. Higher is faster, within one task."""
+    """Give a score for each record, in order. Higher is faster, within one task."""
     return score_records(read_model(model), stream_records(paths, files_apart=True))
 
 
@@ -53,7 +54,7 @@ def evaluate(
     seed: int = 0,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> metrics.Evaluation:
-    """How well a model ranks the first programs of each task in the logs.
+    """Measure how well a model ranks the first programs of each task in the logs.
 
     With `split`, a new one of its architecture, which `model` may just name, first learns from a part of them.
     """

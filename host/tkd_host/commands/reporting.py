@@ -12,7 +12,7 @@ from tkd_core.system.files import PathLike, write_file
 
 
 def report(out: PathLike) -> Path:
-    """`out` is a tuning job's folder or an adapting job's student. Returns the page's path."""
+    """Write a job's page again, and return its path. `out` is a tuning job's folder or an adapting job's student."""
     tuning = os.path.isdir(out)
     facts, page = report_paths(Path(out), tuning)
     if os.path.exists(facts):

@@ -1,4 +1,4 @@
-"""`tkd eval --split`: train a model on one part of some logs, and judge it on the other."""
+"""`tkd eval --split`: train a model on one part of some logs, and test it on the other."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def evaluate_split(
     seed: int,
     progress: Callable[[Progress], None],
 ) -> metrics.Evaluation:
+    """Train a new model of the architecture that `model` names or has, and evaluate it on the held-out part."""
     splits.check_name(split)
     pruning.check_share(prune)
     progress(Progress("reading"))

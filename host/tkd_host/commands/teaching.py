@@ -97,7 +97,7 @@ def train(
 def read_examples(
     paths: List[PathLike], info: ModelInfo, cache: Path, progress: Callable[[Progress], None]
 ) -> Tuple[List[Examples], List[object]]:
-    """With names for all that they were made from."""
+    """Read logs through the cache. Also return the shards' names, which change whenever a log does."""
     shards = featurize_logs(find_logs(paths), info, cache, _Countdown("reading", progress))
     skipped: Counter[str] = sum((Counter(shard.summary.skipped) for shard in shards), Counter())
     examples = cached_examples(shards, info, skipped)
@@ -110,6 +110,7 @@ def read_examples(
 
 
 def last_device(examples: List[Examples], paths: List[PathLike]) -> Device:
+    """Find the device that the user gave last, which `multitask` and `by_target` single out."""
     device, named = examples[-1].group.device, find_logs(paths)[-1].name
     if named not in (None, device.name):
         raise InputError(f"the last device, {named}, has no task to rank; give more of its logs, and give them last")
@@ -117,6 +118,7 @@ def last_device(examples: List[Examples], paths: List[PathLike]) -> Device:
 
 
 def pruned(examples: List[Examples], share: float, seed: int, progress: Callable[[Progress], None]) -> List[Examples]:
+    """Apply `--prune`, and tell the user how many records are left."""
     left = pruning.prune(examples, share, seed)
     if share:
         progress(Progress("reading", notice=f"kept {count_programs(left):,} of {count_programs(examples):,} records"))
@@ -124,7 +126,7 @@ def pruned(examples: List[Examples], share: float, seed: int, progress: Callable
 
 
 def kind_of(paths: List[PathLike]) -> Kind:
-    """Of the first valid record."""
+    """Say whether logs are a CPU's or a GPU's, by their first valid record. Logs with none are refused."""
     failures = False
     for record in stream_records(paths):
         if record.latency:
@@ -136,7 +138,7 @@ def kind_of(paths: List[PathLike]) -> Kind:
 
 @contextmanager
 def _work_folder(out: Path, processes: ProcessGroup) -> Iterator[Path]:
-    """It stays if the run is interrupted or fails, for the same command to go on from."""
+    """The folder stays if the run is interrupted or fails, for the same command to go on from."""
     folder = out.with_name(f".{out.name}.training")
     make_writable_folder(folder)
     try:
@@ -152,6 +154,7 @@ def _work_folder(out: Path, processes: ProcessGroup) -> Iterator[Path]:
 
 
 def checkpoint_of(training: TrainingRun, sources: List[object], folder: Path, processes: ProcessGroup) -> Checkpoint:
+    """Name a run's checkpoint by all that it depends on, so that only the same command resumes from it."""
     teacher = training.teacher and digest(training.teacher)
     whole = digest(training.model), teacher, training.recipe, training.seed, processes.size, sources
     return Checkpoint(folder / f"{hashlib.sha256(repr(whole).encode()).hexdigest()[:16]}.safetensors", processes)
@@ -160,6 +163,7 @@ def checkpoint_of(training: TrainingRun, sources: List[object], folder: Path, pr
 def run(
     training: TrainingRun, checkpoint: Checkpoint, processes: ProcessGroup, progress: Callable[[Progress], None]
 ) -> CostModel:
+    """Train with a countdown, and share the machine's lock so that no agent times a kernel during a step."""
     if processes.size > 1 or processes.device.type != "cpu":
         progress(Progress("training", notice=f"training on {processes.size} x {processes.device.type}"))
     report = _Countdown("training", progress)
@@ -177,7 +181,7 @@ def run(
 
 
 class _Countdown:
-    """Turns the share that is done into the time that is left."""
+    """This turns the share that is done into the time that is left."""
 
     def __init__(self, phase: str, progress: Callable[[Progress], None]) -> None:
         self._phase, self._progress = phase, progress

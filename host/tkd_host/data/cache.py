@@ -42,7 +42,7 @@ _SHORTEST = 1e-20  # seconds; single precision would round a damaged latency to 
 
 
 class Group(msgspec.Struct, frozen=True):
-    """One task on one device."""
+    """A group is one task on one device. Latencies compare only within one."""
 
     device: Device
     task: str
@@ -52,12 +52,13 @@ class Group(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, record: Record) -> Group:
-        described = operator_kind(record.computation), float(min(arithmetic(record.computation), 1 << 100))
-        return cls(record.device, record.task, record.fingerprint, *described)
+        """Describe the group that a record belongs to."""
+        operations = float(min(arithmetic(record.computation), 1 << 100))  # a damaged note's may not fit a float
+        return cls(record.device, record.task, record.fingerprint, operator_kind(record.computation), operations)
 
 
 def program_numbers(records: Sequence[Record]) -> np.ndarray:
-    """Equal for records of one program."""
+    """Give each record a number, which is equal for records of one program."""
     return np.array([zlib.crc32(record.identity) for record in records], np.uint32)
 
 
@@ -70,15 +71,18 @@ class _Summary(msgspec.Struct):
 
 
 class Shard(NamedTuple):
+    """A shard is the cache's file for one log."""
+
     path: Path
     summary: _Summary
 
     def entries(self) -> np.ndarray:
+        """Read the table that gives each program's group, latency and rows, as an array of `ENTRY`."""
         offset = self.summary.rows * self.summary.columns * _ROW.itemsize
         return np.fromfile(self.path, ENTRY, self.summary.programs, offset=offset)
 
     def read(self, entries: np.ndarray, rows: int) -> np.ndarray:
-        """[program, row, column], padded to `rows`."""
+        """Read some entries' features as [program, row, column], padded to `rows`."""
         present = np.arange(rows) < entries["rows"][:, None]
         features = np.zeros((len(entries), rows, self.summary.columns), np.float32)
         mapped = _mapped(self.path, self.summary.rows, self.summary.columns)
@@ -95,14 +99,14 @@ def _mapped(path: Path, rows: int, columns: int) -> np.ndarray:
 
 
 def forget_mappings() -> None:
-    """Until then, a deleted shard keeps its room on the disk."""
+    """Close the shards that have been read. Until then, a deleted one keeps its room on the disk."""
     _mapped.cache_clear()
 
 
 def featurize_logs(
     logs: Sequence[LogFile], info: ModelInfo, folder: Path, report: Callable[[float], None] = lambda _: None
 ) -> List[Shard]:
-    """A shard for each log. Missing ones are made, a file to a core; `report` hears what share is done."""
+    """Give a shard for each log. Missing ones are made, a file to a core; `report` hears what share is done."""
     make_writable_folder(folder)
     with lock.working():
         devices = first_devices(logs, info.kind)
@@ -136,7 +140,7 @@ def _name(log: LogFile, devices: Devices, info: ModelInfo) -> str:
 
 
 def _open(path: Path) -> Optional[Shard]:
-    """None unless it is whole."""
+    """Give None unless the shard is whole."""
     try:
         with path.open("rb") as file:
             end = file.seek(-8, os.SEEK_END)
@@ -207,7 +211,7 @@ def _write(log: LogFile, devices: Devices, info: ModelInfo, path: Path) -> None:
 
 
 def _runs(log: LogFile, devices: Devices, info: ModelInfo, skipped: Counter[str]) -> Iterator[List[Record]]:
-    """The valid records, in runs of one task on one device. The other lines are counted in `skipped`."""
+    """Yield the valid records, in runs of one task on one device. The other lines are counted in `skipped`."""
     parts = log.parts(devices)
     while True:
         with lock.working():  # between two parts, an agent on this machine may time

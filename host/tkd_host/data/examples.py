@@ -18,6 +18,8 @@ Features = Callable[[np.ndarray], np.ndarray]  # of the programs at some positio
 
 
 class Examples(NamedTuple):
+    """These are the programs of one task on one device, with their labels. Features are fetched when needed."""
+
     group: Group
     labels: np.ndarray  # the task's best latency over each program's
     features: Features
@@ -27,7 +29,7 @@ class Examples(NamedTuple):
     head: int = 0  # of a model with several
 
     def rankable_part(self, positions: np.ndarray) -> List[Examples]:
-        """Of the programs at `positions`, or nothing if no two of them differ."""
+        """Give the programs at `positions` as a list of one `Examples`, or of none if no two of them differ."""
         latencies = self.best / self.labels[positions]
         if len(np.unique(latencies)) < 2:
             return []
@@ -36,13 +38,15 @@ class Examples(NamedTuple):
         ]
 
     def all_features(self) -> np.ndarray:
+        """Fetch every program's features, as [program, row, column]."""
         return self.features(np.arange(len(self.labels)))
 
     def scored(self, scores: np.ndarray) -> Examples:
-        """With a teacher's scores, which are twice the logarithm of speed, in the place of measurements."""
+        """Put a teacher's scores, which are twice the logarithm of speed, in the place of measurements."""
         return examples_of(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features, self.programs)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw the positions of `count` programs by their chances, or give all if there are no more."""
         if len(self.labels) <= count:
             return np.arange(len(self.labels))
         # One from each equal slice of the chances, which repeats fewer programs than independent draws do.
@@ -51,7 +55,7 @@ class Examples(NamedTuple):
 
 
 def examples_of(group: Group, latencies: np.ndarray, features: Features, programs: np.ndarray) -> Examples:
-    """A search's log crowds near the best, and a crowded band's programs are drawn less often."""
+    """Label programs by their latencies. A log crowds near the best, so a crowded band is drawn less often."""
     labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
     bands = (-np.log2(labels) * _BANDS).astype(int)
     chances = np.cumsum(np.bincount(bands)[bands] ** -_BALANCE).astype(np.float32)
@@ -65,13 +69,13 @@ def _in_memory(programs: Sequence[Record], latencies: np.ndarray, info: ModelInf
 
 
 def measured_examples(records: Sequence[Record], info: ModelInfo) -> List[Examples]:
-    """Only the tasks that have something to rank."""
+    """Turn records into examples in memory. A task that has nothing to rank is left out."""
     groups = [(group, np.array([record.latency for record in group])) for group in by_task(records)]
     return [_in_memory(group, latencies, info) for group, latencies in groups if np.ptp(latencies) > 0]
 
 
 def unmeasured_examples(programs: Sequence[Record], info: ModelInfo) -> List[Examples]:
-    """For a teacher to score. Their labels say nothing."""
+    """Turn unmeasured programs into examples for a teacher to score. Their labels say nothing."""
     groups: Dict[str, List[Record]] = {}
     for program in programs:
         groups.setdefault(program.task, []).append(program)
@@ -79,6 +83,7 @@ def unmeasured_examples(programs: Sequence[Record], info: ModelInfo) -> List[Exa
 
 
 def count_programs(examples: Sequence[Examples]) -> int:
+    """Count the programs of all tasks."""
     return sum(len(task.labels) for task in examples)
 
 
@@ -107,7 +112,10 @@ class _Cached:
 
 
 def cached_examples(shards: Sequence[Shard], info: ModelInfo, skipped: Optional[Counter[str]] = None) -> List[Examples]:
-    """Only the tasks that have something to rank. Copies of another shard's records are counted in `skipped`."""
+    """Turn shards into examples, whose features stay on disk.
+
+    A task that has nothing to rank is left out. Copies of another shard's records are counted in `skipped`.
+    """
     tasks: Dict[Tuple[Device, str], Tuple[Group, List[Tuple[Shard, np.ndarray]]]] = {}
     for shard in shards:
         entries = shard.entries()

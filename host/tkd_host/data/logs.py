@@ -18,6 +18,7 @@ from tkd_core.system.files import Paths, path_list
 
 # TenSet's layout: the first holds a folder for each device, and the second programs with no results.
 _MEASURED, _UNMEASURED = "measure_records", "to_measure_programs"
+_PATHS_SHOWN = 3
 
 # The one description of each device that the user has named, by a NAME or by a PATH.
 Devices = Dict[Tuple[str, Kind], Device]
@@ -26,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Summary(msgspec.Struct, frozen=True):
-    """What `tkd records` prints."""
+    """`tkd records` prints these counts."""
 
     records: int
     valid: int
@@ -37,6 +38,8 @@ class Summary(msgspec.Struct, frozen=True):
 
 
 class LogFile(NamedTuple):
+    """This is one file among the paths that a user gave."""
+
     file: Path
     source: str  # the path that the user gave for it
     name: Optional[str]  # of its device
@@ -87,7 +90,7 @@ def _tenset_device(file: Path) -> Optional[str]:
 
 
 def find_logs(paths: Paths) -> List[LogFile]:
-    """Paths with one name are one device."""
+    """List the files of some paths, each with its device's name. Paths with one name are one device."""
     return [
         LogFile(file, str(path), name or _tenset_device(file))
         for name, path in _named(paths)
@@ -97,21 +100,26 @@ def find_logs(paths: Paths) -> List[LogFile]:
 
 
 def folders_of(paths: Paths) -> List[Path]:
+    """List those of the paths that are folders, without their names."""
     return [path.resolve() for _, path in _named(paths) if os.path.isdir(path)]
 
 
 def describe_paths(paths: Paths) -> str:
+    """Name the first few paths, for a message."""
     names = [os.fspath(path) for path in path_list(paths)]
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    shown = ", ".join(names[:_PATHS_SHOWN])
+    return f"{shown} and {len(names) - _PATHS_SHOWN} more" if len(names) > _PATHS_SHOWN else shown
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:
+    """Say how many lines were skipped for each cause, for a message."""
     return ", and ".join(
         f"{count:,} lines that are {cause}" if count > 1 else f"1 line ({cause})" for cause, count in skipped.items()
     )
 
 
 def mixed_kinds(log: LogFile) -> str:
+    """Word the refusal of logs that have both CPU and GPU records."""
     return f"the logs mix CPU and GPU records, as {log.file} shows; a model is for one kind, so give them apart"
 
 
@@ -153,7 +161,7 @@ class _Reading:
 
 
 def stream_records(paths: Paths, *, one_source: bool = False, files_apart: bool = False) -> Iterator[Record]:
-    """In order, and never all in memory. Logs with none are refused.
+    """Yield the logs' records in order, with only a part in memory. Logs with none are refused.
 
     `one_source` makes bare paths one device. `files_apart` keeps a record that an earlier file has too.
     """

@@ -14,12 +14,13 @@ _WORTH_EXPONENT = 0.25  # a task at a sixteenth of its kind's FLOP/s keeps half 
 
 
 def check_share(share: float) -> None:
+    """Refuse a share that cannot be pruned."""
     if not 0 <= share < 1:
         raise InputError(f"the share to prune is {share}; give one from 0 to below 1, such as 0.45")
 
 
 def prune(examples: Sequence[Examples], share: float, seed: int) -> List[Examples]:
-    """Less `share` of each device's programs."""
+    """Leave out `share` of each device's programs, mostly those of slow tasks and of crowded bands of latency."""
     if not share:
         return list(examples)
     devices: Dict[Device, List[Examples]] = {}
@@ -34,14 +35,15 @@ def prune(examples: Sequence[Examples], share: float, seed: int) -> List[Example
 def _prune_device(tasks: Sequence[Examples], share: float, rng: np.random.Generator) -> List[Examples]:
     """A program's claim is the worth of its task, times its chance of being drawn, which is low in a crowded band."""
     claims = [worth * np.diff(task.chances, prepend=0) for task, worth in zip(tasks, _worths(tasks))]
-    # Each waits an exponential time, shorter by its claim, and the first to come are kept.
+    # Each waits an exponential time, shorter by its claim, and the first to come stay.
     waits = [rng.exponential(size=len(claim)) / claim.clip(1e-9) for claim in claims]
-    last = np.sort(np.concatenate(waits))[max(round((1 - share) * count_programs(tasks)), 1) - 1]
+    staying = max(round((1 - share) * count_programs(tasks)), 1)
+    last = np.sort(np.concatenate(waits))[staying - 1]
     return [part for task, wait in zip(tasks, waits) for part in task.rankable_part(np.flatnonzero(wait <= last))]
 
 
 def _worths(tasks: Sequence[Examples]) -> List[float]:
-    """By a task's best FLOP/s, against the most that the device reached on that kind of operator."""
+    """Value each task by its best FLOP/s, against the most that the device reached on that kind of operator."""
     rates = [task.group.arithmetic / task.best for task in tasks]
     peaks: Dict[str, float] = {}
     for task, rate in zip(tasks, rates):

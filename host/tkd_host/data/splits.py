@@ -1,4 +1,4 @@
-"""The three ways in which Verma and others (2023) part a set into what a model learns from, and what judges it."""
+"""The three splits of Verma and others (2023), which part a set into what a model learns from and is tested on."""
 
 from __future__ import annotations
 
@@ -44,18 +44,20 @@ _NEEDS = {
 
 
 def check_name(name: str) -> None:
+    """Refuse a name that `--split` does not take."""
     if name not in SPLITS:
         raise InputError(f"there is no split {name!r}; choose from {', '.join(SPLITS)}")
 
 
 def split(tasks: Sequence[Examples], name: str, seed: int) -> Tuple[List[Examples], List[Examples]]:
-    """What is learned from, and the held-out part of each task's pool."""
+    """Return the examples to learn from, and the held-out part of each task's pool."""
     learned, held_out = [], []
     for task, held in zip(tasks, SPLITS[name](tasks, np.random.default_rng(seed))):
-        pool = np.sort(np.unique(task.programs, return_index=True)[1])[:POOL]
+        _, first_records = np.unique(task.programs, return_index=True)
+        pool = np.sort(first_records)[:POOL]
         learned += task.rankable_part(np.flatnonzero(~held))
         held_out += task.rankable_part(pool[held[pool]])
     if not (learned and held_out):
-        purpose = "judge by" if learned else "learn from"
+        purpose = "test on" if learned else "learn from"
         raise InputError(f"--split {name} leaves nothing to {purpose}; give logs of {_NEEDS[name]}")
     return learned, held_out

@@ -18,7 +18,11 @@ _MOMENTS = "step", "exp_avg", "exp_avg_sq"
 
 
 class Checkpoint:
-    """`path` must name all that the run depends on. Only the first process keeps the file."""
+    """This is one training run's file. Only the first of the processes writes it.
+
+    The name in `path` must change with all that the run depends on, because nothing in the file is checked against
+    that.
+    """
 
     def __init__(self, path: Path, processes: ProcessGroup) -> None:
         self._path, self._processes = path, processes
@@ -26,9 +30,11 @@ class Checkpoint:
 
     @property
     def due(self) -> bool:
+        """It is time to save again."""
         return time.monotonic() > self._saved + SECONDS
 
     def save(self, model: CostModel, optimizer: torch.optim.Optimizer) -> None:
+        """Write the weights and the optimiser's state, unless no step has been taken."""
         self._saved = time.monotonic()
         if self._processes.rank == 0 and optimizer.state:
             tensors = dict(model.state_dict())
@@ -39,10 +45,11 @@ class Checkpoint:
             )
 
     def discard(self) -> None:
+        """Delete the file of a run that has finished."""
         self._path.unlink(missing_ok=True)
 
     def restore(self, model: CostModel, optimizer: torch.optim.Optimizer) -> int:
-        """The number of steps already taken. A lost or damaged checkpoint costs only time."""
+        """Load what was saved, and return the number of steps taken. A lost or damaged file gives 0."""
         content = b""
         with suppress(OSError):
             content = self._path.read_bytes()

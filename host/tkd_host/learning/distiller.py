@@ -116,4 +116,5 @@ class Distiller:
         return transfer.imitate(self._first, adapted, self._pool, self._seed).run(proceed)
 
     def promote(self, student: CostModel) -> None:
+        """Make `student` the one that the agent gets, and that the next must beat."""
         self.student, self._untrained, self._bundle = student, False, None

@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid, normalize, smooth_l1_loss
 
 
 def lambda_rank(scores: Tensor, labels: Tensor, real: Tensor) -> Tensor:
-    """A label is the task's best latency over the program's."""
+    """Penalise each misordered pair by the NDCG that it costs. A label is the best latency over the program's."""
     places = torch.arange(1, scores.shape[-1] + 1, dtype=scores.dtype, device=scores.device)
     inverse_discounts = 1 / torch.log2(1 + places)
     gains = (2**labels - 1) * real
@@ -28,20 +28,22 @@ def _differences(values: Tensor) -> Tensor:
 
 
 def offset_error(scores: Tensor, wanted: Tensor, real: Tensor) -> Tensor:
-    """Pulls scores to `wanted`, plus any constant for each list."""
+    """Pull scores towards `wanted`, plus any constant for each list."""
     errors, counts = (scores - wanted) * real, real.sum(-1, keepdim=True)
     losses = smooth_l1_loss(errors, errors.sum(-1, keepdim=True) / counts * real, beta=0.3, reduction="none")
     return (losses / counts).sum(-1).mean()
 
 
 def root_mean_square_error(scores: Tensor, labels: Tensor, real: Tensor) -> Tensor:
+    """Pull scores towards the labels themselves."""
     return (((scores - labels) * real).square().sum((-1, -2)) / real.sum() + 1e-12).sqrt().mean()
 
 
 def attention_map(rows: Tensor) -> Tensor:
-    """Equation 4: [program, row, width] to one unit vector a program."""
+    """Turn [program, row, width] into one unit vector a program, by the paper's equation 4."""
     return normalize(rows.square().sum(1), dim=-1)
 
 
 def attention_distance(student_rows: Tensor, teacher_rows: Tensor) -> Tensor:
+    """Give the mean distance between a student's attention maps and its teacher's."""
     return (attention_map(student_rows) - attention_map(teacher_rows)).norm(dim=-1).mean()

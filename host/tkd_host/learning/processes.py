@@ -24,23 +24,28 @@ def _usable_gpus() -> int:
 
 
 class ProcessGroup(NamedTuple):
+    """This is one process's place among those that train a model. That of rank 0 writes the files."""
+
     size: int = 1
     rank: int = 0
     local_rank: int = 0  # on its machine
 
     @classmethod
     def from_environment(cls) -> ProcessGroup:
+        """Read the variables that `torchrun` sets. Without them, the process is alone."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls()
         return cls(*(int(os.environ[name]) for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK")))
 
     @property
     def device(self) -> torch.device:
+        """The process trains on its share of the machine's GPUs, or else on the CPU."""
         gpus = _usable_gpus()
         return torch.device("cuda", self.local_rank % gpus) if gpus else torch.device("cpu")
 
     @contextmanager
     def assembled(self) -> Iterator[None]:
+        """Connect to the other processes, for the length of the block."""
         if self.size == 1:
             yield
             return
@@ -53,11 +58,11 @@ class ProcessGroup(NamedTuple):
             distributed.destroy_process_group()
 
     def in_step(self, module: nn.Module) -> nn.Module:
-        """Its gradients are then the mean of all processes'."""
+        """Wrap a module so that its gradients are the mean of all processes'."""
         return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
 
     def from_leader(self, content: bytes) -> bytes:
-        """As a tensor, because torch would pickle an object."""
+        """Give every process the first one's `content`. It goes as a tensor, because torch would pickle an object."""
         if self.size == 1:
             return content
         length = torch.tensor(len(content))

@@ -48,13 +48,14 @@ def hold_back(records: Sequence[Record], whole_tasks: bool) -> Tuple[List[Record
 
 
 def agreement(model: CostModel, examples: Sequence[Examples]) -> float:
-    """The correlation of score and log speed within tasks. Unlike a count of pairs, it minds a large error most."""
+    """Correlate score with log speed within tasks. Unlike a count of pairs, this minds a large error most."""
     pairs = [np.stack([model.score(task.all_features()), np.log(task.labels)]) for task in examples]
     scores, speeds = np.concatenate([pair - pair.mean(axis=1, keepdims=True) for pair in pairs], axis=1)
     return float(scores @ speeds / (np.linalg.norm(scores) * np.linalg.norm(speeds) or 1))
 
 
 def wins(challenger: CostModel, holder: CostModel, held: Sequence[Examples]) -> bool:
+    """Say whether a new student should take the holder's place."""
     return agreement(challenger, held) > agreement(holder, held)
 
 

@@ -11,6 +11,8 @@ DISTILLATION_WEIGHT = 0.5  # beta of equation 5
 
 @dataclass(frozen=True)
 class Recipe:
+    """These are the hyperparameters of one training run. The fields from `ranking` on weigh its losses."""
+
     steps: int
     rate: float
     weight_decay: float = 0.0
@@ -26,7 +28,7 @@ class Recipe:
 
 
 def is_published(shape: Architecture) -> bool:
-    """The papers' models keep the papers' losses."""
+    """Say whether this is one of the papers' models, which keep the papers' losses."""
     return shape.features in ("primitives", "hardware")
 
 
@@ -36,6 +38,7 @@ def _by_kernel(shape: Architecture) -> bool:
 
 
 def from_random_weights(shape: Architecture, programs: int) -> Recipe:
+    """Give the recipe for a new model, which learns from `programs` measurements."""
     if _by_kernel(shape):
         steps = 50 + int(12 * programs**0.5)
         return Recipe(steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0)
@@ -48,7 +51,7 @@ def from_random_weights(shape: Architecture, programs: int) -> Recipe:
 
 
 def update(shape: Architecture, programs: int) -> Recipe:
-    """A trained model meets a device's measurements."""
+    """Give the recipe by which a trained model learns a device's measurements."""
     recipe = replace(from_random_weights(shape, programs), weight_decay=0.0)
     if _by_kernel(shape):
         return replace(recipe, steps=min(int(4.5 * programs**0.5), 600), rate=1e-3, noise=0.15)
@@ -56,21 +59,22 @@ def update(shape: Architecture, programs: int) -> Recipe:
 
 
 def bolder(recipe: Recipe) -> Recipe:
+    """Double a recipe's learning rate."""
     return replace(recipe, rate=2 * recipe.rate)
 
 
 def original_share(programs: int) -> float:
-    """Of an adapted teacher's score. The fewer the labels, the less they are trusted."""
+    """Give the original's weight in an adapted teacher's score. The fewer the labels, the less they are trusted."""
     return 0.5 / (1 + programs / 300)
 
 
 def imitate(shape: Architecture) -> Recipe:
-    """A student meets its teacher's labels of unmeasured programs."""
+    """Give the recipe by which a student learns its teacher's labels of unmeasured programs."""
     return Recipe(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
 
 
 def from_teacher(shape: Architecture, programs: int) -> Recipe:
-    """A student meets its teacher's own logs."""
+    """Give the recipe by which a student learns from its teacher's own logs."""
     recipe = from_random_weights(shape, programs)
     if _by_kernel(shape):
         return replace(recipe, rate=4e-3, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
@@ -78,6 +82,6 @@ def from_teacher(shape: Architecture, programs: int) -> Recipe:
 
 
 def compress(shape: Architecture) -> Recipe:
-    """A knowledge base meets its active column's labels of unmeasured programs."""
+    """Give the recipe by which a knowledge base learns its active column's labels of unmeasured programs."""
     recipe = imitate(shape)
     return replace(recipe, rate=1e-3) if _by_kernel(shape) else replace(recipe, steps=200, rate=5e-4, lists=4)

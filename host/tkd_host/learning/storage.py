@@ -19,28 +19,33 @@ from tkd_host.learning.architectures import MODEL_CLASSES, build_model
 from tkd_host.learning.model import CostModel
 
 _MOST_LAYERS = 64
+_HEADER_START = 8  # a safetensors file begins with the length of its JSON header
 
 
 def to_safetensors(model: CostModel) -> bytes:
+    """Give the file of a model's weights and description, which only a host can read."""
     return safetensors.torch.save(model.state_dict(), dict(write_info(model.info)))
 
 
 def to_bundle(model: CostModel) -> bytes:
+    """Give a model's ONNX bundle, which an agent can run, and a host can go on training."""
     return export_bundle(model, model.info)
 
 
 def digest(model: CostModel) -> str:
-    """Of the weights alone, so that it is the same in both formats."""
+    """Hash the weights alone, so that a model has one digest in both formats."""
     return hashlib.sha256(safetensors.torch.save(model.state_dict())).hexdigest()[:16]
 
 
 def read_model(path: PathLike) -> CostModel:
+    """Read a model's file, in either format."""
     return load_model(read_file(path, COST_MODEL_BYTES), str(path))
 
 
 def load_model(content: bytes, name: str) -> CostModel:
-    """From either format."""
-    info, weights = _read_safetensors(content, name) if content[8:9] == b"{" else read_bundle(content, name)
+    """Make a model from a file's content, in either format. A damaged one is refused by its `name`."""
+    is_safetensors = content.startswith(b"{", _HEADER_START)
+    info, weights = _read_safetensors(content, name) if is_safetensors else read_bundle(content, name)
     shape = info.architecture
     if shape.network not in MODEL_CLASSES:
         raise InputError(f"{name} holds the unknown network {shape.network!r}; install the TKD that made it")
@@ -62,6 +67,7 @@ def _read_safetensors(content: bytes, name: str) -> Tuple[ModelInfo, Dict[str, t
         weights = safetensors.torch.load(content)
     except (KeyError, safetensors.SafetensorError):
         raise InputError(f"{name} is damaged or cut short; copy it again, or train it again") from None
-    # The library reads metadata from files only.
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    # The safetensors package reads metadata from files only.
+    header_end = _HEADER_START + int.from_bytes(content[:_HEADER_START], "little")
+    header = json.loads(content[_HEADER_START:header_end])
     return read_info(header.get("__metadata__") or {}, name), weights

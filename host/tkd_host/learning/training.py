@@ -24,7 +24,7 @@ Proceed = Callable[[float], bool]  # asked before each step, with the share that
 
 
 class TrainingRun(NamedTuple):
-    """A model that is ready to train, with all that its training needs."""
+    """This is a model that is ready to train, with all that its training needs. `transfer` makes them."""
 
     model: CostModel
     examples: List[Examples]
@@ -38,9 +38,12 @@ class TrainingRun(NamedTuple):
         checkpoint: Optional[Checkpoint] = None,
         processes: ProcessGroup = ALONE,
     ) -> CostModel:
-        """A step's draws depend on nothing but its number, so a resumed run ends as an unbroken one would."""
+        """Train the model in place, until the recipe's steps are done or `proceed` says no, and return it.
+
+        A step's draws depend on nothing but its number, so a resumed run ends as an unbroken one would.
+        """
         model, recipe, device = self.model.to(processes.device), self.recipe, processes.device
-        steps = -(-recipe.steps // processes.size)
+        steps = math.ceil(recipe.steps / processes.size)
         optimizer = torch.optim.AdamW(model.parameters(), weight_decay=recipe.weight_decay, fused=True)
         first = checkpoint.restore(model, optimizer) if checkpoint else 0
         objective = processes.in_step(_Objective(model, self.teacher, recipe).to(device))
@@ -65,13 +68,14 @@ class TrainingRun(NamedTuple):
         return model.cpu()
 
     def gradients(self, steps: int) -> List[Tensor]:
-        """For each of the model's parameters, the sum over the first steps, with no weight moved."""
+        """Sum each parameter's gradient over the first steps, and move no weight."""
         objective = _Objective(self.model, self.teacher, self.recipe)
         loss = torch.stack([objective(*batch) for batch in itertools.islice(self._batches(0, ALONE), steps)]).sum()
         return list(torch.autograd.grad(loss, list(self.model.parameters())))
 
     def _batches(self, first: int, processes: ProcessGroup) -> Iterator[List[Tensor]]:
-        sizes, heads = np.sqrt([len(task.labels) for task in self.examples]), [task.head for task in self.examples]
+        sizes = np.sqrt([len(task.labels) for task in self.examples])
+        heads = [task.head for task in self.examples]
         sizes /= np.bincount(heads, sizes)[heads]  # every head gets as many lists
         for step in itertools.count(first):
             rng = np.random.default_rng([self.seed, step, processes.rank])
@@ -80,13 +84,17 @@ class TrainingRun(NamedTuple):
 
 
 def _draw(tasks: Sequence[Examples], recipe: Recipe, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
-    """Features of all programs drawn; and [list, program] of their labels, and of their places in the scores."""
+    """Draw a list of programs from each task.
+
+    Return the features of them all, and [list, program] tables of their labels and of their places in the scores.
+    """
     drawn = [task.draw(recipe.length, rng) for task in tasks]
     features = without_padding(np.concatenate([task.features(chosen) for task, chosen in zip(tasks, drawn)]))
     if recipe.noise:
         noise = rng.standard_normal(features.shape, np.float32) * recipe.noise * features.any(2, keepdims=True)
         features[..., :-1] += noise[..., :-1]  # the last column weighs the rows
-    real = np.arange(max(map(len, drawn))) < np.array(list(map(len, drawn)))[:, None]
+    lengths = np.array([len(chosen) for chosen in drawn])
+    real = np.arange(lengths.max()) < lengths[:, None]
     labels, places = np.zeros(real.shape, np.float32), np.zeros(real.shape, int)
     labels[real] = np.concatenate([task.labels[chosen] for task, chosen in zip(tasks, drawn)])
     places[real] = np.arange(len(features))
@@ -94,7 +102,7 @@ def _draw(tasks: Sequence[Examples], recipe: Recipe, rng: np.random.Generator) -
 
 
 class _Objective(nn.Module):
-    """A module, because DistributedDataParallel follows only what `forward` does."""
+    """The loss is a module, because DistributedDataParallel follows only what `forward` does."""
 
     def __init__(self, model: CostModel, teacher: Optional[CostModel], recipe: Recipe) -> None:
         super().__init__()

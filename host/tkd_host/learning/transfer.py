@@ -23,39 +23,46 @@ from tkd_host.learning.training import Proceed, TrainingRun
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For new weights. The caller's own random numbers stay as they were."""
+    """Seed the weights that are made in the block. The caller's own random numbers stay as they were."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         yield
 
 
 def new_model(architecture: Architecture, kind: Kind, seed: int) -> CostModel:
+    """Make a model with random weights."""
     info = ModelInfo(FORMAT_VERSION, architecture, FEATURE_SETS[architecture.features].version, kind)
     with seeded(seed):
         return build_model(info)
 
 
 def cut_down(teacher: CostModel) -> CostModel:
-    """A student that starts from its teacher's first layers, or first member."""
+    """Make a student that starts from its teacher's first layers, or first member."""
     student = build_model(replace(teacher.info, architecture=student_architecture(teacher.info.architecture)))
     weights = teacher.state_dict()
+    # An ensemble's weights have the member as their first axis. Those of other models already have the student's size.
     student.load_state_dict({name: weights.get(name, own)[: len(own)] for name, own in student.state_dict().items()})
     student.info = replace(student.info, parent=digest(teacher))
     return student
 
 
 def from_scratch(model: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
+    """Prepare the training of a copy of a new model, on measurements alone."""
     recipe = recipes.from_random_weights(model.info.architecture, count_programs(examples))
     return TrainingRun(enrol(model, examples), examples, recipe, None, seed)
 
 
 def from_teacher(teacher: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
+    """Prepare the training of a teacher's student, on the teacher's own logs."""
     recipe = recipes.from_teacher(teacher.info.architecture, count_programs(examples))
     return TrainingRun(enrol(cut_down(teacher), examples), examples, recipe, teacher, seed)
 
 
 def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optional[CostModel] = None) -> TrainingRun:
-    """With a teacher, this is the paper's distillation; with none, fine-tuning."""
+    """Prepare a trained model's copy to learn new measurements.
+
+    With a teacher, this is the paper's distillation. With none, it is fine-tuning.
+    """
     updated = enrol(model, examples)
     updated.info = replace(updated.info, parent=digest(teacher or model))
     return TrainingRun(
@@ -64,18 +71,19 @@ def update(model: CostModel, examples: List[Examples], seed: int, teacher: Optio
 
 
 def imitate(student: CostModel, teacher: CostModel, pool: List[Examples], seed: int) -> TrainingRun:
-    """The student learns its teacher's scores of unmeasured programs."""
-    pupil = copy.deepcopy(student)
-    pupil.info = replace(teacher.info, architecture=student.info.architecture, parent=digest(teacher))
-    return TrainingRun(pupil, labelled_by(teacher, pool), recipes.imitate(teacher.info.architecture), None, seed)
+    """Prepare a student's copy to learn its teacher's scores of unmeasured programs."""
+    trained = copy.deepcopy(student)
+    trained.info = replace(teacher.info, architecture=student.info.architecture, parent=digest(teacher))
+    return TrainingRun(trained, labelled_by(teacher, pool), recipes.imitate(teacher.info.architecture), None, seed)
 
 
 def labelled_by(teacher: CostModel, pool: Sequence[Examples]) -> List[Examples]:
+    """Label programs with a teacher's scores, in the place of measurements."""
     return [task.scored(teacher.score(task.all_features())) for task in pool]
 
 
 def adapted_teacher(teacher: CostModel, examples: List[Examples], seed: int, proceed: Proceed) -> CostModel:
-    """A copy fine-tuned hard, and held in check by the original: few labels mislead it less than a gentler copy."""
+    """Fine-tune a copy hard, and blend it with the original. Few labels mislead that less than a gentler copy."""
     training = update(teacher, examples, seed)
     adapted = training._replace(recipe=recipes.bolder(training.recipe)).run(proceed)
     return _Blend(adapted, teacher, recipes.original_share(count_programs(examples)))
@@ -91,7 +99,7 @@ class _Blend(CostModel):
 
 
 def enrol(model: CostModel, examples: Sequence[Examples]) -> CostModel:
-    """A copy that says what it is about to be trained on."""
+    """Copy a model, and add the devices and tasks that it is about to be trained on to its description."""
     info, groups, enrolled = model.info, [task.group for task in examples], copy.deepcopy(model)
     enrolled.info = replace(
         info,

@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 TIME_SHARE = 0.1  # of a job's time: the agent may be on this machine, and cannot time while the host trains
 _TUNING_RECORDS, _ADAPTING_RECORDS = 4000, 40_000  # the newest, that a student learns from
 _AT_ONCE = 500  # records in a transaction, which the server waits for
-_TOO_FEW = "there are too few measurements yet to judge a new one by"
+_TOO_FEW = "there are too few measurements yet to test a new one on"
 
 _log = logging.getLogger(__name__)
 
 
 class _JobTrainer:
-    """Of one job."""
+    """This decides when one job gets a new student, and passes that job's files between store and distiller."""
 
     def __init__(self, store: Store, job_store: JobStore, chunks: Chunks) -> None:
         self._store, self._job_store, self._chunks = store, job_store, chunks
@@ -44,6 +44,7 @@ class _JobTrainer:
         self._spent = self._last_cost = 0.0
 
     def attend(self, job: StoredJob) -> None:
+        """Do what the job needs now, if anything: store its history, send its first student, or train a new one."""
         if not self._has_history:
             history = decode_records(self._chunks.read(job.history))
             for start in range(0, len(history), _AT_ONCE):
@@ -156,6 +157,8 @@ def _attend(trainer: _JobTrainer, job: StoredJob, job_store: JobStore) -> None:
 
 
 def main(folder: Path) -> None:
+    """Attend to the running jobs of the host whose state is in `folder`, until the server closes standard input."""
+
     def follow_server() -> None:
         os.read(0, 1)
         os._exit(0)

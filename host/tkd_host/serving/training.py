@@ -17,15 +17,21 @@ _CRASHES = 2  # in a row, before the jobs that wait for it fail
 
 
 def waits_for_trainer(job: StoredJob) -> bool:
-    """Importing torch takes seconds of a core, which a job that needs no new student should not spend."""
+    """Say whether a job cannot begin without the trainer.
+
+    Importing torch takes seconds of a core, which a job that needs no new student should not spend.
+    """
     return isinstance(job.spec, AdaptJob) or bool(job.cost_model)
 
 
 def gets_updates(job: StoredJob) -> bool:
+    """Say whether a job gets new students unasked, as its measurements arrive."""
     return not isinstance(job.spec, AdaptJob) and "updates" not in job.spec.without
 
 
 class Training:
+    """This starts the trainer's process when a job needs it, and ends it when none has for a while."""
+
     def __init__(self, folder: Path, job_store: JobStore, fleet: Fleet) -> None:
         self._folder, self._job_store, self._fleet = folder.resolve(), job_store, fleet
         self._process: Optional[subprocess.Popen[bytes]] = None
@@ -33,6 +39,7 @@ class Training:
         self._crashes = 0
 
     def look_after(self) -> None:
+        """Start, restart or end the trainer, and fail the jobs that it has failed. The server calls this often."""
         fleet = self._fleet
         running = [job for job in fleet.jobs.values() if job.state == "running" and job.team]
         for job in filter(waits_for_trainer, running):
@@ -62,6 +69,7 @@ class Training:
             self.close()
 
     def close(self) -> None:
+        """End the trainer, if it is running."""
         process, self._process = self._process, None
         if process:
             with process:

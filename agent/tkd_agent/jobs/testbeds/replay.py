@@ -15,7 +15,10 @@ from tkd_core.system.garbage import without_collection
 
 
 class Replay:
-    """Only `measure` gives a result away. The device's name marks all that is learned from it as replayed."""
+    """This testbed looks latencies up in one device's records, and only `measure` gives one away.
+
+    The device's name marks all that is learned from it as replayed.
+    """
 
     def __init__(self, records: Sequence[Record]) -> None:
         devices = {record.device for record in records}
@@ -28,9 +31,11 @@ class Replay:
 
     @without_collection()
     def pools(self) -> List[List[Record]]:
+        """Give each task's first distinct valid programs, without their results."""
         return [[record.unmeasured() for record in pool] for pool in self._pools]
 
     def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
+        """Yield each program's recorded result, until the deadline."""
         for program in programs:
             if time.monotonic() <= deadline:
                 yield self._results[program.task, program.identity]

@@ -15,6 +15,8 @@ from tkd_core.ir.schedule import Kernel, Nest, Step
 
 
 class AnsorSchedule:
+    """This is the `Schedule` of one program. `parse_steps` makes it, and its nests are worked out on first use."""
+
     def __init__(self, steps: Sequence[Step], computation: Computation) -> None:
         self.steps = steps
         self._sketch, self.templates = _replay(msgspec.json.encode(outline(steps)), computation)
@@ -39,7 +41,7 @@ def _replay(outlined: bytes, computation: Computation) -> Tuple[Sketch, List[Ker
 
 
 def parse_steps(steps: Sequence[Step], computation: Optional[Computation] = None) -> AnsorSchedule:
-    """Raises ValueError for steps that Ansor cannot have written."""
+    """Make the schedule of a program's steps. Raise ValueError for steps that Ansor cannot have written."""
     try:
         return AnsorSchedule(steps, computation or ())
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError) as error:

@@ -11,7 +11,7 @@ from tkd_core.ir.schedule import Kernel
 
 
 class Fetch(NamedTuple):
-    """A copy into shared memory."""
+    """A fetch copies an operand into shared memory."""
 
     source: int  # the operation that it copies
     vector: List[int]  # slots
@@ -19,7 +19,7 @@ class Fetch(NamedTuple):
 
 
 class KernelTemplate(NamedTuple):
-    """A Kernel, with slots in place of extents."""
+    """This is a `Kernel` with slots in place of extents, which all programs of a sketch share."""
 
     operation: Optional[Operation]
     tiles: List[Tuple[int, int, int]]
@@ -30,6 +30,7 @@ class KernelTemplate(NamedTuple):
     fetches: List[Fetch]
 
     def kernel(self, extents: List[int]) -> Kernel:
+        """Fill the slots with one program's extents."""
         return Kernel(
             self.operation,
             [(axis, level, extents[slot]) for axis, level, slot in self.tiles if extents[slot] > 1],
@@ -42,6 +43,7 @@ class KernelTemplate(NamedTuple):
 
 
 def kernel_templates(sketch: Sketch, inferred: Optional[Operation]) -> List[KernelTemplate]:
+    """Group a sketch's stages into kernels. `inferred` stands for the tiled operation if the log describes none."""
     roots: Dict[Stage, Stage] = {}
     for stage in sketch.live:
         roots[stage] = roots[stage.host] if stage.host else stage
@@ -50,7 +52,7 @@ def kernel_templates(sketch: Sketch, inferred: Optional[Operation]) -> List[Kern
 
 
 def _slots(stage: Stage, annotation: int) -> List[int]:
-    return [part[2] for part in stage.parts if part[3] == annotation]
+    return [slot for _, _, slot, own in stage.parts if own == annotation]
 
 
 def _template(members: List[Stage], inferred: Optional[Operation]) -> KernelTemplate:

@@ -9,10 +9,13 @@ from tkd_core.ir.ansor.sketch import BLOCK, PARALLEL, THREAD, UNROLL, VECTORIZE,
 from tkd_core.ir.computation import Operation
 from tkd_core.ir.schedule import REDUCTION_LEVELS, S0, S3, S4, Nest
 
+_ANNOTATIONS = 12  # that Ansor has
+
 _Nests = Dict[Stage, Nest]
 
 
 def make_nests(sketch: Sketch, extents: List[int]) -> List[Nest]:
+    """Give a nest for each stage that is not inlined, consumers first."""
     nests: _Nests = {}
     extents = extents.copy()  # attached stages shrink
     for stage in sketch.live:
@@ -21,7 +24,7 @@ def make_nests(sketch: Sketch, extents: List[int]) -> List[Nest]:
 
 
 def _needed(stage: Stage, host: Stage, inside: Dict[int, int], stages: List[Stage]) -> Dict[int, int]:
-    """The extent of each axis of a stage that one iteration of its host needs: bound inference, roughly."""
+    """Give the extent of each axis of a stage that one iteration of its host needs. It is bound inference, roughly."""
     if stage is host:
         return inside
     assert stage.operation
@@ -43,12 +46,14 @@ def _needed(stage: Stage, host: Stage, inside: Dict[int, int], stages: List[Stag
 
 def _attach(stage: Stage, host: Stage, stages: List[Stage], extents: List[int], nests: _Nests) -> int:
     """Shrink a stage to what its host needs at a time, and return how often it runs."""
-    repeats, inside, passed = nests[host].repeats, {}, False  # type: int, Dict[int, int], bool
+    repeats, passed = nests[host].repeats, False
+    inside: Dict[int, int] = {}  # by axis, the extents of the host's loops inside the stage's anchor
     for part in host.parts:
+        axis, _, slot, _ = part
         if passed:
-            inside[part[0]] = inside.get(part[0], 1) * extents[part[2]]
+            inside[axis] = inside.get(axis, 1) * extents[slot]
         else:
-            repeats *= extents[part[2]]
+            repeats *= extents[slot]
             passed = part is stage.anchor
     period = prod(inside.values())
     if not 0 < nests[host].guest_period <= period:
@@ -74,7 +79,7 @@ def _nest(stage: Stage, stages: List[Stage], extents: List[int], nests: _Nests) 
     host = stage.host
     repeats = _attach(stage, host, stages, extents, nests) if host else 1
     limit = stage.unroll_limit or (nests[host].unroll_limit if host else 0)
-    marked = [1] * 12
+    marked = [1] * _ANNOTATIONS  # the product of the extents that have each
     tiles, unrolled, rolled = [], 1, None
     for axis, level, slot, annotation in reversed(stage.parts):
         extent = extents[slot]

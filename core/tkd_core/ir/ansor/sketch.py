@@ -2,6 +2,16 @@
 
 A log names stages and loops by position only. With a description of the task they are all known from the
 start; without one they are made up as the steps mention them, and only split loops get an extent.
+
+A step is a list that begins with its kind and its stage. Ansor's kinds are:
+
+    SP    split: loop, extent, factors            CA   compute at: host, the host's loop
+    FSP   follow a split: loop, step, levels      CI   inline
+    FFSP  follow fused splits: loop, steps, level CR   compute at the root
+    FU    fuse: loops                             CHR  add a cache that it is read through
+    RE    reorder: loops                          CHW  add a cache that it is written through
+    AN    annotate: loop, annotation              RF   factor a reduction: loop, its new place
+    PR    pragma: loop, text                      SA   align storage, which no feature reads
 """
 
 from __future__ import annotations
@@ -24,6 +34,8 @@ Part = List[int]
 
 
 class Stage:
+    """A stage is one operation's loops, as the steps so far have left them. Its `host` is the stage that it runs in."""
+
     cache = tiled = inlined = False
     unroll_limit = 0
     host: Optional[Stage] = None
@@ -46,12 +58,15 @@ class _Split(NamedTuple):
 
 
 def outline(steps: Sequence[Step]) -> List[Step]:
-    """The steps, with only the number of each split's factors."""
+    """Replace each split's factors by their number, which leaves what all programs of a sketch share."""
     return [("SP", step[1], step[2], len(step[4])) if step[0] == "SP" else step for step in steps]
 
 
 class Sketch:
-    """It does not change once it is made, so threads may share it."""
+    """A sketch is the loop structure that programs share if they differ only in their tile sizes.
+
+    Each loop has a slot in place of its extent. A sketch does not change once it is made, so threads may share it.
+    """
 
     def __init__(self, outlined: Sequence[Step], computation: Computation) -> None:
         self.stages = [Stage(source, operation) for source, operation in enumerate(computation)]
@@ -68,10 +83,11 @@ class Sketch:
 
     @property
     def slots(self) -> int:
+        """A program of this sketch has so many extents."""
         return len(self._constants)
 
     def extents(self, steps: Sequence[Step]) -> List[int]:
-        """Of every loop, by slot, in one program of this sketch."""
+        """Give the extent of every loop, by slot, in the program that has these steps."""
         extents = self._constants.copy()
         for position, loop, slots in self._splits:
             step = steps[position]
@@ -100,8 +116,10 @@ class Sketch:
             for part in self._loop(stage, step[2]):
                 part[3] = _SAME_BINDING.get(step[3]) or step[3]
         elif kind == "FSP":
-            followed = range(outlined[step[3]][3] if outlined[step[3]][0] == "SP" else 0)
-            self._split(stage, step[2], len(followed[: step[4] - 1]) + 1 if followed else 0, position)
+            place, followed, levels = step[2], outlined[step[3]], step[4]
+            factors = range(followed[3] if followed[0] == "SP" else 0)
+            # It copies the first `levels - 1` factors of the split that it follows, and joins the rest into one.
+            self._split(stage, place, len(factors[: levels - 1]) + 1 if factors else 0, position)
         elif kind == "FU":
             first, last = step[2][0], step[2][-1]
             self._loop(stage, last)
@@ -154,7 +172,7 @@ class Sketch:
         return stage.loops[place]
 
     def _derive(self, loop: List[Part], axis: int, levels: Sequence[int], position: int) -> List[List[Part]]:
-        """New loops, whose extents each program's step at `position` will give."""
+        """Make new loops, whose extents each program's step at `position` will give."""
         self._splits.append(_Split(position, [part[2] for part in loop], slice(self.slots, self.slots + len(levels))))
         return [self._new_loop(axis, level) for level in levels]
 

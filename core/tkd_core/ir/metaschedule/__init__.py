@@ -24,14 +24,14 @@ _decode = msgspec.json.Decoder(Tuple[int, Tuple[_Trace, Optional[List[float]], D
 
 
 def workload_file(records: Path) -> Optional[Path]:
-    """MetaSchedule names the two files of a database alike."""
+    """Find the workloads that belong to a file of records. MetaSchedule names a database's two files alike."""
     name = records.name.replace("tuning_record", "workload")
     names = () if name == records.name else (name, f"{name}.gz", re.sub(r"\.gz$", "", name))
     return next(filter(Path.is_file, map(records.with_name, names)), None)
 
 
 class Database:
-    """Without its workloads, a database does not say what its tasks compute."""
+    """This rewrites one database's records. Without its workloads, it cannot say what their tasks compute."""
 
     def __init__(self, records: Optional[Path]) -> None:
         self._records = records
@@ -42,7 +42,7 @@ class Database:
         return read_workloads(file) if file else []
 
     def rewrite(self, line: str) -> Tuple[str, str, Optional[Computation]]:
-        """Ansor's line, its task's key and what that computes. Raises ValueError for a damaged line."""
+        """Return Ansor's line, its task's key and what that computes. Raise ValueError for a damaged line."""
         number, (trace, costs, target, arguments) = _decode(line)
         workload = self._workloads[number] if number < len(self._workloads) else None
         key = f"metaschedule-{workload.key if workload else f'{number}-{hashlib.sha256(arguments).hexdigest()[:16]}'}"
@@ -52,11 +52,12 @@ class Database:
 
 
 def device_of(target: Dict[str, Any]) -> Device:
+    """Describe the device of a target, as MetaSchedule exports one."""
     return device_from_target(str(target.get("kind")), target_text(target, _OPTIONS), _hardware(target))
 
 
 def target_text(target: Dict[str, Any], options: Iterable[str]) -> str:
-    """As TVM 0.19 writes a target."""
+    """Write a target and some of its options as TVM 0.19 does."""
 
     def text(value: Any) -> str:
         return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
@@ -65,6 +66,6 @@ def target_text(target: Dict[str, Any], options: Iterable[str]) -> str:
 
 
 def _hardware(target: Dict[str, Any]) -> List[Any]:
-    """Ansor's eight parameters, as far as TKD reads them."""
+    """Give Ansor's eight hardware parameters, as far as TKD reads them."""
     names = "num-cores", "", "", "max_shared_memory_per_block", "", "max_threads_per_block", "", "thread_warp_size"
     return [target.get(name, 0) for name in names]

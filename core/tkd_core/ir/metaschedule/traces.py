@@ -59,7 +59,7 @@ class _Block:
 def translate(
     instructions: Sequence[Instruction], decisions: Sequence[Tuple[int, Any]], workload: Optional[Workload]
 ) -> List[Step]:
-    """Raises ValueError for a trace that MetaSchedule cannot have written."""
+    """Give a trace's steps. Raise ValueError for a trace that MetaSchedule cannot have written."""
     if len(instructions) > _MOST_INSTRUCTIONS:
         raise Untranslatable
     translator, decided = _Translator(workload), dict(decisions)
@@ -207,7 +207,7 @@ class _Translator:
             self._steps.append(["CA", block, loop.block, loop.place])
 
     def reverse_compute_at(self, given: List[Any], _: List[Any]) -> None:
-        """In Ansor it is the other way round: the consumer has the outer tiles, and the producer runs inside them."""
+        """Ansor has the reverse: the consumer has the outer tiles, and the producer runs inside them."""
         consumer, loop = given
         producer, outer = loop.block, loop.block.loops[: loop.place + 1]
         rank = len(producer.tiles)

@@ -1,4 +1,4 @@
-"""The teachers that `--arch` names, and the student of each."""
+"""The teachers that `--arch` names, the student of each, and the torch modules that implement them."""
 
 from __future__ import annotations
 
@@ -37,21 +37,27 @@ MODEL_CLASSES: Dict[str, Callable[[ModelInfo], EncoderDecoder]] = {
 
 
 def build_model(info: ModelInfo) -> EncoderDecoder:
+    """Make the model that `info` describes, with random weights."""
     return MODEL_CLASSES[info.architecture.network](info)
 
 
 def check_name(name: str) -> None:
+    """Refuse a name that `--arch` does not take."""
     if name not in TEACHERS:
         raise InputError(f"there is no architecture {name!r}; choose from {', '.join(TEACHERS)}")
 
 
 def teacher_architecture(name: str, kind: Kind) -> Architecture:
+    """Give the teacher that `--arch name` means for a CPU, or for a GPU."""
     check_name(name)
     return _GPU_TEACHERS.get(name, TEACHERS[name]) if kind == "gpu" else TEACHERS[name]
 
 
 def student_architecture(teacher: Architecture) -> Architecture:
-    """At the same width, so that it can start from its teacher's weights, and their attention maps compare."""
+    """Give the smaller architecture of a teacher's student.
+
+    It has the teacher's width, so that it can start from the teacher's weights, and their attention maps compare.
+    """
     if teacher.network == "ensemble":
         return replace(teacher, members=1)
     if teacher.network == "tlp":

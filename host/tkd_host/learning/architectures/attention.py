@@ -1,4 +1,4 @@
-"""The paper's network: a linear embedding, self-attention over a program's rows, and an MLP that scores them."""
+"""The paper's model: a linear embedding, self-attention over a program's rows, and an MLP that scores them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ _MASKED = -1e4  # low enough for a softmax, and finite, so that a program with n
 
 
 def padding_bias(features: Tensor) -> Tensor:
+    """Give [program, row] numbers to add before a softmax, so that it ignores the padding."""
     return (1 - rows_present(features)) * _MASKED
 
 
 class SelfAttention(nn.Module):
-    """Plain matmul and softmax: torch's own attention does not export at opset 13."""
+    """This is attention in plain matmul and softmax, because torch's own does not export at opset 13."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -24,6 +25,7 @@ class SelfAttention(nn.Module):
         self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
 
     def attend(self, rows: Tensor, bias: Tensor, expand: Expand = unchanged) -> Tensor:
+        """Mix each program's rows. `bias` masks the padding, and `expand` undoes `distinct_rows`."""
         query, key, value = (
             expand(project(rows)).reshape(-1, int(bias.shape[1]), self.heads, self.head_width).transpose(1, 2)
             for project in (self.query, self.key, self.value)
@@ -44,6 +46,8 @@ class _EncoderLayer(SelfAttention):
 
 
 class Attention(EncoderDecoder):
+    """This model gives each row a cost, and scores a program by their sum."""
+
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         shape = info.architecture

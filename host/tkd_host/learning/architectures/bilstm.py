@@ -1,4 +1,4 @@
-"""The network of Verma and others (2023): bidirectional LSTMs, and attention over their outputs."""
+"""The model of Verma and others (2023): bidirectional LSTMs, and attention over their outputs."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 
 def _reversal(present: Tensor) -> Tensor:
-    """[program, row, row]: it turns each program's rows round, and leaves the padding after them."""
+    """Give [program, row, row] matrices that turn each program's rows round, and leave the padding after them."""
     places = present.cumsum(1)
     return (places[:, :, None] + places[:, None] == places[:, -1:, None] + 1) * present[:, :, None] * present[:, None]
 
 
 class _Bidirectional(nn.Module):
-    """Torch's own bidirectional LSTM would begin its way back in the padding."""
+    """Torch's own bidirectional LSTM would begin its backward pass in the padding."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class _Bidirectional(nn.Module):
 
 
 class BiLstm(EncoderDecoder):
-    """It estimates a program's label. Its score is twice that, which near the best falls as the search expects."""
+    """This model estimates a program's label. Its score is twice that, which falls as the search expects."""
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)

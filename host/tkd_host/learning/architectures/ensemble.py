@@ -11,7 +11,7 @@ from tkd_host.learning.model import EncoderDecoder, Trace
 
 
 class Ensemble(EncoderDecoder):
-    """`encoder_layers` counts its residual blocks."""
+    """This is the GPU's model. Its architecture's `encoder_layers` counts each member's residual blocks."""
 
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)

@@ -1,4 +1,4 @@
-"""Parts that several networks share."""
+"""Parts that several architectures share."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ Expand = Callable[[Tensor], Tensor]  # from distinct rows to [program, row, widt
 
 
 def unchanged(rows: Tensor) -> Tensor:
+    """This is the `Expand` of rows that were never merged."""
     return rows
 
 
 def distinct_rows(features: Tensor) -> Tuple[Tensor, Expand]:
-    """A task's programs share most of their steps, so a layer that reads one row at a time need see each only once."""
+    """Merge equal rows, and give the function that puts them back.
+
+    A task's programs share most of their steps, so a layer that reads one row at a time need see each only once.
+    """
     if torch.jit.is_tracing() or not features.is_cpu:  # a graph keeps plain operators, and a GPU need not wait
         return features, unchanged
     distinct, places = features.flatten(0, 1).unique(dim=0, return_inverse=True)
@@ -23,6 +27,7 @@ def distinct_rows(features: Tensor) -> Tuple[Tensor, Expand]:
 
 
 def mlp(*widths: int) -> nn.Sequential:
+    """Stack linear layers from each width to the next, each with a ReLU after it."""
     layers: List[nn.Module] = []
     for inputs, outputs in zip(widths, widths[1:]):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
@@ -30,7 +35,7 @@ def mlp(*widths: int) -> nn.Sequential:
 
 
 class MemberLinear(nn.Module):
-    """One for each member of an ensemble, in a single product."""
+    """This is a linear layer for each member of an ensemble, computed in a single product."""
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ _STATE, _WINDOW, _STEP_RANK = 8, 4, 8
 
 
 def selective_scan(signal: Tensor, step: Tensor, decay: Tensor, write: Tensor, read: Tensor) -> Tensor:
-    """state = exp(step decay) state + step write signal, at each row, and the output is read . state.
+    """Compute state = exp(step decay) state + step write signal at each row, and give read . state.
 
     `signal` and `step` are [program, row, width], `write` and `read` [program, row, state], and `decay` [state, width].
     Row by row, the state stays in the cache, and the loop unrolls into operators that any ONNX Runtime has.
@@ -54,6 +54,8 @@ class _Block(nn.Module):
 
 
 class Mamba(EncoderDecoder):
+    """This model reads a program's steps in order, and sums a score for each."""
+
     def __init__(self, info: ModelInfo) -> None:
         super().__init__(info)
         shape, width = info.architecture, info.architecture.width

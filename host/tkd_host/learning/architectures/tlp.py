@@ -11,7 +11,7 @@ from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 
 class Tlp(EncoderDecoder):
-    """`decoder_layers` counts its residual blocks."""
+    """This model sums a score for each step. Its architecture's `decoder_layers` counts its residual blocks."""
 
     HEAD = ("blocks", "decoder", "head")
 

@@ -24,40 +24,42 @@ _PAIRS = 64  # that a weight's importance is estimated on
 
 
 def adapt(base: CostModel, examples: List[Examples], pool: Pool, seed: int, proceed: Proceed) -> CostModel:
+    """Train an active column on the measurements, and fold it into a copy of the base."""
     return compress(base, progress(base, examples, seed).run(proceed), pool, seed, proceed)
 
 
 def progress(base: CostModel, examples: List[Examples], seed: int) -> TrainingRun:
+    """Prepare the first phase, in which an active column learns the device beside the frozen base."""
     training = transfer.update(base, examples, seed)
     with transfer.seeded(seed):
         return training._replace(model=ActiveColumn(training.model, base))
 
 
 def compress(base: CostModel, column: CostModel, pool: Pool, seed: int, proceed: Proceed) -> CostModel:
+    """Run the second phase, in which a copy of the base learns the column's scores and keeps what it knew."""
     shape = base.info.architecture
     labelled = transfer.labelled_by(column, pool.here) + transfer.labelled_by(base, pool.distinguishable)
     folded = copy.deepcopy(base)
     folded.info = column.info
-    TrainingRun(
-        Elastic(folded, importance(base, pool.earlier, seed)), labelled, recipes.compress(shape), None, seed
-    ).run(proceed)
+    elastic = Elastic(folded, importance(base, pool.earlier, seed))
+    TrainingRun(elastic, labelled, recipes.compress(shape), None, seed).run(proceed)
     return folded
 
 
 class _Link(nn.Module):
-    """Its gate starts shut, so the column starts as the base."""
+    """Its scale starts at 0, so the column starts as the base."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.adapter = nn.Sequential(nn.Linear(inputs, _LINK_WIDTH), nn.ReLU(), nn.Linear(_LINK_WIDTH, outputs))
-        self.gate = nn.Parameter(torch.zeros(outputs))
+        self.scale = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.gate * self.adapter(rows)
+        return self.scale * self.adapter(rows)
 
 
 class ActiveColumn(CostModel):
-    """Each of its linear layers also hears, through a link, what the same layer of the frozen base was given."""
+    """Each linear layer of this model also gets, through a link, the input of the frozen base's same layer."""
 
     def __init__(self, column: CostModel, base: CostModel) -> None:
         super().__init__(column.info)
@@ -86,7 +88,7 @@ def _linear_layers(model: CostModel) -> List[nn.Linear | MemberLinear]:
 
 
 def importance(model: CostModel, tasks: Sequence[Examples], seed: int) -> Tensor:
-    """The diagonal Fisher information of the gap between two programs' scores, for all weights. It needs no label."""
+    """Estimate each weight's Fisher information for the gap between two programs' scores. It needs no label."""
     rng, weights = np.random.default_rng(seed), list(model.parameters())
     total = torch.zeros(sum(weight.numel() for weight in weights))
     for number in rng.integers(len(tasks), size=_PAIRS):
@@ -97,7 +99,7 @@ def importance(model: CostModel, tasks: Sequence[Examples], seed: int) -> Tensor
 
 
 class Elastic(CostModel):
-    """Elastic weight consolidation: a weight is held where it was, by as much as it mattered."""
+    """This wrapper adds elastic weight consolidation: a weight is held where it was, by as much as it mattered."""
 
     def __init__(self, model: CostModel, importance: Tensor) -> None:
         super().__init__(model.info)

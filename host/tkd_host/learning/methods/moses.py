@@ -24,6 +24,7 @@ _SOURCE_PROGRAMS = 256
 
 
 def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, proceed: Proceed) -> CostModel:
+    """Train the winning weights of a copy of the teacher against a critic, while its other weights decay."""
     training = transfer.update(teacher, examples, seed)
     model, ticket = training.model, draw_ticket(training)
     with transfer.seeded(seed):
@@ -43,7 +44,7 @@ def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, p
 
 
 def draw_ticket(training: TrainingRun) -> List[Tensor]:
-    """For each parameter, which of its weights are trained: those with the highest |weight x gradient| of all."""
+    """Mark the weights of each parameter that are trained: those with the highest |weight x gradient| of all."""
     gradients = training.gradients(_SCORING_STEPS)
     merits = [(weight.detach() * gradient).abs() for weight, gradient in zip(training.model.parameters(), gradients)]
     threshold = np.quantile(torch.cat([merit.flatten() for merit in merits]).numpy(), 1 - TRAINED_SHARE)
@@ -68,7 +69,7 @@ class Opposed(CostModel):
 
 
 def _vectors(trace: Trace, features: Tensor) -> Tensor:
-    """The mean of each program's hidden rows."""
+    """Take the mean of each program's hidden rows."""
     assert trace.hidden is not None
     present = rows_present(features)[..., None]
     return ((trace.hidden * present).sum(-2) / present.sum(-2).clamp(min=1)).flatten(0, -2)

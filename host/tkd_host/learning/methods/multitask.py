@@ -18,7 +18,7 @@ from tkd_host.learning.training import Proceed, TrainingRun
 
 
 class Heads(CostModel):
-    """Its scores are each head's, one after another. `main` is the trunk with the first head."""
+    """This model's scores are each head's, one after another. `main` is the trunk with the first head."""
 
     def __init__(self, main: CostModel, count: int) -> None:
         super().__init__(main.info)
@@ -34,14 +34,14 @@ class Heads(CostModel):
 
 
 def jointly(training: TrainingRun, target: Device) -> TrainingRun:
-    """With a head for each device of its examples."""
+    """Give a training run a head for each device of its examples. The run's own model gets that of `target`."""
     devices = list(dict.fromkeys([target, *(task.group.device for task in training.examples)]))
     examples = [task._replace(head=devices.index(task.group.device)) for task in training.examples]
     return training._replace(model=Heads(training.model, len(devices)), examples=examples)
 
 
 def adapt(teacher: CostModel, examples: List[Examples], pool: Pool, seed: int, proceed: Proceed) -> CostModel:
-    """The teacher's head goes on learning the teacher's scores, in the place of its records."""
+    """Train a head for the new device, while a second goes on learning the teacher's scores in place of its records."""
     training = transfer.update(teacher, examples, seed)
     source = [task._replace(head=1) for task in transfer.labelled_by(teacher, pool.earlier)]
     recipe = replace(training.recipe, lists=2 * training.recipe.lists)

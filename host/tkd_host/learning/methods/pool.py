@@ -18,13 +18,17 @@ _DEVICES_A_TASK = 3  # which bounds the work, however many devices the teacher k
 
 
 class Pool(NamedTuple):
+    """These are the unmeasured programs, as examples of the new device and of the teacher's earlier ones."""
+
     here: List[Examples]
     earlier: List[Examples]  # with the features that they would have on the teacher's devices
 
     @classmethod
     def of(cls, programs: Sequence[Record], teacher: ModelInfo) -> Pool:
+        """Compute the programs' features for their own device, and for a few of those that the teacher knows."""
         here = unmeasured_examples(programs, teacher)
-        devices, earlier = _earlier_devices(teacher, programs[0].device) if here else [], []
+        devices = _earlier_devices(teacher, programs[0].device) if here else []
+        earlier: List[Examples] = []
         for turn in range(min(len(devices), _DEVICES_A_TASK)):
             chosen = {task.group.task: devices[(n + turn) % len(devices)] for n, task in enumerate(here)}
             moved = [dataclasses.replace(each, device=chosen[each.task]) for each in programs if each.task in chosen]
@@ -33,13 +37,13 @@ class Pool(NamedTuple):
 
     @property
     def distinguishable(self) -> List[Examples]:
-        """Those of `earlier` that a model can tell from the new device's, and so may score otherwise."""
+        """These are the tasks of `earlier` that a model can tell from the new device's, and so may score otherwise."""
         here = {task.group.task: task.all_features() for task in self.here}
         return [task for task in self.earlier if not np.array_equal(task.all_features(), here[task.group.task])]
 
 
 def _earlier_devices(teacher: ModelInfo, new: Device) -> List[Device]:
-    """Two devices may have one name, and older model files have only the names."""
+    """List the teacher's other devices. Two may have one name, and older model files have only the names."""
     names = sorted({*teacher.devices} - {device.name for device in teacher.hardware})
     guessed = [replace(new, name=name, **known_limits(name)) for name in names]
     return [device for device in (*teacher.hardware, *guessed) if device != new]
