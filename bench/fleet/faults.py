@@ -10,6 +10,7 @@ from torment import torment
 
 
 def main() -> None:
+    """Print the tally, and fail if a record was lost or doubled, or the job stopped."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)

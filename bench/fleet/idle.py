@@ -14,13 +14,14 @@ from waiting import wait_until
 
 
 def megabytes(rig: Rig, name: str) -> float:
-    """Resident, with all its children."""
+    """Return the resident memory of one of the rig's processes, with all its children."""
     time.sleep(3)
     process = psutil.Process(rig.processes[name].pid)
     return sum(each.memory_info().rss for each in (process, *process.children(recursive=True))) / 1e6
 
 
 def main() -> None:
+    """Print the agent's memory before the first job, and after each."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--trials", type=int, default=16)

@@ -23,7 +23,7 @@ _BATCH, _AGENTS_A_PROCESS, _PARTS = 28, 100, 4
 
 
 def store_alone(folder: Path, count: int = 20_000) -> float:
-    """Records a second that one core parses and commits, with no socket and no agent."""
+    """Return how many records a second one core parses and commits, with no socket and no agent."""
     records, store = read_logs([SHIPPED_SCHEDULES]).records, Store(folder / "alone.sqlite")
     every = [numbered(records[n // 7 % len(records)], n) for n in range(count)]
     logs, start = [encode_records(every[n : n + 10 * _BATCH]) for n in range(0, count, 10 * _BATCH)], time.monotonic()
@@ -33,7 +33,7 @@ def store_alone(folder: Path, count: int = 20_000) -> float:
 
 
 def watch(rig: Rig, seconds: float) -> None:
-    """A line for each part of the run. `tkd status` is the whole command, Python's start included."""
+    """Print a line for each part of the run. `tkd status` is the whole command, Python's start included."""
     host = psutil.Process(rig.processes["host"].pid)
     command = [sys.executable, "-m", "tkd_host", "status", "--json", "--host", rig.address, "--state", str(rig.state)]
     print(
@@ -53,6 +53,7 @@ def watch(rig: Rig, seconds: float) -> None:
 
 
 def main() -> None:
+    """Start the host and its agents, and print how the host keeps up."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", type=int, default=200)
     parser.add_argument("--rate", type=float, default=6000, help="records a second that they offer, in all")

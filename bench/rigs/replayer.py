@@ -31,18 +31,20 @@ JOB = TuneJob(names=("replayed",), seconds=3600, without=("updates",))
 
 
 def numbered(record: Record, serial: int) -> Record:
-    """The serial number takes the place of the time stamp."""
+    """Return the record with a serial number in the place of its time stamp."""
     head, _, tail = record.line.rpartition('], "v"')
     return dataclasses.replace(record, line=f'{head.rpartition(",")[0]}, {serial}], "v"{tail}')
 
 
 def serial_of(line: str) -> int:
+    """Return the serial number in a numbered record's line."""
     return int(line.rpartition('], "v"')[0].rpartition(",")[2])
 
 
 def replay(
     records: List[Record], batch_log: Path, rate: float, size: int, inputs: Inputs, link: HostLink, folder: Path
 ) -> Tuple[JobResult, bytes]:
+    """Stand in for a job, and report `rate` numbered records a second, in batches of `size`, until it is stopped."""
     link.begin(records[0].device)
     link.progress(Progress("replaying"))
     serials, due = itertools.count(random.getrandbits(52)), time.monotonic() + random.random() * size / rate
@@ -59,6 +61,7 @@ def replay(
 
 
 def main(address: str, folder: Path, rate: float, size: int, names: List[str]) -> None:
+    """Start a service for each name, each in a thread of its own."""
     records = read_logs([SHIPPED_SCHEDULES]).records
     for name in names:
         perform = partial(replay, records, folder / f"{name}.batches", rate, size)

@@ -18,12 +18,13 @@ REPLAYER = Path(__file__).resolve().with_name("replayer.py")
 
 
 def free_port() -> int:
+    """Return a loopback port that nothing listens on just now."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
 
 
 class Rig:
-    """All that the processes print goes to `folder`/log."""
+    """A rig starts named processes, and kills them all at its end. All that they print goes to `folder`/log."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.state, self.port = folder.resolve(), folder.resolve() / "host", free_port()
@@ -39,6 +40,7 @@ class Rig:
             self.kill(name)
 
     def key(self, name: str, role: Role = "board") -> Path:
+        """Return the key file of this name, after making and allowing it if need be."""
         path = self.folder / f"{name}.key"
         if not path.exists():
             public, secret = new_pair()
@@ -48,24 +50,31 @@ class Rig:
         return path
 
     def start(self, name: str, *arguments: object, environment: Optional[Mapping[str, str]] = None) -> None:
+        """Start Python with these arguments, as the process of this name."""
         with (self.folder / "log").open("ab") as log:
             command = [sys.executable, *map(str, arguments)]
             self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def kill(self, name: str) -> None:
+        """Kill the process of this name with SIGKILL, and wait for it."""
         with self.processes.pop(name) as process:
             process.kill()
 
     def start_host(self) -> None:
+        """Start `tkd serve` as the process "host"."""
         self.start("host", "-m", "tkd_host", "serve", "--listen", self.address, "--state", self.state)
 
     def agent_options(self, name: str) -> List[object]:
+        """Return the arguments of `tkd-agent` for the board of this name."""
         return ["serve", "--host", self.address, "--key", self.key(name), "--state", self.folder / name]
 
     def start_agent(self, name: str) -> None:
+        """Start a real agent as the board and the process of this name."""
         self.start(name, "-m", "tkd_agent", *self.agent_options(name))
 
     def client(self) -> Client:
+        """Wait until the host listens, and return a client of it."""
+
         def listens() -> bool:
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", self.port)) == 0

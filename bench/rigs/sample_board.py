@@ -31,6 +31,7 @@ TX2 = {
 
 
 def write_tx2(root: Path) -> Path:
+    """Write the files under `root`, which can then be TKD_SYSROOT, and return it."""
     for name, content in TX2.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)

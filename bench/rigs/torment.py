@@ -24,7 +24,7 @@ _RATE, _BATCH = 150, 3
 
 
 class Cable:
-    """Relays one port to another. Before a cut it swallows the host's replies, so that stored batches come again."""
+    """A cable relays one port to another. Before a cut it swallows the replies, so that stored batches come again."""
 
     def __init__(self, port: int) -> None:
         self._port, self._server = port, socket.create_server(("127.0.0.1", 0))
@@ -34,9 +34,11 @@ class Cable:
         self._thread.start()
 
     def cut(self) -> None:
+        """Swallow the host's replies for a moment, and then drop every connection."""
         self._deaf_until = time.monotonic() + 0.2
 
     def close(self) -> None:
+        """Stop relaying."""
         self._closed = True
         self._thread.join()
         self._server.close()
@@ -74,6 +76,8 @@ class Cable:
 
 
 class Tally(NamedTuple):
+    """A tally counts the faults of one run, and the records that they affected."""
+
     host_kills: int
     agent_kills: int
     cuts: int
@@ -90,6 +94,7 @@ def _in_spool(folder: Path) -> Set[int]:
 
 
 def torment(folder: Path, kills: int, seed: int) -> Tally:
+    """Run one job through so many kills and some cuts, and compare the host's store with what the agent spooled."""
     rng, left = random.Random(seed), set()
     done: Counter[str] = Counter()
     with Rig(folder) as rig, closing(Cable(rig.port)) as cable:

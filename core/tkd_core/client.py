@@ -39,9 +39,10 @@ _FOLLOW_SECONDS = 0.1
 
 
 class Client:
-    """For one thread. With `persist`, once it has reached the host, every call waits while the host is away.
+    """A client talks to one host, from one thread. It raises InputError as it is made if no host answers.
 
-    `waiting` is called while a call waits, with whether the host is away, and may raise to give up.
+    With `persist`, every later call waits while the host is away. `waiting` is called while a call waits, with whether
+    the host is away, and may raise to give up.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connection. The jobs go on."""
         self._connection.close()
 
     def tune(
@@ -134,6 +136,7 @@ class Client:
         alone: bool = False,
         patient: bool = True,
     ) -> str:
+        """Upload a job's files, queue it, and return its id. The keywords are the protocol's fields of `submit`."""
         chunks: Dict[str, memoryview] = {}
 
         def as_file(content: bytes) -> m.File:
@@ -146,17 +149,19 @@ class Client:
         return self._connection.ask_with_files(request, JobStatus, chunks).job
 
     def job(self, job: str) -> JobStatus:
+        """Return how the job with this id stands."""
         return self._connection.ask(m.Follow(job), JobStatus)
 
     def cancel(self, job: str) -> JobStatus:
-        """It is `cancelling` until its boards have passed on what they measured."""
+        """Stop a job, and return its status. It is `cancelling` until its boards have passed on what they measured."""
         return self._connection.ask(m.Cancel(job), JobStatus)
 
     def release(self, job: str) -> None:
-        """The host may delete the ended job's library or bundle."""
+        """Let the host delete an ended job's library or bundle."""
         self._connection.ask(m.Release(job), JobStatus)
 
     def status(self) -> HostStatus:
+        """Return the host's boards, jobs and devices."""
         return self._connection.ask(m.Status(), HostStatus)
 
     def follow(
@@ -199,7 +204,7 @@ class Client:
             time.sleep(_FOLLOW_SECONDS)
 
     def download(self, status: JobStatus) -> bytes:
-        """The library or the bundle of an ended job. Raises what the job did."""
+        """Return the library or the bundle of an ended job, or raise the job's failure."""
         if status.outcome.failure:
             raise error_for(status.outcome.failure.exit_code, status.outcome.failure.message)
         if status.state != "done":
@@ -223,6 +228,7 @@ class Client:
 
 
 def read_cost_model(path: Optional[PathLike]) -> bytes:
+    """Return the content of a `--model` or `--teacher` file, or no bytes if none was given."""
     content = b"" if path is None else read_file(path, COST_MODEL_BYTES)
     if path is not None and not content:
         raise InputError(f"{path} is empty; give a cost model from `tkd train` or `tkd adapt`")

@@ -7,13 +7,13 @@ import sys
 
 
 class TkdError(Exception):
-    """A failure while working."""
+    """The work has failed. The other errors are kinds of this one."""
 
     exit_code = 1
 
 
 class InputError(TkdError):
-    """Bad input. The message names the cause and the remedy."""
+    """The input is bad. The message names the cause and the remedy."""
 
     exit_code = 2
 
@@ -34,17 +34,18 @@ def error_for(exit_code: int, message: str) -> TkdError:
 
 
 def gist(error: BaseException) -> str:
-    """One line of a library's error. TVM puts the cause after a long trace, and a linker's before its command."""
+    """Return the telling line of a library's error. TVM's follows a long trace, and a linker's precedes its command."""
     lines = [line.strip() for line in str(error).splitlines()]
     lines = [line for line in lines if line and not line.startswith(("Command line:", "collect2:"))]
     return (lines[-1] if lines else type(error).__name__)[:400]
 
 
 def install_command(extra: str) -> str:
-    """pip takes the extra from the installed TKD, whether that came from a folder, a wheel or a git URL."""
+    """Return the command that adds an extra to the installed TKD, be that from a folder, a wheel or a git URL."""
     return f"{shlex.quote(sys.executable)} -m pip install 'tkd[{extra}]'"
 
 
 def check_version(what: str, found: int, known: int) -> None:
+    """Raise InputError for a file whose format is newer than this TKD reads."""
     if found > known:
         raise InputError(f"{what} has format version {found}, and this TKD reads up to {known}; upgrade TKD")

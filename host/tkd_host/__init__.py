@@ -49,5 +49,6 @@ else:
 
 
 def require_torch() -> None:
+    """Raise InputError, with the command that installs them, if torch or safetensors is missing."""
     if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
         raise InputError(f"the host needs torch; use `tkd-agent tune`, or run: {install_command('host')}")

@@ -134,9 +134,10 @@ def _gives_prune_a_share(word: str, after: str) -> bool:
 
 
 class _Parser(Parser):
-    """It knows the remedy for two slips that argparse would only call invalid."""
+    """This parser knows the remedy for two slips that argparse would only call invalid."""
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parse the words, after looking for those slips."""
         words = list(args or ())
         if words and words[0] in ("run", "doctor"):
             raise InputError(f"{words[0]} is the agent's command; use `tkd-agent {words[0]}`")
@@ -225,4 +226,5 @@ def _parser() -> Parser:
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
+    """Run the `tkd` command, and return its exit code."""
     return run_command(_parser(), argv)

@@ -36,7 +36,7 @@ _NO_SENSOR = -100_000  # a missing one reads -256 C
 
 
 def system_path(path: str) -> Path:
-    """TKD_SYSROOT stands for the root, for a container that mounts the board's files elsewhere."""
+    """Return where a system file is. TKD_SYSROOT stands for the root, for a container that mounts them elsewhere."""
     return Path(os.environ.get("TKD_SYSROOT", "/"), path)
 
 
@@ -60,6 +60,7 @@ def _find(pattern: str, path: Path) -> str:
 
 
 def read_board() -> Board:
+    """Return what this machine is. Only a Jetson's description has a GPU and a CUDA version."""
     tree = system_path("sys/firmware/devicetree/base")
     chip = _CHIPS.get(_find(r"nvidia,(tegra\d+)", tree / "compatible"))
     model = _text(tree / "model") or _processor(system_path("proc/cpuinfo"))
@@ -77,7 +78,7 @@ def read_board() -> Board:
 
 
 def jetpack_release() -> str:
-    """Of Linux for Tegra, such as 32.7.1."""
+    """Return the release of Linux for Tegra, such as 32.7.1, or no text on another system."""
     found = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", _text(system_path("etc/nv_tegra_release")))
     return ".".join(found.groups()) if found else ""
 
@@ -108,7 +109,7 @@ def _cuda_version() -> str:
 
 
 class Clock(NamedTuple):
-    """In hertz."""
+    """A clock has these three frequencies, in hertz. It is pinned if the lowest is the highest."""
 
     now: int
     lowest: int
@@ -116,6 +117,7 @@ class Clock(NamedTuple):
 
 
 def read_clocks() -> Dict[str, Clock]:
+    """Return by name the clocks that the kernel shows, of devices such as the GPU and of groups of cores."""
     clocks = {}
     for folder in sorted(system_path("sys/class/devfreq").glob("*")):
         now, lowest, highest = (_number(folder / f"{which}_freq") for which in ("cur", "min", "max"))
@@ -129,6 +131,7 @@ def read_clocks() -> Dict[str, Clock]:
 
 
 def read_celsius() -> Optional[float]:
+    """Return the heat of the hottest processor, or None if no sensor gives a reading."""
     zones = system_path("sys/class/thermal").glob("thermal_zone*")
     readings = [_number(zone / "temp") for zone in zones if _PROCESSORS.fullmatch(_text(zone / "type"))]
     return max((reading / 1000 for reading in readings if reading is not None and reading > _NO_SENSOR), default=None)
@@ -141,9 +144,11 @@ def _is_throttled_at(celsius: Optional[float]) -> bool:
 
 
 def is_throttled() -> bool:
+    """Return whether the board is so hot that it slows down, or a cooling device holds a clock down."""
     return _is_throttled_at(read_celsius())
 
 
 def read_conditions() -> Conditions:
+    """Return the board's heat and clocks now, as a hello and a batch carry them."""
     celsius = read_celsius()
     return Conditions(celsius, {name: clock.now for name, clock in read_clocks().items()}, _is_throttled_at(celsius))

@@ -12,6 +12,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 def choose_threads(wanted: Optional[int]) -> int:
+    """Return the wanted number of threads, or else that of the cores that we may use. More than that is refused."""
     cores = len(os.sched_getaffinity(0))
     if wanted and wanted > cores:
         raise InputError(f"--threads is {wanted}, but the agent may use only {cores} cores; give at most {cores}")
@@ -19,7 +20,7 @@ def choose_threads(wanted: Optional[int]) -> int:
 
 
 def cache_sizes() -> Dict[str, int]:
-    """`l1_bytes` and `l2_bytes`, as far as the kernel tells them. Many Arm boards' kernels do not."""
+    """Return `l1_bytes` and `l2_bytes`, as far as the kernel tells them. Many Arm boards' kernels do not."""
     sizes = {}
     for cache in (_CPUS / f"cpu{min(os.sched_getaffinity(0))}" / "cache").glob("index*"):
         try:

@@ -29,6 +29,8 @@ _GPU_FILES = "nvmap", "nvhost-ctrl", "nvhost-ctrl-gpu", "nvhost-gpu", "nvhost-as
 
 
 class Finding(NamedTuple):
+    """A finding is one line of the doctor's report. Its verdict is OK, WARNING or FAILED."""
+
     verdict: str
     subject: str
     text: str
@@ -39,7 +41,7 @@ class _Warning(Exception):
 
 
 class Doctor:
-    """Each check returns what it found, or raises the cause and the remedy."""
+    """The doctor checks a board with a service's options. Each check returns what it found, or raises the remedy."""
 
     def __init__(
         self, host: Optional[str], key: Optional[str], name: Optional[str], state: Path, target: Optional[str]
@@ -50,6 +52,7 @@ class Doctor:
         self._key: Optional[Key] = None
 
     def examine(self, full: bool, progress: Callable[[Progress], None]) -> Iterator[Finding]:
+        """Run the checks, and yield each one's finding. With `full`, the last tunes a tiny network."""
         on_cuda = backend_of(self._target) == "cuda"
         gpu = [("CUDA", self._cuda), ("GPU access", self._gpu_access)] if on_cuda else []
         checks: List[Tuple[str, Callable[[], str]]] = [

@@ -30,6 +30,8 @@ _NOT_NOW = "unknown", "forbidden", "unavailable"  # the job is no longer this bo
 
 
 class Inputs(NamedTuple):
+    """A job starts from these, which it has downloaded from the host."""
+
     spec: AnyJob  # with what is left of its budget
     models: List[bytes]
     history: List[Record]  # the client's, and all that the job has measured so far
@@ -41,6 +43,12 @@ class _Delivered(NamedTuple):
 
 
 class HostLink:
+    """This is the `Link` of a host's job, through which the job's thread and the service's thread talk.
+
+    What the job sends goes into the spool, and the service passes it on. What the host sends, the service leaves here
+    for the job to find. The job calls the host itself only for its inputs and its warm start.
+    """
+
     def __init__(self, board: str, job: str, spool: Spool, dial: Dial) -> None:
         self.job, self.stop = job, threading.Event()
         self.orders = m.Orders(job, [board])  # the service's thread sets these three
@@ -63,14 +71,16 @@ class HostLink:
     # For the service's thread.
 
     def work(self) -> m.Work:
-        """A board rests only once the host has all that it measured."""
+        """Return what the next hello says of the job. A board rests only once the host has all that it measured."""
         resting = self._team if self._resting and not self._spool else []
         return m.Work(self.job, self._seconds, self._progress, bool(self._team), resting)
 
     def deliver(self, student: m.Student, bundle: bytes) -> None:
+        """Leave a new student for the job, which checks it before it uses it."""
         self.delivered = _Delivered(student, bundle)
 
     def tell_news(self, log: bytes) -> None:
+        """Leave a log of the team's newest records for the job."""
         self._news.append(log)
 
     # For the job's thread.
@@ -91,6 +101,7 @@ class HostLink:
             yield connection
 
     def inputs(self) -> Inputs:
+        """Take the job from the host, waiting while that is away, and start the job's clock. It is called first."""
         with self._connected(persist=True) as host:
             try:
                 given = host.ask(m.Take(board=self._board, job=self.job, token=uuid.uuid4().hex), m.Assignment)
@@ -115,13 +126,16 @@ class HostLink:
 
     @property
     def leads(self) -> bool:
+        """This board is the first of its team, and so will compile."""
         return self.orders.team[:1] == [self._board]
 
     def begin(self, device: Device) -> None:
+        """Tell the host which device the job runs on."""
         self._device = device
         self._spool.put(Entry(m.Started(board=self._board, job=self.job, device=device)))
 
     def warm_start(self, tasks: Sequence[str]) -> WarmStart:
+        """Return what the host's schedule database has for these tasks, or nothing if the host is away."""
         assert self._device
         self._tasks = list(tasks)
         try:
@@ -135,9 +149,15 @@ class HostLink:
             return WarmStart()
 
     def offer(self, pool: Sequence[Record]) -> None:
+        """Spool an adapting job's unmeasured programs."""
         self._spool.put(Entry(m.Pool(board=self._board, job=self.job), encode_records(pool)))
 
     def student(self, *, retrained: bool = False) -> bytes:
+        """Return the newest bundle that has passed its check, or else the shipped one.
+
+        It waits for the first student unless the host is away. With `retrained`, it waits in any case, for one that has
+        seen every batch.
+        """
         assert self._device
         if retrained:
             self._want = uuid.uuid4().hex
@@ -168,6 +188,7 @@ class HostLink:
             self._bundle = bundle
 
     def team(self, resting: bool) -> Team:
+        """Return this board's place in its team and the others' new records, and note whether it is `resting`."""
         self._wait()
         orders = self.orders  # before the news, which is told first
         names = orders.team if self._board in orders.team else [*orders.team, self._board]
@@ -176,6 +197,7 @@ class HostLink:
         return Team(names.index(self._board), len(names), news, orders.resting or len(names) == 1)
 
     def report(self, records: Sequence[Record]) -> None:
+        """Spool measured records with the board's clocks and heat, in as many batches as their size needs."""
         log = encode_records(records)
         if len(log) > frames.FRAME_BYTES and len(records) > 1:
             try:
@@ -190,6 +212,7 @@ class HostLink:
         self._spool.put(Entry(batch, log))
 
     def progress(self, progress: Progress) -> None:
+        """Keep the progress for the next hello, or spool it if it is a notice."""
         self.progressed = time.monotonic()
         if progress.notice:
             self.notify(progress.notice)
@@ -197,10 +220,12 @@ class HostLink:
             self._progress = progress
 
     def notify(self, text: str) -> None:
+        """Spool a line for the job's user."""
         text = text.encode(errors="replace").decode()[: m.LONGEST_TEXT]  # it may name a file that is not valid text
         self._spool.put(Entry(m.Note(board=self._board, job=self.job, token=uuid.uuid4().hex, text=text)))
 
     def finish(self, outcome: m.JobResult, content: bytes = b"") -> None:
+        """Spool the job's last message: its failure, or its result with the library or the bundle."""
         if outcome.tuned:
             outcome = replace(outcome, tuned=replace(outcome.tuned, seconds=self._seconds))
         self._spool.put(Entry(m.Finish(board=self._board, job=self.job, outcome=outcome, tasks=self._tasks), content))

@@ -39,7 +39,11 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    """A `private` one serves one command on this machine, and says hello often so that the command shows no delay."""
+    """The service works for one host as the board `name`, and runs one job at a time, by `perform`.
+
+    A `private` one serves one command on this machine, and says hello often so that the command shows no delay. A job
+    that makes no progress for `stall_minutes` stops the feeding of systemd's watchdog.
+    """
 
     def __init__(
         self,
@@ -61,7 +65,7 @@ class Service:
         self._greeted, self._parting = -math.inf, math.inf
 
     def run(self, stop: threading.Event, notifier: Optional[Notifier] = None) -> None:
-        """Until `stop` is set. The job is then the host's to give out again."""
+        """Work until `stop` is set. An unfinished job is then the host's to give out again."""
         self._stop, self._notifier = stop, notifier
         with ExitStack() as self._held:
             self._hold_state()
@@ -148,7 +152,7 @@ class Service:
             self._link.host_is_away = bool(trouble)
 
     def _send_first(self, meanwhile: Callable[[], None]) -> bool:
-        """False if the spool is empty."""
+        """Send the spool's first entry, and return False if it has none."""
         entry = self._spool.first()
         if entry:
             try:
@@ -168,12 +172,12 @@ class Service:
         return entry is not None
 
     def _fail_instead(self, finish: m.Finish, refusal: Refused) -> None:
-        """Or the host would give out the job again, for ever."""
+        """Report a refused result as a failure, or the host would give out the job again for ever."""
         failure = m.Failure(TkdError.exit_code, f"the host refused the result: {refusal}")
         self._host.ask(replace(finish, board=self._name, outcome=m.JobResult(failure=failure), tasks=[]), m.Ok)
 
     def _send(self, entry: Entry, meanwhile: Callable[[], None]) -> int:
-        """Returns how many lines the host skipped."""
+        """Send an entry, and return how many of its lines the host skipped."""
         message = replace(entry.message, board=self._name)
         if isinstance(message, m.Batch):
             return self._host.ask(message, m.Stored, entry.content).skipped_lines
@@ -191,7 +195,7 @@ class Service:
         return self._host.ask(hello, m.Orders)
 
     def _greet_if_due(self) -> None:
-        """So that a long transfer is not taken for silence."""
+        """Say hello during a long transfer, so that it is not taken for silence."""
         if time.monotonic() >= self._greeted + HELLO_SECONDS:
             self._hello()
 

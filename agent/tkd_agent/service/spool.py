@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
+    """An entry is one message for the host, with the content that goes with it."""
+
     message: m.Spooled
     content: bytes = b""  # a batch's log, or the file that the message names
 
@@ -46,7 +48,7 @@ def _encode(entry: Entry) -> bytes:
 
 
 def read_entry(path: Path) -> Entry:
-    """Raises TkdError, and nothing else, for a file that is not one."""
+    """Return the entry in a spool's file. It raises TkdError, and nothing else, for a file that is not one."""
     try:
         line, _, content = path.read_bytes().partition(b"\n")
         check_version(str(path), msgspec.json.decode(line, type=_Versioned).version, SPOOL_VERSION)
@@ -59,7 +61,7 @@ def read_entry(path: Path) -> Entry:
 
 
 class Spool:
-    """One thread puts, and one takes. `filled` is set by each put."""
+    """The spool is a queue on disk. One thread puts entries, and another takes them. `filled` is set by each put."""
 
     def __init__(self, folder: Path) -> None:
         make_writable_folder(folder)
@@ -84,7 +86,7 @@ class Spool:
         make_writable_folder(self._folder)
 
     def put(self, entry: Entry) -> None:
-        """If the disk has no room it raises, and the entry is still sent, from memory."""
+        """Add an entry so that it outlasts a power cut. If that fails it raises, and the entry is sent from memory."""
         self._last += 1
         path = self._folder / f"{self._last:012}{_SUFFIX}"
         queued: Union[Path, Entry] = entry
@@ -96,6 +98,7 @@ class Spool:
             self.filled.set()
 
     def first(self) -> Optional[Entry]:
+        """Return the oldest entry, which stays in the spool, or None. Damaged ones are set aside."""
         while self._queue:
             queued = self._queue[0]
             try:
@@ -105,13 +108,13 @@ class Spool:
         return None
 
     def remove(self) -> None:
-        """The first. Should a power cut bring it back, the host knows it again."""
+        """Delete the oldest entry. Should a power cut bring it back, the host knows it again."""
         if isinstance(queued := self._queue[0], Path):
             queued.unlink(missing_ok=True)
         self._queue.popleft()
 
     def set_aside(self, why: str) -> None:
-        """The first, so that it holds up no other and is not lost."""
+        """Move the oldest entry to the folder `refused`, so that it holds up no other and is not lost."""
         if isinstance(queued := self._queue.popleft(), Path):
             _log.error("%s is moved to %s: %s", queued.name, self._refused, why)
             with suppress(OSError):

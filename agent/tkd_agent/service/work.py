@@ -16,12 +16,15 @@ from tkd_core.protocol.messages import LONGEST_TEXT, Failure, JobResult
 from tkd_core.system.files import lack_of_room, make_writable_folder
 from tkd_core.system.folders import Watch
 
+# What runs a job, in the job's own thread. It is given a work folder, and returns the result with the library or the
+# bundle. It raises Interrupted once the link's `stop` is set. Tests and benchmarks give the service their own.
 Perform = Callable[[Inputs, HostLink, Path], Tuple[JobResult, bytes]]
 
 _log = logging.getLogger(__name__)
 
 
 def tune_or_adapt(inputs: Inputs, link: HostLink, folder: Path) -> Tuple[JobResult, bytes]:
+    """Run a job of either kind, and return its result with its library or bundle. It is the usual `Perform`."""
     from tkd_agent.jobs.adapt import adapt
     from tkd_agent.jobs.tune import tune
 
@@ -76,5 +79,5 @@ def _explain(error: Exception, job: str) -> TkdError:
 
 
 def release_memory() -> None:
-    """glibc keeps what a job freed."""
+    """Give back to the system the memory that a job freed, which glibc would keep."""
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)

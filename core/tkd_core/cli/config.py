@@ -15,7 +15,7 @@ _VALUE = re.compile(r"""(?:|\s*"([^"]*)"|\s*'([^']*)'|\s*([^\s"'].*?))(?:\s+[#;]
 
 
 def read_config(path: str) -> List[str]:
-    """As words of a command line. A setting with no value is left at its default."""
+    """Return a configuration file's settings as words of a command line. One with no value is left out."""
     options = []
     for number, line in enumerate(text_lines(path), 1):
         line = line.strip().strip("\x1a\ufeff").strip()

@@ -58,7 +58,11 @@ class _Clock(msgspec.Struct):
 
 
 class Workspace:
-    """Enter it for the length of a run. `state` is a hidden folder that only one run may use at a time."""
+    """A workspace owns one run's output files. It is entered for the length of the run.
+
+    `log` is the file of records, and `history` is what that holds. `state` is a hidden folder that only one run may use
+    at a time, and `outputs` are the files that the run will write.
+    """
 
     history: List[Record]
 
@@ -72,11 +76,13 @@ class Workspace:
 
     @classmethod
     def for_tuning(cls, folder: Path, name: str = DEFAULT_NAME) -> Workspace:
+        """Return the workspace of a tuning job with this `--out` and `--name`."""
         products = [folder / file for file in (LIBRARY, library_file(name), header_file(name), RESULT)]
         return cls(folder / RECORDS, folder / ".tkd", products, report_paths(folder, True))
 
     @classmethod
     def for_adapting(cls, bundle: Path) -> Workspace:
+        """Return the workspace of an adapting job with this `--out`. Its other files lie beside the bundle."""
         log, state = bundle.parent / f"{bundle.stem}.records.json", bundle.parent / f".{bundle.stem}.tkd"
         return cls(log, state, [bundle], report_paths(bundle, False))
 
@@ -125,7 +131,7 @@ class Workspace:
 
     @property
     def seconds(self) -> float:
-        """Spent on this job, in the interrupted runs before this one too."""
+        """The job has taken this long, with the interrupted runs before this one."""
         return time.monotonic() - self._began
 
     def resume(self, job: Job, models: Sequence[bytes]) -> None:
@@ -270,14 +276,16 @@ def _write_database(files: Replacement, folder: Path, attached: Dict[str, bytes]
 
 
 def _open_log(path: Path) -> List[Record]:
-    """The records so far. A line that a crash tore is cut off, because Ansor's reader aborts on one."""
+    """Return the records so far. A line that a crash tore is cut off, because Ansor's reader aborts on one."""
     content = read_file(path) if path.exists() else b""
     records = decode_records(content)
     if content and not records and not content.startswith(b"# tkd "):
         raise InputError(f"{path} is not a plain tuning log; move it away, or choose another --out")
-    whole, _, last = content.rpartition(b"\n")
-    if last:
-        write_file(path, content + b"\n" if decode_records(last) else whole and whole + b"\n")
+    whole, line_end, last = content.rpartition(b"\n")
+    if decode_records(last):  # it lacks only its line's end
+        write_file(path, content + b"\n")
+    elif last:
+        write_file(path, whole + line_end)
     if content and not os.access(path, os.W_OK):
         raise InputError(f"cannot write {path}; make it writable, or choose another --out")
     return records

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import struct
 import time
 import uuid
 from contextlib import suppress
@@ -21,17 +21,20 @@ Answer = TypeVar("Answer", bound=m.Message)
 
 CONNECT_SECONDS, REPLY_SECONDS = 5.0, 30.0
 _TICK = 0.05
+_NAMES_AT_ONCE = 1024  # of chunks, in one `have`
+_EVENT = struct.Struct("=HI")  # a monitor's event: its kind, and a value
 _UPLOADS = 3  # the host may sweep a chunk away just after it said that it has it
 
 
 class Unreachable(TkdError):
-    """The request may have arrived, or not."""
+    """The host has not answered. The request may have arrived, or not."""
 
 
 class Connection:
-    """It belongs to one thread. `waiting` is called while it waits, and may raise to give up.
+    """A connection sends requests to a host and waits for each reply. It belongs to one thread.
 
-    With `persist`, a request is sent again until the host answers it.
+    `waiting` is called while it waits, and may raise to give up. With `persist`, a request is sent again until the host
+    answers it. `away` says whether the last attempt went unanswered.
     """
 
     def __init__(
@@ -66,20 +69,27 @@ class Connection:
         self._socket.connect(self.address)
 
     def _reopen(self) -> None:
-        """Drops what is still queued. A socket that was refused would never connect again."""
+        """Drop what is still queued. A socket that was refused would never connect again."""
         self.close()
         self._open()
 
     def close(self) -> None:
+        """Close the socket, and drop what it has not sent."""
         if not self._socket.closed:
             self._socket.disable_monitor()
             self._monitor.close(0)
             self._socket.close()
 
     def ask(self, request: m.Message, kind: Type[Answer], data: bytes = b"") -> Answer:
+        """Do as `exchange` does, for a reply that has no data."""
         return self.exchange(request, kind, data)[0]
 
     def exchange(self, request: m.Message, kind: Type[Answer], data: bytes = b"") -> Tuple[Answer, bytes]:
+        """Send a request, and return its reply, which must be of this kind, with the reply's data.
+
+        A host that is busy is asked again. Any other error reply raises Refused, and silence raises Unreachable unless
+        the connection persists.
+        """
         while True:
             try:
                 reply, content = self._attempt(request, data)
@@ -118,7 +128,7 @@ class Connection:
                     return letter
             elif self._monitor in ready:
                 # pyzmq's own reader imports asyncio, which `tkd status` would wait for.
-                event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+                event, _ = _EVENT.unpack(self._monitor.recv_multipart()[0])
                 if event == zmq.EVENT_DISCONNECTED and self._connected:
                     raise Unreachable(f"the host at {self.address} hung up")
                 self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -145,11 +155,14 @@ class Connection:
         chunks: Dict[str, memoryview],
         meanwhile: Callable[[], None] = lambda: None,
     ) -> Answer:
-        """Uploads those of the `chunks` that the host lacks, and then sends the request that names them."""
+        """Upload those of the `chunks` that the host lacks, and then send the request that names them.
+
+        `meanwhile` is called after each chunk, and may send requests of its own.
+        """
         for tries_left in reversed(range(_UPLOADS)):
             names = list(chunks)
-            for start in range(0, len(names), 1024):
-                for name in self.ask(m.Have(names[start : start + 1024]), m.Missing).chunks:
+            for start in range(0, len(names), _NAMES_AT_ONCE):
+                for name in self.ask(m.Have(names[start : start + _NAMES_AT_ONCE]), m.Missing).chunks:
                     self.ask(m.Put(name), m.Ok, bytes(chunks[name]))
                     meanwhile()
                     self._waiting()
@@ -161,6 +174,7 @@ class Connection:
         raise AssertionError
 
     def download(self, file: m.File) -> bytes:
+        """Return a file's content, after checking each chunk's hash."""
         chunks: List[bytes] = []
         for name in file:
             chunks.append(self.exchange(m.Get(name), m.Chunk)[1])
@@ -170,7 +184,7 @@ class Connection:
         return b"".join(chunks)
 
     def records(self, job: str, after: int = 0) -> Tuple[bytes, int]:
-        """A log of a job's measurements but the first `after`, and how many it now has."""
+        """Return a log of a job's measurements but the first `after`, and how many the job now has."""
         pages: List[bytes] = []
         while True:
             page, log = self.exchange(m.Records(job, after), m.Page)

@@ -22,7 +22,7 @@ _requests, _replies = msgspec.json.Decoder(m.Request), msgspec.json.Decoder(m.Re
 
 
 class Refused(TkdError):
-    """What an `error` reply says."""
+    """A request is refused. The host sends this as an `error` reply, and the asker raises it again."""
 
     def __init__(self, code: m.Code, message: str) -> None:
         super().__init__(message)
@@ -33,29 +33,36 @@ class _RefusedInput(Refused, InputError): ...
 
 
 def refusal(code: m.Code, message: str) -> Refused:
-    """An InputError too, if the fault is the asker's."""
+    """Return the error to raise for an `error` reply. It is an InputError too if the fault is the asker's."""
     return (_RefusedInput if code in ("forbidden", "invalid", "unknown", "too_large") else Refused)(code, message)
 
 
 class Letter(NamedTuple):
+    """A letter is a decoded message with its frame of data, if it has one."""
+
     message: Any
     data: bytes = b""
 
 
 def encode(message: m.Message, data: bytes = b"") -> List[bytes]:
-    return [b"tkd/%d" % VERSION, msgspec.json.encode(message), *[data] * isinstance(message, _WITH_DATA)]
+    """Return a message's frames. `data` is sent only with the messages that have a frame for it."""
+    frames = [b"tkd/%d" % VERSION, msgspec.json.encode(message)]
+    if isinstance(message, _WITH_DATA):
+        frames.append(data)
+    return frames
 
 
 def decode_request(frames: Sequence[bytes]) -> Letter:
-    """Raises Refused, and nothing else, for frames that are not a request."""
+    """Return the request in these frames. It raises Refused, and nothing else, if they are not one."""
     if any(len(frame) > FRAME_BYTES for frame in frames):
         raise Refused("too_large", f"a frame has over {FRAME_BYTES} bytes; send large files in chunks")
-    if any(is_too_deep(frame.decode("latin-1")) for frame in frames[1:2]):
+    if len(frames) > 1 and is_too_deep(frames[1].decode("latin-1")):
         raise Refused("malformed", f"a message is malformed (nested over {NESTING} deep); see docs/protocol.md")
     return _decode(frames, _requests)
 
 
 def decode_reply(frames: Sequence[bytes]) -> Letter:
+    """Return the reply in these frames, or raise Refused."""
     return _decode(frames, _replies)
 
 
@@ -71,7 +78,7 @@ def _decode(frames: Sequence[bytes], decoder: msgspec.json.Decoder) -> Letter:
         raise Refused("invalid", str(error)) from None
     except _UNREADABLE as error:
         raise Refused("malformed", f"a message is malformed ({str(error)[:200]}); see docs/protocol.md") from None
-    expected = 2 + isinstance(message, _WITH_DATA)
+    expected = 3 if isinstance(message, _WITH_DATA) else 2
     if len(frames) != expected:
         raise Refused("malformed", f"a message has {len(frames)} frames, not {expected}; see docs/protocol.md")
     return Letter(message, *frames[2:])
@@ -82,18 +89,19 @@ class _Numbered(msgspec.Struct):
 
 
 def request_id(frames: Sequence[bytes]) -> int:
-    """Of a request that was refused, as far as it can be read."""
+    """Return the id of a request that was refused, or 0 if even that cannot be read."""
     with suppress(IndexError, *_UNREADABLE):
         return msgspec.json.decode(frames[1], type=_Numbered).id
     return 0
 
 
 def digest(chunk: bytes) -> str:
+    """Return a chunk's name, which is its SHA-256 in hexadecimal."""
     return hashlib.sha256(chunk).hexdigest()
 
 
 def split(content: bytes) -> Tuple[m.File, Dict[str, memoryview]]:
-    """A file's name on the wire, and its chunks."""
+    """Cut content into chunks, and return their names in order, and each chunk by its name."""
     chunks = [memoryview(content)[start : start + FRAME_BYTES] for start in range(0, len(content), FRAME_BYTES)]
     file = [hashlib.sha256(chunk).hexdigest() for chunk in chunks]
     return file, dict(zip(file, chunks))

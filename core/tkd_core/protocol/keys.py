@@ -23,6 +23,8 @@ Content = TypeVar("Content", bound=Struct)
 
 
 class Key(Struct, frozen=True):
+    """This is the content of a key file. `host` is the public key of the host that it was made for."""
+
     version: int
     name: Name
     public: Hex
@@ -35,12 +37,13 @@ class _Versioned(Struct):
 
 
 def new_pair() -> Tuple[str, str]:
-    """Public, and secret."""
+    """Return a new public key and its secret, in hexadecimal."""
     public, secret = zmq.curve_keypair()
     return z85.decode(public).hex(), z85.decode(secret).hex()
 
 
 def read_key(path: PathLike) -> Key:
+    """Read a key file, and check that its two halves belong together."""
     key = read_secrets(expand_home(path), Key)
     if z85.decode(zmq.curve_public(z85.encode(bytes.fromhex(key.secret)))).hex() != key.public:
         raise InputError(f"the two halves of the key in {path} do not match; make another with `tkd keys create`")
@@ -48,6 +51,7 @@ def read_key(path: PathLike) -> Key:
 
 
 def read_secrets(path: Path, kind: Type[Content]) -> Content:
+    """Read a file that `write_secrets` wrote, or raise InputError."""
     content = read_file(path, SMALL_FILE_BYTES)
     try:
         check_version(str(path), msgspec.json.decode(content, type=_Versioned).version, KEYS_VERSION)
@@ -59,6 +63,7 @@ def read_secrets(path: Path, kind: Type[Content]) -> Content:
 
 
 def write_secrets(path: Path, content: Struct) -> None:
+    """Write JSON that only its owner may read, so that it outlasts a power cut."""
     write_file(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n", durable=True, mode=0o600)
     if os.geteuid() == 0:  # or a service could not read what sudo wrote in its folder
         folder = path.parent.stat()

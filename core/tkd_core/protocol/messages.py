@@ -29,16 +29,20 @@ ENDED = "done", "failed", "cancelled"
 
 
 class Message(Struct, frozen=True, kw_only=True, tag=str.lower):
+    """Every request and reply is a message. Its `type` on the wire is its class's name in lower case, or its `tag`."""
+
     id: Count = 0  # a reply has its request's
 
 
 class Failure(Struct, frozen=True):
+    """A job has failed, and its command is to end with this code and message."""
+
     exit_code: int
     message: Text
 
 
 class JobResult(Struct, frozen=True):
-    """One of the first three is set."""
+    """A job ends with this, which is its `outcome` on the wire. Of the first three, at most one is set."""
 
     tuned: Optional[TuneResult] = None
     adapted: Optional[AdaptResult] = None
@@ -49,24 +53,31 @@ class JobResult(Struct, frozen=True):
 # From anyone.
 
 
-class Ping(Message, frozen=True): ...
+class Ping(Message, frozen=True):
+    """The sender asks whether the host lets it in. The reply is Welcome."""
 
 
 class Have(Message, frozen=True):
+    """The sender asks which chunks of a file it must put. The reply is Missing."""
+
     file: File
 
 
 class Put(Message, frozen=True):
-    """Data: the chunk."""
+    """The sender uploads the chunk that is this message's data."""
 
     sha256: Digest
 
 
 class Get(Message, frozen=True):
+    """The sender asks for a chunk. The reply is Chunk."""
+
     sha256: Digest
 
 
 class Records(Message, frozen=True):
+    """The sender asks for a job's records that follow the first `after`. The reply is Page."""
+
     job: Token
     after: Count = 0
 
@@ -75,6 +86,8 @@ class Records(Message, frozen=True):
 
 
 class Submit(Message, frozen=True):
+    """A client queues a job, under an id of its own choosing. The reply is JobStatus, as it is to the next three."""
+
     job: Token
     spec: AnyJob
     models: List[File]  # and then a tuning job's samples; or the log to replay
@@ -86,24 +99,33 @@ class Submit(Message, frozen=True):
 
 
 class Follow(Message, frozen=True):
+    """A client asks how its job stands."""
+
     job: Token
 
 
 class Cancel(Message, frozen=True):
+    """A client stops its job."""
+
     job: Token
 
 
 class Release(Message, frozen=True):
+    """A client no longer needs its ended job's library or bundle."""
+
     job: Token
 
 
-class Status(Message, frozen=True): ...
+class Status(Message, frozen=True):
+    """A client asks for the whole host's state. The reply is HostStatus."""
 
 
 # From a board.
 
 
 class Work(Struct, frozen=True):
+    """A board says this of its job in each hello."""
+
     job: Token
     seconds: Seconds = 0  # of the job's budget that are spent
     progress: Optional[Progress] = None
@@ -112,10 +134,14 @@ class Work(Struct, frozen=True):
 
 
 class FromBoard(Message, frozen=True, kw_only=True):
+    """Every request of a board has the board's name."""
+
     board: Name
 
 
 class Hello(FromBoard, frozen=True, kw_only=True):
+    """A board says once a second what it is and what it is doing. The reply is Orders."""
+
     agent: Token  # tells a restarted agent from a second one of the same name
     description: Board
     conditions: Conditions = Conditions()
@@ -125,24 +151,32 @@ class Hello(FromBoard, frozen=True, kw_only=True):
 
 
 class OfJob(FromBoard, frozen=True, kw_only=True):
+    """Every other request of a board is about one job."""
+
     job: Token
 
 
 class Take(OfJob, frozen=True, kw_only=True):
+    """A board begins its job, with a new token for each start. The reply is Assignment."""
+
     token: Token
 
 
 class Borrow(OfJob, frozen=True, kw_only=True):
+    """A board asks for the warm start of its job's tasks. The reply is SourceSchedules."""
+
     device: Device
     tasks: Annotated[List[Text], Meta(max_length=2000)]
 
 
 class Started(OfJob, frozen=True, kw_only=True):
+    """A board says which device its job runs on, so that the host can choose a student."""
+
     device: Device
 
 
 class Batch(OfJob, frozen=True, kw_only=True):
-    """Data: the measured records, as a log."""
+    """A board sends measured records, as a log in this message's data. The reply is Stored."""
 
     token: Token
     seconds: Seconds = 0
@@ -150,11 +184,15 @@ class Batch(OfJob, frozen=True, kw_only=True):
 
 
 class Note(OfJob, frozen=True, kw_only=True):
+    """A board has a line for the job's user."""
+
     token: Token
     text: Text
 
 
 class Pool(OfJob, frozen=True, kw_only=True):
+    """A board passes on programs on which a teacher can show its scores to a student."""
+
     file: File = []  # the unmeasured programs that an adapting job picks from
 
 
@@ -165,6 +203,8 @@ class Want(OfJob, frozen=True, kw_only=True):
 
 
 class Finish(OfJob, frozen=True, kw_only=True):
+    """A board sends its job's result or failure."""
+
     outcome: JobResult
     file: File = []  # the library or the bundle
     tasks: List[Text] = []  # that it tuned
@@ -173,34 +213,43 @@ class Finish(OfJob, frozen=True, kw_only=True):
 # From the host.
 
 
-class Ok(Message, frozen=True): ...
+class Ok(Message, frozen=True):
+    """The host has carried out the request, and committed it."""
 
 
 class Error(Message, frozen=True):
+    """The host refuses the request. The code says whether to send it again."""
+
     code: Code
     message: str
 
 
 class Welcome(Message, frozen=True):
+    """The host lets the sender in."""
+
     name: Optional[str]  # of the key, if the host has keys
     role: Optional[Role]
 
 
 class Missing(Message, frozen=True):
+    """The host lacks these chunks."""
+
     chunks: List[Digest]
 
 
 class Chunk(Message, frozen=True):
-    """Data: the chunk."""
+    """The chunk that was asked for is this message's data."""
 
 
 class Page(Message, frozen=True):
-    """Data: a job's next records, as a log."""
+    """A job's next records are this message's data, as a log. `until` is the next request's `after`."""
 
     until: int
 
 
 class JobStatus(Message, frozen=True, tag="job"):
+    """The host says how one job stands. docs/protocol.md explains each field."""
+
     job: str
     owner: Optional[str]
     spec: AnyJob
@@ -217,6 +266,8 @@ class JobStatus(Message, frozen=True, tag="job"):
 
 
 class BoardStatus(Struct, frozen=True):
+    """The host knows this of a board, from its last hello."""
+
     name: str
     kind: str
     online: bool
@@ -227,12 +278,16 @@ class BoardStatus(Struct, frozen=True):
 
 
 class DeviceStatus(Struct, frozen=True):
+    """The host has this much for a device."""
+
     device: Device
     records: int
     student: int  # its version; 0 is the shipped one
 
 
 class HostStatus(Message, frozen=True, tag="host"):
+    """The host lists its boards, jobs and devices, and says why it can do no work, if it cannot."""
+
     boards: List[BoardStatus]
     jobs: List[JobStatus]
     devices: List[DeviceStatus]
@@ -240,11 +295,15 @@ class HostStatus(Message, frozen=True, tag="host"):
 
 
 class Student(Struct, frozen=True):
+    """A job's newest student is the bundle in this file."""
+
     file: File
     answers: str = ""  # the token of the last Want that it satisfies
 
 
 class Orders(Message, frozen=True):
+    """The host tells a board what to work on."""
+
     job: Optional[Token] = None  # a board stops any other
     team: List[str] = []  # that shares the tasks; the first compiles
     resting: bool = False  # all the others of the team are
@@ -253,6 +312,8 @@ class Orders(Message, frozen=True):
 
 
 class Assignment(Message, frozen=True):
+    """The host gives a board its job's inputs."""
+
     spec: AnyJob
     models: List[File]
     history: File
@@ -260,11 +321,15 @@ class Assignment(Message, frozen=True):
 
 
 class SourceSchedules(Message, frozen=True, tag="loan"):
+    """The host gives a job its warm start, from the schedule database."""
+
     file: File  # the records of those tasks, and the best of each other task
     settled: List[str]  # the tasks that an earlier job tuned, with as large a budget
 
 
 class Stored(Message, frozen=True):
+    """The host has committed a batch, but for the lines that it could not read."""
+
     skipped_lines: int
 
 

@@ -21,6 +21,7 @@ ROOM = 32 << 20  # bytes that must be free
 
 
 def path_list(paths: Paths) -> List[PathLike]:
+    """Return one path, or several, as a list."""
     return [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
 
 
@@ -33,6 +34,7 @@ def expand_home(path: PathLike) -> Path:
 
 
 def unreadable(path: PathLike, error: OSError) -> InputError:
+    """Return the error to raise for a file that could not be read."""
     return InputError(f"cannot read {path}: {error.strerror}; check the path")
 
 
@@ -43,7 +45,7 @@ def unwritable(path: PathLike, error: OSError) -> TkdError:
 
 
 def read_file(path: PathLike, most: Optional[int] = None) -> bytes:
-    """A file of over `most` bytes is refused: unread, unless it is a pipe or a device."""
+    """Return a file's content. One of over `most` bytes is refused, and unread unless it is a pipe or a device."""
     try:
         with open(path, "rb") as file:
             if most is None:
@@ -57,6 +59,7 @@ def read_file(path: PathLike, most: Optional[int] = None) -> bytes:
 
 
 def make_writable_folder(folder: Path) -> None:
+    """Make a folder and its parents if need be, and raise InputError unless a file can be made in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -72,6 +75,7 @@ def check_output_file(path: Path) -> None:
 
 
 def refuse_overwriting(output: PathLike, inputs: Iterable[Optional[PathLike]]) -> None:
+    """Raise InputError if the output is one of the inputs, under any name."""
     if os.path.realpath(output) in [os.path.realpath(path) for path in inputs if path]:
         raise InputError(f"writing {output} would overwrite an input; give another name")
 
@@ -99,7 +103,10 @@ def write_file(path: Path, content: bytes, *, durable: bool = False, mode: int =
 
 
 def lack_of_room(folder: Path, whose: str) -> Optional[str]:
-    """Why work should stop, if it should: on a full disk, compilers and SQLite fail in ways that name no cause."""
+    """Return why work should stop, if the folder's disk is nearly full. `whose` is "host" or "agent".
+
+    On a full disk, compilers and SQLite fail in ways that name no cause.
+    """
     try:
         free = shutil.disk_usage(folder).free
     except OSError:  # a folder that is gone is another fault
@@ -109,7 +116,10 @@ def lack_of_room(folder: Path, whose: str) -> Optional[str]:
 
 @contextmanager
 def sole_use(path: Path, seconds: float, remedy: str) -> Iterator[None]:
-    """Of the folder that `path` is in. It waits so long for a process that is ending."""
+    """Hold the lock file at `path`, which stands for its folder, or raise InputError with the remedy.
+
+    It waits for up to `seconds`, since the last holder may be ending.
+    """
     end = time.monotonic() + seconds
     try:
         file = path.open("a")

@@ -16,7 +16,7 @@ _PREFIX, _LOCK = "tkd-scratch-", "in-use"
 
 
 class Watch:
-    """Notices that a file or a folder has been deleted or moved away, even if another has taken its name since."""
+    """A watch notices that a file or a folder was deleted or moved away, even if another has taken its name since."""
 
     def __init__(self, path: Path) -> None:
         self._path = os.path.abspath(path)

@@ -9,7 +9,10 @@ from typing import Iterator
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Parsing makes many small lists and no cycles, and sets off passes over all of torch's or TVM's objects."""
+    """Switch off the cycle collector for the length of a block.
+
+    Parsing makes many small lists and no cycles, and sets off passes over all of torch's or TVM's objects.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

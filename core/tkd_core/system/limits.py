@@ -18,7 +18,10 @@ _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"?|[^][{}"]+')
 
 
 def is_too_deep(json: str) -> bool:
-    """Python's own limit depends on how deep the caller's stack is, so a text could parse once and fail later."""
+    """Return whether a JSON text is nested deeper than NESTING, without parsing it.
+
+    Python's own limit depends on how deep the caller's stack is, so a text could parse once and fail later.
+    """
     if json.count("[") + json.count("{") <= NESTING:
         return False
     return max(accumulate(1 if c in "[{" else -1 for c in _ALL_BUT_BRACKETS.sub("", json)), default=0) > NESTING

@@ -17,15 +17,17 @@ _MODE = 0o644
 
 
 def timing(stop: Optional[threading.Event] = None) -> ContextManager[None]:
+    """Hold the lock alone for the length of a block. Setting `stop` ends the wait for it with Interrupted."""
     return _in_turn(fcntl.LOCK_EX, stop or threading.Event())
 
 
 def working(stop: Optional[threading.Event] = None) -> ContextManager[None]:
+    """Share the lock with other work for the length of a block. Setting `stop` ends the wait with Interrupted."""
     return _in_turn(fcntl.LOCK_SH, stop or threading.Event())
 
 
 def is_taken() -> bool:
-    """Whether a timing would have to wait."""
+    """Return whether a timing would have to wait."""
     impatient = threading.Event()
     impatient.set()
     try:

@@ -11,7 +11,7 @@ from tkd_core.system.files import unwritable
 
 
 class Replacement:
-    """Collects new files in a `with` block, and puts them in place only if the block ends without an error.
+    """A replacement collects new files in a `with` block, and puts them in place only if the block succeeds.
 
     All the writing comes first, and the change itself is only renaming, which needs no room. The file that was
     given last is the first to go and the last to come, so that it never describes a mixture of old and new, even

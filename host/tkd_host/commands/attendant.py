@@ -42,6 +42,12 @@ def wish_for(job: AnyJob, *rest: object) -> str:
 
 
 class Attendant:
+    """An attendant submits one command's job, or finds it again, and fills the workspace's log while it waits.
+
+    It keeps the job's id in the workspace as a ticket. Setting `stop` cancels the job. The host is `private` if it
+    lives only as long as the command.
+    """
+
     def __init__(
         self,
         host: str,
@@ -67,9 +73,10 @@ class Attendant:
         if away and not self._away:
             self._progress(Progress("", notice="the host is away; the board carries on, and this command waits"))
         self._away = away
-        if self._giving_up == math.inf:
+        is_leaving = self._giving_up < math.inf
+        if not is_leaving:
             self._workspace.require_folder()
-        if time.monotonic() > self._giving_up or (self._stop.is_set() and self._giving_up == math.inf):
+        if time.monotonic() > self._giving_up or (self._stop.is_set() and not is_leaving):
             raise Interrupted
 
     def rejoin(self, wish: str) -> bool:
@@ -91,6 +98,7 @@ class Attendant:
     def submit(
         self, wish: str, spec: AnyJob, models: Sequence[bytes], cost_model: bytes, device: Optional[str], alone: bool
     ) -> None:
+        """Queue a new job with the workspace's records as its history, after writing its ticket."""
         self._job = uuid.uuid4().hex
         write_file(self._ticket, msgspec.json.encode(_Ticket(self._job, wish)))
         history = encode_records(self._workspace.history)
@@ -100,6 +108,7 @@ class Attendant:
         )  # fmt: skip
 
     def wait(self) -> Tuple[m.JobResult, bytes]:
+        """Wait for the job's end, and return its result with its library or bundle, or raise its failure."""
         try:
             status = self._client.follow(self._job, self._progress, self._workspace.add, patient=self._patient)
         except Interrupted:
@@ -127,6 +136,7 @@ class Attendant:
         self.release()
 
     def release(self) -> None:
+        """Delete the ticket, and let the host delete the job's file. It is called once that file has been written."""
         self._ticket.unlink(missing_ok=True)
         self._giving_up = time.monotonic() + _CANCEL_SECONDS
         with suppress(Interrupted, Refused):  # the host forgets it by itself, in time

@@ -128,7 +128,7 @@ def _cancel(arguments: Namespace) -> None:
 
 
 def _whole_id(client: Client, start: str) -> str:
-    """Of the one open job whose id begins so, unless some job has just that id."""
+    """Return the id of the one open job that begins so, unless some job has just that id."""
     from tkd_core.protocol.messages import ENDED
 
     try:
@@ -192,6 +192,7 @@ def _list(arguments: Namespace) -> None:
 
 
 def add_state(parser: ArgumentParser) -> None:
+    """Add the `--state` option, which names the host's folder."""
     parser.add_argument("--state", type=Path, default=_DEFAULT_STATE, metavar="DIR", help="the host's store and keys")
 
 
@@ -202,6 +203,7 @@ def _add_connection(parser: ArgumentParser) -> None:
 
 
 def add_fleet_commands(command: Commands) -> None:
+    """Add `status`, `cancel` and `keys` to the `tkd` command."""
     status = command("status", _status, "show a host's boards, jobs and students", "--host tcp://127.0.0.1:7470")
     status.add_argument("--json", action="store_true")
     _add_connection(status)

@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 
 class Call(NamedTuple):
+    """A call is a request that has been let in, with who sent it and where the reply goes."""
+
     peer: bytes
     key: Optional[str]  # the sender's public key; None on a host without keys, as is the next
     holder: Optional[Holder]
@@ -36,6 +38,11 @@ class Call(NamedTuple):
 
 
 class Authenticator:
+    """The authenticator owns the host's socket, and passes on only well-formed requests of allowed keys.
+
+    A host that has no keys as it starts lets anyone in, and so listens only on its own machine.
+    """
+
     def __init__(self, address: str, state: Path) -> None:
         self._state, self._stamp, endpoint = state, _stamp(state), full_address(address)
         self._keyring: Optional[Keyring] = keyring.read_keyring(state)
@@ -71,10 +78,11 @@ class Authenticator:
             self._poller.register(socket, zmq.POLLIN)
 
     def close(self) -> None:
+        """Close the socket, after a moment for the last replies to leave."""
         self._context.destroy(200)
 
     def calls(self, seconds: float) -> Iterator[Call]:
-        """Those that have come, or come in so many seconds. It answers itself what it refuses."""
+        """Yield the calls that have come, or come within `seconds`. A request that is refused is answered here."""
         ready = dict(self._poller.poll(int(seconds * 1000)))
         while self._zap in ready and self._zap.poll(0):
             self._authenticate(self._zap.recv_multipart())
@@ -95,7 +103,7 @@ class Authenticator:
                 yield call
 
     def answer(self, call: Call, reply: m.Message, data: bytes = b"") -> None:
-        """A reply to a peer that is gone, or reads none, is dropped: it will ask again."""
+        """Send a call's reply. One to a peer that is gone, or reads none, is dropped: it will ask again."""
         self._socket.send_multipart([call.peer, *frames.encode(replace(reply, id=call.request.id), data)])
 
     def allowed_keys(self) -> Optional[Dict[str, str]]:
@@ -109,7 +117,7 @@ class Authenticator:
         return self._keyring.holder(public) if self._keyring and public else None
 
     def _authenticate(self, request: List[bytes]) -> None:
-        """ZeroMQ's RFC 27."""
+        """Give ZeroMQ the verdict on a handshake, in the form of its RFC 27."""
         version, number, _, _, _, mechanism, *credentials = request
         public = credentials[0].hex() if mechanism == b"CURVE" else ""
         verdict = [b"200", b"OK", public.encode()] if self._holder(public) else [b"400", b"unknown key", b""]

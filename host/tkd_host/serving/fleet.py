@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Member:
-    """A board, as it last said hello."""
+    """A member is a board as it described itself in its last hello."""
 
     description: Board
     heard: float = -math.inf
@@ -34,11 +34,16 @@ class Member:
     spooled: int = 0
 
     def work_on(self, job: StoredJob) -> Optional[m.Work]:
+        """Return what the board said of its work, if that work is on this job."""
         return self.work if self.work and self.work.job == job.id else None
 
 
 class Fleet:
-    """`agent_wait` is how long an impatient job waits for a board that is not connected."""
+    """The fleet holds the open jobs and the boards in memory, seats boards in jobs' teams, and stores each change.
+
+    Only the server's thread calls it, inside a transaction. `agent_wait` is how many seconds an impatient job waits for
+    a board that is not connected.
+    """
 
     def __init__(self, job_store: JobStore, agent_wait: float) -> None:
         self._job_store, self._agent_wait = job_store, agent_wait
@@ -50,7 +55,7 @@ class Fleet:
             self.boards[name].heard = self.clock
 
     def reload(self) -> None:
-        """Forgets what a failed transaction had changed."""
+        """Read the jobs and boards from the store, and so forget what a failed transaction had changed."""
         descriptions, jobs = self._job_store.boards(), self._job_store.open_jobs()  # first, since either may fail
         heard, self.boards = self.boards, {}
         for name, description in descriptions.items():
@@ -59,9 +64,11 @@ class Fleet:
         self.seats = {name: job for job in self.jobs.values() for name in job.team}
 
     def is_online(self, name: str) -> bool:
+        """Return whether a known board has said hello lately."""
         return self.clock <= self.boards[name].heard + SILENCE_SECONDS
 
     def hear(self, hello: m.Hello) -> None:
+        """Take note of a board's hello, or refuse it if another agent is connected under that name."""
         name, last = hello.board, self.boards.get(hello.board)
         known = last is not None and self.is_online(name)
         if last and known and last.agent not in (None, hello.agent):
@@ -74,20 +81,21 @@ class Fleet:
         if not known:
             _log.info("agent %r is connected", name)
         job = self.seats.get(name)
-        if job and job.team[0] == name and (work := self.boards[name].work_on(job)):
+        if job and job.leader == name and (work := self.boards[name].work_on(job)):
             job.seconds = max(job.seconds, work.seconds)
         # Otherwise it would be told to stop work that is about to be its own again.
         if (hello.work and (changed or not job)) or hello.leaving or (job and job.state == "cancelling"):
             self.dispatch()
 
     def searchers(self, job: StoredJob) -> List[str]:
-        """A helper gets its share once it has imported the network."""
-        ready = [name for name in job.team[1:] if (work := self.boards[name].work_on(job)) and work.searching]
-        return job.team[:1] + ready
+        """Return the boards that share the job's tasks: its leader, and each helper that has imported the network."""
+        searching = {name for name in job.team if (work := self.boards[name].work_on(job)) and work.searching}
+        return [name for name in job.team if name == job.leader or name in searching]
 
     def progress(self, job: StoredJob) -> Optional[Progress]:
-        if job.team:
-            work = self.boards[job.team[0]].work_on(job)
+        """Return the progress of the job's leader, or else what the job is waiting for, if anything."""
+        if job.leader:
+            work = self.boards[job.leader].work_on(job)
             return work.progress if work else None
         if job.state in m.ENDED or not (job.kind or job.patient):
             return None
@@ -95,6 +103,7 @@ class Fleet:
         return Progress(f"waiting for {job.wanted!r}, which has never connected" if stranger else "waiting for a board")
 
     def add(self, job: StoredJob) -> None:
+        """Store and queue a new job, and give it a board if one is free."""
         self._job_store.add(job)
         self.jobs[job.id] = job
         self.dispatch()
@@ -112,6 +121,7 @@ class Fleet:
                 self.cancel(job)
 
     def end(self, job: StoredJob, state: m.State, outcome: m.JobResult) -> None:
+        """Store an open job's last state and its result, and free its boards."""
         _log.info("job %s is %s", job.id, state)
         for name in job.team:
             del self.seats[name]
@@ -121,11 +131,15 @@ class Fleet:
         self._homeless.pop(job.id, None)
 
     def fail(self, job: StoredJob, exit_code: int, message: str) -> None:
+        """End an open job as failed, with the exit code and the message that its command will give."""
         self.end(job, "failed", m.JobResult(failure=m.Failure(exit_code, message[: m.LONGEST_TEXT])))
 
     def note_failure(self, job: StoredJob, name: str, failure: m.Failure) -> None:
-        """The fault may be the board's alone, and it would then fail job after job while the others are busy."""
-        is_leader = job.team[:1] in ([name], [])
+        """Take the board of this name off a job that failed on it, or end the job if no other could do better.
+
+        The fault may be the board's alone, and it would then fail job after job while the others are busy.
+        """
+        is_leader = job.leader in (name, None)
         if name in job.barred and name not in job.team:  # said twice
             return
         others = [
@@ -144,12 +158,16 @@ class Fleet:
         self._job_store.save(job)
 
     def dismiss(self, name: str) -> None:
+        """Take a board out of its job's team."""
         job = self.seats.pop(name)
         job.team.remove(name)
         self._job_store.save(job)
 
     def dispatch(self) -> None:
-        """Every job gets a board, in the order in which they came, before any gets a second."""
+        """Dismiss the boards that have left, end the cancelled jobs, and seat the free boards.
+
+        Every job gets a board, in the order in which they came, before any gets a second.
+        """
         for name, job in list(self.seats.items()):
             board = self.boards[name]
             if job.state == "cancelling" and not board.work_on(job) and not board.spooled:
@@ -200,7 +218,7 @@ class Fleet:
     def _find_leader(self, job: StoredJob, alike: List[str], returning: bool) -> None:
         """A board that only helps another job is taken from it."""
         alike = [name for name in alike if name not in job.barred] or alike
-        able = [name for name in alike if name not in self.seats or self.seats[name].team[0] != name]
+        able = [name for name in alike if name not in self.seats or self.seats[name].leader != name]
         if returning:
             able = [name for name in able if self.boards[name].work_on(job)]
         if job.is_pinned:

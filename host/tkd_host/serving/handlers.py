@@ -36,7 +36,7 @@ _STORING = m.Put, m.Submit, m.Borrow, m.Batch, m.Pool
 
 @dataclass
 class State:
-    """What the handlers share."""
+    """The handlers and the server's loop share these parts of the host."""
 
     folder: Path
     store: Store
@@ -47,10 +47,12 @@ class State:
     trouble: Optional[str] = None  # why no work can go on
 
     def find(self, job: str) -> Optional[StoredJob]:
+        """Return the job with this id, whether it is open or has ended."""
         return self.fleet.jobs.get(job) or self.job_store.job(job)
 
 
 def answer(state: State, call: Call) -> Answer:
+    """Carry out one request and return its reply, or raise Refused. The caller commits before it sends the reply."""
     request, holder = call.request, call.holder
     name = str(request.__struct_config__.tag)
     handler: Type[_Handler]
@@ -70,7 +72,7 @@ def answer(state: State, call: Call) -> Answer:
 
 
 class _Handler:
-    """It has a method for each request that it takes, of that request's name."""
+    """A handler has a method for each request that it takes, named as that request is on the wire."""
 
     def __init__(self, state: State, call: Call) -> None:
         self._state, self._key, self._holder, self._data = state, call.key, call.holder, call.data
@@ -96,12 +98,15 @@ class _Handler:
 
 class _CommonHandler(_Handler):
     def ping(self, _: m.Ping) -> Answer:
+        """Tell the sender the name and the role of its key."""
         return m.Welcome(self._holder.name, self._holder.role) if self._holder else m.Welcome(None, None)
 
     def have(self, request: m.Have) -> Answer:
+        """Say which chunks of a file the host lacks."""
         return m.Missing(self._chunks.missing(request.file))
 
     def put(self, request: m.Put) -> Answer:
+        """Store a chunk, and count it against the sender's key."""
         if self._key:
             self._uploads.require_room(self._key, request.sha256, len(self._data))
         self._chunks.put(request.sha256, self._data)
@@ -110,15 +115,18 @@ class _CommonHandler(_Handler):
         return m.Ok()
 
     def get(self, request: m.Get) -> Answer:
+        """Send a chunk."""
         return m.Chunk(), self._chunks.get(request.sha256)
 
     def records(self, request: m.Records) -> Answer:
+        """Send the next page of a job's log."""
         records = self._store.of_job(self._own(request.job).number, request.after)
         return m.Page(request.after + len(records)), encode_records(records)
 
 
 class _ClientHandler(_Handler):
     def submit(self, request: m.Submit) -> Answer:
+        """Queue a job whose files have been put, unless it has come before."""
         if self._state.find(request.job):
             job = self._own(request.job)
             if (job.spec, job.models) != (request.spec, request.models):
@@ -140,9 +148,11 @@ class _ClientHandler(_Handler):
         return self._status(job)
 
     def follow(self, request: m.Follow) -> Answer:
+        """Say how a job stands."""
         return self._status(self._own(request.job))
 
     def cancel(self, request: m.Cancel) -> Answer:
+        """Stop a job, unless it has ended."""
         job = self._own(request.job)
         if job.state not in m.ENDED:
             self._fleet.cancel(job)
@@ -150,6 +160,7 @@ class _ClientHandler(_Handler):
         return self._status(job)
 
     def release(self, request: m.Release) -> Answer:
+        """Let the next sweep delete an ended job's library or bundle."""
         job = self._own(request.job)
         if job.state not in m.ENDED:
             raise Refused("invalid", f"job {job.id} is {job.state}; cancel it, or wait for its end")
@@ -158,6 +169,7 @@ class _ClientHandler(_Handler):
         return self._status(job)
 
     def status(self, _: m.Status) -> Answer:
+        """List the boards, the devices, the open jobs and the last that ended."""
         fleet, boards = self._fleet, []
         for name, board in sorted(fleet.boards.items()):
             job, kind = fleet.seats.get(name), board.description.kind
@@ -187,6 +199,7 @@ class _BoardHandler(_Handler):
         return job if job and request.board in job.joined else None
 
     def hello(self, request: m.Hello) -> Answer:
+        """Hear a board, and tell it which job to work on, with whom, and with which student."""
         fleet = self._fleet
         fleet.hear(request)
         job = fleet.seats.get(request.board)
@@ -195,14 +208,15 @@ class _BoardHandler(_Handler):
         team = fleet.searchers(job)
         others = [fleet.boards[name].work_on(job) for name in team if name != request.board]
         resting = all(work and work.resting == team for work in others)
-        student = self._job_store.training_result(job).student or (
-            m.Student(job.first_student) if job.first_student else None
-        )
+        student = self._job_store.training_result(job).student
+        if student is None and job.first_student:
+            student = m.Student(job.first_student)
         return m.Orders(job.id, team, resting, len(job.joined) > 1, student)
 
     def take(self, request: m.Take) -> Answer:
+        """Give a board its job's inputs. A job that its leader takes too often with nothing measured fails."""
         job = self._open(request)
-        if job and job.team[:1] == [request.board] and job.taken != request.token:
+        if job and job.leader == request.board and job.taken != request.token:
             job.starts, job.taken = job.starts + 1, request.token
             self._job_store.save(job)
             if job.starts > MOST_STARTS:
@@ -213,6 +227,7 @@ class _BoardHandler(_Handler):
         return m.Assignment(job.spec, job.models, job.history, job.seconds)
 
     def started(self, request: m.Started) -> Answer:
+        """Note the job's device, and choose a first student for a job that needs no trainer to begin."""
         job = self._open(request)
         if job and job.device is None:
             if isinstance(job.spec, TuneJob) and not job.cost_model:
@@ -229,6 +244,7 @@ class _BoardHandler(_Handler):
         return best or self._chunks.write(read_file(SHIPPED_STUDENTS[device.kind]))
 
     def borrow(self, request: m.Borrow) -> Answer:
+        """Send a job's warm start, and say which of its tasks need no search."""
         job = self._open(request)
         if job is None or not isinstance(job.spec, TuneJob):
             raise Refused("unknown", f"job {request.job} is not a tuning job of this board's")
@@ -239,6 +255,7 @@ class _BoardHandler(_Handler):
         return m.SourceSchedules(self._chunks.write(encode_records(records)), settled)
 
     def batch(self, request: m.Batch) -> Answer:
+        """Store a batch's records once, and add them to its job's log."""
         log = parse_log(self._data.decode(errors="replace").split("\n"), "a batch")
         if log.skipped_lines and not log.records:
             raise Refused("invalid", "a batch holds no record that can be read; send an Ansor log")
@@ -253,11 +270,13 @@ class _BoardHandler(_Handler):
         return m.Stored(log.skipped_lines)
 
     def note(self, request: m.Note) -> Answer:
+        """Add a line for the job's user."""
         if job := self._open(request):
             self._job_store.notify(job, request.text, request.token)
         return m.Ok()
 
     def pool(self, request: m.Pool) -> Answer:
+        """Leave an adapting job's unmeasured programs for the trainer."""
         if job := self._open(request):
             self._chunks.require(request.file)
             job.pool = request.file
@@ -265,12 +284,14 @@ class _BoardHandler(_Handler):
         return m.Ok()
 
     def want(self, request: m.Want) -> Answer:
+        """Ask the trainer for a student that has seen all of the job's batches."""
         if job := self._open(request):
             job.want = request.token
             self._job_store.save(job)
         return m.Ok()
 
     def finish(self, request: m.Finish) -> Answer:
+        """End a job with its result, and note its budget or its student; or take note of its failure."""
         job, outcome = self._open(request), request.outcome
         if job and outcome.failure:
             self._fleet.note_failure(job, request.board, outcome.failure)
@@ -288,13 +309,14 @@ class _BoardHandler(_Handler):
                 student = self._job_store.training_result(job).student  # the trainer's own, not a board's word for it
                 if student and student.file == request.file:
                     self._store.promote(job.device, student.file, adapted=True)
-            job.seconds = outcome.tuned.seconds if outcome.tuned else job.seconds
+            if outcome.tuned:
+                job.seconds = outcome.tuned.seconds
             self._fleet.end(job, "done", outcome)
         return m.Ok()
 
 
 def _budget(spec: TuneJob, result: TuneResult) -> Tuple[float, int]:
-    """The seconds and the trials that a job had. A limit that it did not need still counts, if it was the only one."""
+    """Return the seconds and trials that a job had. A limit that it did not need counts, if it was the only one."""
     seconds = spec.seconds if spec.seconds and spec.trials is None else result.seconds
     trials = spec.trials if spec.trials and spec.seconds is None else result.trials
     return seconds, trials

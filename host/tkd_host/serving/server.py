@@ -38,7 +38,10 @@ _log = logging.getLogger(__name__)
 
 
 class Host:
-    """`agent_wait` is how long an impatient job waits for a board that is not connected."""
+    """A host listens at `address` from the moment that it is made, and keeps all that it knows in `folder`.
+
+    `agent_wait` is how many seconds an impatient job waits for a board that is not connected.
+    """
 
     def __init__(self, address: str, folder: Path, agent_wait: float = 5.0) -> None:
         with ExitStack() as opened:
@@ -65,7 +68,10 @@ class Host:
         self._looked = self._saved = self._swept = 0.0
 
     def run(self, stop: threading.Event, notifier: Optional[Notifier] = None, private: bool = False) -> None:
-        """A `private` host has no upload to wait for when it stops, and so deletes all that no job needs."""
+        """Answer requests until `stop` is set, and then close the host. It can be called once.
+
+        A `private` host has no upload to wait for when it stops, and so deletes all that no job needs.
+        """
         fleet, last = self._state.fleet, time.monotonic()
         with self._opened:
             while not stop.is_set():
@@ -93,14 +99,15 @@ class Host:
     def _next_group(self) -> List[Call]:
         group, size = [], 0
         while self._backlog and size < _GROUP_BYTES:
-            group.append(self._backlog.popleft())
-            size += len(group[-1].data) or _GROUP_BYTES
-            self._backlog_bytes -= len(group[-1].data)
+            call = self._backlog.popleft()
+            group.append(call)
+            size += len(call.data) or _GROUP_BYTES  # a warm start has no data, and is as slow as a whole group
+            self._backlog_bytes -= len(call.data)
         return group
 
     @without_collection()
     def _serve(self, calls: Sequence[Call]) -> None:
-        """In one transaction. Nobody hears anything before it is committed."""
+        """Answer the calls in one transaction. Nobody hears anything before it is committed."""
         try:
             with self._state.store.database.transaction():
                 answers = list(map(self._answer, calls))

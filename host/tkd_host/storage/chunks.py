@@ -16,12 +16,14 @@ from tkd_core.system.files import make_writable_folder, write_file
 
 
 class Chunks:
+    """The host stores each chunk as one file in this folder, under its SHA-256, and so only once."""
+
     def __init__(self, folder: Path) -> None:
         make_writable_folder(folder)
         self._folder = folder
 
     def missing(self, names: Iterable[str]) -> List[str]:
-        """The others count as new again, and so escape the next sweep."""
+        """Return the names that the host lacks. The others count as new again, and so escape the next sweep."""
         lacking = []
         for name in dict.fromkeys(names):
             try:
@@ -31,10 +33,12 @@ class Chunks:
         return lacking
 
     def require(self, *files: File) -> None:
+        """Refuse the request unless the host has every chunk of these files."""
         if lacking := self.missing(name for file in files for name in file):
             raise Refused("missing", f"the host lacks the chunk {lacking[0]}; put it first")
 
     def put(self, name: str, chunk: bytes) -> None:
+        """Store a chunk so that it outlasts a power cut, or refuse it if `name` is not its hash."""
         if frames.digest(chunk) != name:
             raise Refused("invalid", "a chunk does not have the hash that came with it; send it again")
         with suppress(OSError):  # it may have been deleted; if it cannot be made, the writing says why
@@ -45,6 +49,7 @@ class Chunks:
             raise Refused("unavailable", f"the host {error}") from None
 
     def get(self, name: str) -> bytes:
+        """Return a chunk. One that is absent or damaged is refused as missing."""
         try:
             chunk = (self._folder / name).read_bytes()
             if frames.digest(chunk) == name:
@@ -55,12 +60,14 @@ class Chunks:
         raise Refused("missing", f"the host has lost a part of a file from {self._folder}; submit the job again")
 
     def write(self, content: bytes) -> File:
+        """Store content of any size, and return its file: the list of its chunks."""
         file, chunks = frames.split(content)
         for name in self.missing(file):
             self.put(name, bytes(chunks[name]))
         return file
 
     def read(self, file: File) -> bytes:
+        """Return a whole file's content."""
         return b"".join(map(self.get, file))
 
     def sweep(self, needed: Iterable[File], age: float) -> Set[str]:

@@ -96,6 +96,7 @@ CREATE TABLE uploads (
 """
 _MIGRATIONS = _FIRST_SCHEMA, _SCHEDULE_DATABASE, _FLEET, _BUDGETS_BY_TECHNIQUE + _UPLOADS
 SCHEMA_VERSION = len(_MIGRATIONS)
+_STAMP_CHARACTERS, _HASH_BYTES = 20, 16  # of a record's digest
 _REMEDIES = {
     "is full": "make room on that disk",
     "disk I/O error": "check that disk, and that it has room",
@@ -106,17 +107,22 @@ _REMEDIES = {
 
 
 class DatabaseFailed(TkdError):
-    """What the transaction had written is undone."""
+    """A transaction has failed, and what it had written is undone."""
 
 
 def as_text(value: object) -> str:
+    """Return a value as the JSON that a column holds."""
     return msgspec.json.encode(value).decode()
 
 
 def line_digest(line: str) -> bytes:
-    """It begins with the record's time, so that a commit rewrites a few pages of the index, not one for each record."""
-    stamp = line.rpartition("]")[0].rpartition(",")[2]
-    return stamp.strip()[:20].encode() + hashlib.sha256(line.encode()).digest()[:16]
+    """Return the key by which a record that comes twice is known.
+
+    It begins with the record's time, so that a commit rewrites a few pages of the index, not one for each record.
+    """
+    up_to_stamp, _, _ = line.rpartition("]")
+    _, _, stamp = up_to_stamp.rpartition(",")
+    return stamp.strip()[:_STAMP_CHARACTERS].encode() + hashlib.sha256(line.encode()).digest()[:_HASH_BYTES]
 
 
 def _has_without(job: str) -> bool:
@@ -136,7 +142,10 @@ def _remedy_for_surroundings(error: Exception) -> Optional[str]:
 
 
 class Database:
-    """For one thread at a time. With a write-ahead log, the trainer's reading holds up no commit."""
+    """A connection opens the host's SQLite file, and upgrades its schema. One thread at a time may use it.
+
+    The file has a write-ahead log, so that the trainer's reading holds up no commit.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._depth = path, 0
@@ -163,6 +172,7 @@ class Database:
         return f"stop the host, and restore that file from a backup, or move {self._path.name}* away to start a new one"
 
     def close(self) -> None:
+        """Close the connection."""
         self._connection.close()
 
     @contextmanager
@@ -192,5 +202,6 @@ class Database:
         return f"the host's store {self._path} failed ({gist(error)}); {remedy}"
 
     def run(self, statement: str, *values: object) -> Sequence[Any]:
+        """Run one statement with these values for its parameters, and return its rows."""
         with self.transaction() as database:
             return database.execute(statement, values).fetchall()

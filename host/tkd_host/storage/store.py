@@ -26,19 +26,21 @@ _DESCRIBED = (
 
 
 class Students(NamedTuple):
-    """Of one device. An empty file stands for the shipped student."""
+    """These are one device's students. An empty file stands for the shipped student."""
 
     best: File
     adapted: File  # from which tuning jobs train theirs
 
 
 class Store:
+    """The store is the host's schedule database. The server and the trainer each open their own, on one file."""
+
     def __init__(self, path: Path) -> None:
         self.database = Database(path)
         self._run = self.database.run
 
     def add(self, records: Iterable[Record]) -> None:
-        """A record that is already there is left out, so that a resumed job may send its whole log."""
+        """Store records. One that is already there is left out, so that a resumed job may send its whole log."""
         with self.database.transaction() as database:
             for device, group in itertools.groupby(records, lambda record: record.device):
                 number, some = self._enrol(device), list(group)
@@ -51,7 +53,7 @@ class Store:
                 database.execute("UPDATE devices SET records = records + ? WHERE id = ?", [added, number])
 
     def credit(self, job: int, before: int, records: Sequence[Record]) -> None:
-        """Stored records follow the job's first `before`."""
+        """Append records that are already stored to the log of a job, by its number. That log has `before` so far."""
         numbers = {device: self._number(device) for device in {record.device for record in records}}
         with self.database.transaction() as database:
             database.executemany(
@@ -60,17 +62,17 @@ class Store:
             )
 
     def of_job(self, job: int, after: int) -> List[Record]:
-        """The next page."""
+        """Return one page of a job's records: those that follow its first `after`."""
         page = "JOIN job_records ON record = records.id WHERE job = ? AND position > ? ORDER BY position LIMIT ?"
         return _records(self._run(_DESCRIBED + page, job, after, _PAGE))
 
     def newest(self, device: Device, limit: int) -> List[Record]:
-        """A device's last records, oldest first."""
+        """Return a device's last records, oldest first."""
         rows = self._run(_DESCRIBED + "WHERE device = ? ORDER BY records.id DESC LIMIT ?", self._number(device), limit)
         return _records(rows[::-1], device)
 
     def source_schedules(self, device: Device, tasks: Sequence[str]) -> List[Record]:
-        """The fastest record of each of a device's tasks, and then the history of `tasks`, oldest first."""
+        """Return a job's warm start: the fastest record of each other task, and then the history of `tasks`."""
         described, number = _DESCRIBED + "WHERE records.id IN ({}) ORDER BY records.id", self._number(device)
         fastest = (
             "SELECT id FROM (SELECT id, MIN(latency) AS best FROM records WHERE device = ? GROUP BY task) "
@@ -80,7 +82,8 @@ class Store:
         best = self._run(described.format(fastest), number, _OTHER_TASKS)
         own = [row for task in tasks for row in self._run(described.format(history), number, task, _OF_A_TASK)]
         lines = {line for *_, line in own}
-        return _records([row for row in best if row[2] not in lines] + own, device)
+        others = [(stored, computation, line) for stored, computation, line in best if line not in lines]
+        return _records(others + own, device)
 
     def note_budget(
         self, device: Device, tasks: Sequence[str], seconds: float, trials: int, without: Collection[str] = ()
@@ -119,10 +122,12 @@ class Store:
         return sorted(tuned & {*tasks})
 
     def students(self, device: Device) -> Students:
+        """Return the device's best student, and the last that an adapting job made."""
         rows = self._run("SELECT file, adapted_file FROM students WHERE device = ?", self._number(device))
         return Students(*map(msgspec.json.decode, rows[0])) if rows else Students([], [])
 
     def promote(self, device: Device, student: File, adapted: bool) -> None:
+        """Make a student the device's best. If it is `adapted`, tuning jobs train theirs from it too."""
         with self.database.transaction():
             number = self._enrol(device)
             self._run("INSERT OR IGNORE INTO students VALUES (?, 0, '[]', '[]')", number)
@@ -137,16 +142,18 @@ class Store:
         self._run("DELETE FROM students WHERE device = ?", self._number(device))
 
     def student_files(self) -> List[File]:
+        """Return the files of every device's students, which a sweep must spare."""
         return [
             msgspec.json.decode(file) for row in self._run("SELECT file, adapted_file FROM students") for file in row
         ]
 
     def devices(self) -> List[DeviceStatus]:
+        """Return each device with its number of records and its student's version."""
         rows = self._run("SELECT description, records, version FROM devices LEFT JOIN students ON device = id")
         return [DeviceStatus(_device(description), records, version or 0) for description, records, version in rows]
 
     def _number(self, device: Device) -> Optional[int]:
-        """By what a description means, not by its text, which lacks what later releases added."""
+        """A device is found by what its description means, since the text lacks what later releases added."""
         for (number,) in self._run("SELECT id FROM devices WHERE description = ?", as_text(device)):
             return int(number)
         rows = self._run("SELECT description, id FROM devices ORDER BY id")

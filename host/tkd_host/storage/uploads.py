@@ -12,7 +12,7 @@ SMALLEST_CHARGE = 64 << 10  # which bounds the number of files too
 
 
 class Uploads:
-    """Charges each chunk to the key that put it, for as long as the host holds the chunk."""
+    """Each chunk is charged to the key that put it, for as long as the host holds the chunk."""
 
     def __init__(self, database: Database) -> None:
         self._run = database.run
