@@ -37,7 +37,7 @@ def main() -> None:
     link = StandaloneLink(student, lambda records: writer.append(arguments.log, records))
     history = read_logs([arguments.log]).records if arguments.log.exists() else []
     with WorkerPool(folder, "cpu", None, link.stop) as workers:
-        tasks = distinct_tasks(workers, store_networks(["spread"], [training_model()], {}, folder))
+        tasks = distinct_tasks(workers, store_networks(["training workloads"], [training_model()], {}, folder))
         search = Tuner(workers, Extraction(tasks, [], {}, 0, FOOTPRINT), link, history, without=["shipped-library"])
         with tqdm(total=arguments.trials * len(tasks), initial=search.trials, mininterval=10) as bar:
             while waiting := [s for s in search.states.values() if s.trials < arguments.trials and not s.exhausted]:

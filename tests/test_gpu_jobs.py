@@ -16,7 +16,7 @@ from onnx import helper
 from gpus import build_emulator, has_cuda_driver, nvidia_package, require, require_opencl
 from rig import Rig
 from samples import ENGINE, ROOT, onnx_model, run
-from tkd_agent.engines.protocol import Compiler, Decision, Kernel
+from tkd_agent.engines.protocol import Compiler, Decision, TrialLibrary
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code, Launch, Operand, Platform
 from tkd_agent.jobs.preparing import extract, store_networks
@@ -131,7 +131,7 @@ def written_kernel(path, body, threads=1):
     Path(f"{path}.cl").write_text(f"__kernel void written(__global volatile int *x) {{ {body} }}")
     code = Code(f"{path}.cl", launches=(Launch("written", (1, 1, 1), (threads, 1, 1), (Operand(0),)),))
     write_trial(code, [Argument("int32", (4,))], Platform("opencl"), Path(path))
-    return Kernel(str(path), (Argument("int32", (4,)),), gpu=True)
+    return TrialLibrary(str(path), (Argument("int32", (4,)),), gpu=True)
 
 
 def test_a_kernel_that_hangs_or_kills_its_driver_costs_only_itself(tmp_path, monkeypatch):

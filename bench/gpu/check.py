@@ -27,7 +27,7 @@ import numpy as np
 from answers import digest, error_of, seeded
 from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import CUDA, OPENCL, Argument, Code, Executable, Launch, Operand, Platform, Step
-from tkd_agent.runtime.binding import Library, Limits, Trial
+from tkd_agent.runtime.binding import Library, Limits, LoadedTrial
 from tkd_agent.runtime.cuda_text import compile_for_cuda
 from tkd_agent.runtime.gpus import find_gpu
 from tkd_core.errors import InputError, gist
@@ -62,7 +62,7 @@ def run_network(path: Path, network: Dict[str, Any]) -> Tuple[float, List[float]
 def run_kernel(path: Path, program: Dict[str, Any], expected: str) -> Tuple[float, List[float]]:
     """The error, and the seconds of a call by the device's clock."""
     given = seeded(_arguments(program["arguments"]), program["positions"])
-    with closing(Trial(path)) as trial:
+    with closing(LoadedTrial(path)) as trial:
         (result,) = trial({str(number): array for number, array in enumerate(given)})
         launches = int(min(max(0.005 / max(trial.time(None), 1e-9), 1), 200))
         return error_of(digest(result), _arrays()[expected]), [trial.time(None, launches) for _ in range(3)]

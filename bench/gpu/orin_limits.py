@@ -63,8 +63,8 @@ def compile_program(task: Task, program: str, picked: bool) -> Report:
 
 
 def reports_of(folder: Path, picks: int, samples: int, task: Task) -> List[Report]:
-    kept = folder / f"{task.key}.json"
-    if not kept.exists():
+    cached = folder / f"{task.key}.json"
+    if not cached.exists():
         engine = load_compiler()
         from tkd_agent.engines.metaschedule.evolution import evolution_of
 
@@ -72,8 +72,8 @@ def reports_of(folder: Path, picks: int, samples: int, task: Task) -> List[Repor
         evolution = evolution_of(task, ORIN)
         unguided = islice(filter(evolution.is_valid, evolution.unguided(12 * samples, 1)), samples)
         programs = {**dict.fromkeys(unguided, False), **{candidate.program: True for candidate in best}}
-        kept.write_bytes(msgspec.json.encode([compile_program(task, *each) for each in programs.items()]))
-    return msgspec.json.decode(kept.read_bytes(), type=List[Report])
+        cached.write_bytes(msgspec.json.encode([compile_program(task, *each) for each in programs.items()]))
+    return msgspec.json.decode(cached.read_bytes(), type=List[Report])
 
 
 def main() -> None:

@@ -46,18 +46,18 @@ def model_file(name: str, folder: Path) -> Tuple[Path, Shapes]:
 
 
 def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[str]:
-    """The student's first few. They are kept in `folder`, since the search is the slow part."""
-    kept = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.json"
-    if not kept.exists():
+    """The student's first few. They are cached in `folder`, since the search is the slow part."""
+    cached = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.json"
+    if not cached.exists():
         found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=count))
-        write_file(kept, msgspec.json.encode([candidate.program for candidate in found.best]))
-    return msgspec.json.decode(kept.read_bytes(), type=List[str])
+        write_file(cached, msgspec.json.encode([candidate.program for candidate in found.best]))
+    return msgspec.json.decode(cached.read_bytes(), type=List[str])
 
 
 def first_picks(
     pool: Executor, network: Network, device: Device, folder: Path, count: int = PROGRAMS
 ) -> Tuple[Extraction, Decision, List[Built]]:
-    """As `--trials 0` would, but a kernel that fails to build is an error. `count` programs of a task are kept."""
+    """As `--trials 0` would, but a kernel that fails to build is an error. `count` programs of a task are cached."""
     extraction = load_compiler().extract(network, device)
     searches = pool.map(partial(best_programs, folder, device, count), extraction.tasks)
     found = list(tqdm(searches, network.name, len(extraction.tasks), leave=False, disable=None))

@@ -21,18 +21,21 @@ from tkd_core.system.files import write_file
 def main(folder: Path) -> None:
     (work := folder / "work").mkdir(parents=True, exist_ok=True)
     with WorkerPool(work, "cpu", None, threading.Event()) as workers:
-        tasks = {t.key: t for t in distinct_tasks(workers, store_networks(["spread"], [training_model()], {}, work))}
+        tasks = {
+            t.key: t
+            for t in distinct_tasks(workers, store_networks(["training workloads"], [training_model()], {}, work))
+        }
     records = read_logs(sorted(Path(__file__).parents[2].glob("data/*.json.gz"))).records
-    kept: list[Record] = []
+    lowered: list[Record] = []
     for number, group in enumerate(tqdm([g for g in by_task(records) if g[0].task in tasks], mininterval=10)):
         path = folder / f"{number:03}.npz"
         if not path.exists():
             features = statement_features(tasks[group[0].task], group[0].device, [record.program for record in group])
             np.savez(work / "draft.npz", features=features, latencies=[record.latency for record in group])
             (work / "draft.npz").replace(path)
-        kept += compress(group, np.load(path)["features"].any(axis=(1, 2)))
-    write_file(folder / "records.json", encode_records(kept))
-    print(f"{len(kept):,} of {len(records):,} records, of {len({record.task for record in kept})} tasks")
+        lowered += compress(group, np.load(path)["features"].any(axis=(1, 2)))
+    write_file(folder / "records.json", encode_records(lowered))
+    print(f"{len(lowered):,} of {len(records):,} records, of {len({record.task for record in lowered})} tasks")
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class Benchmark:
         self._work.mkdir(parents=True, exist_ok=True)
         (self._network,) = store_networks([model.name], [model.read_bytes()], {}, self._work)
 
-    def kept(self, name: str, measure: Callable[[], Figures]) -> Figures:
+    def cached(self, name: str, measure: Callable[[], Figures]) -> Figures:
         path = self._folder / f"{name}.json"
         if not path.exists():
             print(f"measuring {name}", file=sys.stderr)
@@ -125,8 +125,8 @@ def single_tasks(benchmark: Benchmark) -> None:
     tasks, device = benchmark.heaviest_tasks()
     print(f"{device.target}\n\n{'':34}{'TKD':>9}{'stock':>9}{'ratio':>8}")
     for kind, task in tasks.items():
-        stock = benchmark.kept(f"stock-{kind}", partial(benchmark.stock, task, device))
-        ours = benchmark.kept(f"tkd-{kind}", partial(benchmark.ours, task))
+        stock = benchmark.cached(f"stock-{kind}", partial(benchmark.stock, task, device))
+        ours = benchmark.cached(f"tkd-{kind}", partial(benchmark.ours, task))
         fast, slow = stock["student_rate"], stock["xgboost_rate"]
         print(f"{kind + ', candidates a second':34}{fast:9.0f}{slow:9.0f}{fast / slow:7.1f}x")
         fast, slow = (run["seconds"] / run["trials"] for run in (ours, stock))
@@ -139,7 +139,7 @@ def whole_network(benchmark: Benchmark, folder: Path, trials: int, seeds: int) -
     for seed in range(seeds):
         for name, arm in (("student", benchmark.guided), ("random", benchmark.unguided)):
             library = folder / f"{name}-{trials}-trials-seed-{seed}.so"
-            runs[library] = benchmark.kept(library.stem, partial(arm, trials, seed, library))
+            runs[library] = benchmark.cached(library.stem, partial(arm, trials, seed, library))
     print()
     for name, ms in benchmark.in_turn(list(runs)).items():
         print(f"{name:34}{ms:9.1f} ms")

@@ -25,8 +25,8 @@ def _cost_models(out: Path) -> Any:
 
     def xgboost_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
         if (out / RECORDS).exists():
-            (kept,) = Path.cwd().glob("*.extraction.json")
-            for each in msgspec.json.decode(kept.read_bytes(), type=Extraction).tasks:
+            (cached,) = Path.cwd().glob("*.extraction.json")
+            for each in msgspec.json.decode(cached.read_bytes(), type=Extraction).tasks:
                 search_task(each, device)  # so that Ansor can find its graph by its key
             model.update(*auto_scheduler.RecordReader(str(out / RECORDS)).read_lines(skip_lines=len(model.inputs)))
 

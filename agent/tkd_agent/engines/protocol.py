@@ -16,7 +16,7 @@ from tkd_agent.runtime.binding import Limits
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
 
-ENTRY = "tkd_kernel"  # the function in a Kernel's library
+ENTRY = "tkd_kernel"  # the function in a TrialLibrary's library
 UNTILED_FILL = 0.1  # a guess, for a Task with no tilings
 
 Packer = Callable[[np.ndarray], np.ndarray]  # puts weights in the layout that a program reads
@@ -110,7 +110,7 @@ class Proposal(Struct, frozen=True):
     sampled: List[Candidate]  # unguided programs
 
 
-class Kernel(Struct, frozen=True):
+class TrialLibrary(Struct, frozen=True):
     """A library of one kernel and the runtime, which can be timed."""
 
     path: str
@@ -121,10 +121,10 @@ class Kernel(Struct, frozen=True):
 class Probes(Struct, frozen=True):
     """Kernels that are known to be good, each of which meets one limit of the device."""
 
-    arithmetic: Kernel
+    arithmetic: TrialLibrary
     operations: int  # of that kernel
-    streaming: Kernel  # reads weights
-    copying: Kernel  # reads and writes activations
+    streaming: TrialLibrary  # reads weights
+    copying: TrialLibrary  # reads and writes activations
 
 
 class Lowered(NamedTuple):
@@ -153,9 +153,9 @@ class Compiler(Protocol):
     def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
         """Guided by the bundle at `student`, or by chance without one."""
 
-    def build(self, task: Task, device: Device, program: str, path: str) -> Kernel: ...
+    def build(self, task: Task, device: Device, program: str, path: str) -> TrialLibrary: ...
 
-    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> Kernel: ...
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary: ...
 
     def build_probes(self, device: Device, path: str) -> Probes:
         """Their paths begin with `path`."""

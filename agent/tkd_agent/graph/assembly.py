@@ -12,7 +12,7 @@ from typing import Dict, List, Optional, Tuple
 import numpy as np
 from msgspec import Struct
 
-from tkd_agent.engines.protocol import ENTRY, Decision, Kernel, NeedsTvm, load_compiler
+from tkd_agent.engines.protocol import ENTRY, Decision, NeedsTvm, TrialLibrary, load_compiler
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Argument, Code, Executable, Step
@@ -37,7 +37,7 @@ class Built(Struct, frozen=True):
     code: Code
     positions: List[int]  # of its inputs among a call's
     packed: Dict[int, Dict[int, str]]  # .npy files of weights in its own layout, by its input and then by tensor
-    alone: Optional[Kernel]  # on a GPU, a library in which a program's launch can be tried
+    alone: Optional[TrialLibrary]  # on a GPU, a library in which a program's launch can be tried
 
 
 def list_orders(network: Network, device: Device, decision: Decision) -> List[Order]:
@@ -66,7 +66,7 @@ def build_order(network: Network, device: Device, order: Order, folder: str) -> 
     alone = None
     if tuned and device.kind == "gpu":
         arguments = [plan.tensors[tensor] for tensor in [first.inputs[n] for n in positions] + first.outputs]
-        alone = Kernel(f"{folder}.{order.number}.so", tuple(arguments), gpu=True)
+        alone = TrialLibrary(f"{folder}.{order.number}.so", tuple(arguments), gpu=True)
         write_trial(lowered.code, arguments, compiler.platform(device), Path(alone.path))
     return Built(order, lowered.code, positions, packed, alone)
 

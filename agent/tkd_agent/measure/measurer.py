@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, Union
 
-from tkd_agent.engines.protocol import Compiler, FixedKernel, Kernel, Task
+from tkd_agent.engines.protocol import Compiler, FixedKernel, Task, TrialLibrary
 from tkd_agent.hardware.board import is_throttled
 from tkd_agent.measure.cooling import cool_down
 from tkd_agent.measure.pool import WorkerPool
@@ -43,7 +43,7 @@ class Measurer:
         self._cooling = cooling
         self._workers, self._footprint, self._careful = workers, footprint * careful, careful
         self._finalists: Dict[str, List[Record]] = {}
-        self._kernels: Dict[str, Kernel] = {}  # of the finalists by program, and of the fixed kernels by key
+        self._kernels: Dict[str, TrialLibrary] = {}  # of the finalists by program, and of the fixed kernels by key
         self._quickest: Dict[str, float] = {}  # the same, as really timed when the machine was at its best
         self._failures, self._last_failure = 0, ""
         self._build_seconds: List[float] = []

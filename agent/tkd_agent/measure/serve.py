@@ -18,7 +18,7 @@ from tkd_agent.measure.stopwatch import time_kernels, try_kernel
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
 from tkd_agent.runtime.gpus import find_gpu
 from tkd_agent.verify.compare import compare, is_correct, run_and_time, try_reference
-from tkd_agent.verify.excerpts import cut_out
+from tkd_agent.verify.single_operators import cut_out
 from tkd_core.errors import TkdError, gist
 
 

@@ -12,9 +12,9 @@ from typing import List, Union
 
 import numpy as np
 
-from tkd_agent.engines.protocol import Kernel
+from tkd_agent.engines.protocol import TrialLibrary
 from tkd_agent.measure import timing
-from tkd_agent.runtime.binding import Trial
+from tkd_agent.runtime.binding import LoadedTrial
 
 _SAMPLE_SECONDS = 0.0015
 _GPU_SAMPLE_SECONDS, _MOST_LAUNCHES = 0.003, 200
@@ -36,7 +36,7 @@ def _buffer(position: int, dtype: str, size: int) -> np.ndarray:
     return _filled(dtype, size)
 
 
-def _buffers(kernel: Kernel) -> List[np.ndarray]:
+def _buffers(kernel: TrialLibrary) -> List[np.ndarray]:
     return [_buffer(position, each.dtype, each.size) for position, each in enumerate(kernel.arguments)]
 
 
@@ -57,7 +57,7 @@ _ring = lru_cache(maxsize=1)(_Ring)
 
 
 class _CpuStopwatch:
-    def __init__(self, trial: Trial, kernel: Kernel, footprint: int) -> None:
+    def __init__(self, trial: LoadedTrial, kernel: TrialLibrary, footprint: int) -> None:
         footprint = min(footprint, _LARGEST_FOOTPRINT)
         self._trial, self._ring, self._buffers = trial, _ring(footprint), _buffers(kernel)
         self._addresses = [buffer.ctypes.data for buffer in self._buffers]
@@ -84,7 +84,7 @@ class _CpuStopwatch:
 class _GpuStopwatch:
     """A sample is a row of launches, since one is too short for the device's clock."""
 
-    def __init__(self, trial: Trial, kernel: Kernel) -> None:
+    def __init__(self, trial: LoadedTrial, kernel: TrialLibrary) -> None:
         self._trial, self._launches = trial, 1
         buffers = _buffers(kernel)
         trial.time([buffer.ctypes.data for buffer in buffers])  # a driver may finish compiling at the first launch
@@ -96,12 +96,12 @@ class _GpuStopwatch:
         return seconds
 
 
-def _stopwatch(opened: ExitStack, kernel: Kernel, footprint: int) -> Union[_CpuStopwatch, _GpuStopwatch]:
-    trial = opened.enter_context(closing(Trial(Path(kernel.path))))
+def _stopwatch(opened: ExitStack, kernel: TrialLibrary, footprint: int) -> Union[_CpuStopwatch, _GpuStopwatch]:
+    trial = opened.enter_context(closing(LoadedTrial(Path(kernel.path))))
     return _GpuStopwatch(trial, kernel) if kernel.gpu else _CpuStopwatch(trial, kernel, footprint)
 
 
-def time_kernels(kernels: List[Kernel], footprint: int, interleave: bool) -> List[List[float]]:
+def time_kernels(kernels: List[TrialLibrary], footprint: int, interleave: bool) -> List[List[float]]:
     """Seconds a call. They take turns, and with `interleave` the slower ones drop out early.
 
     A kernel meets its weights again only after `footprint` bytes of other weights, as it would in the network.
@@ -111,8 +111,8 @@ def time_kernels(kernels: List[Kernel], footprint: int, interleave: bool) -> Lis
         return timing.interleave(samplers) if interleave else timing.take_turns(samplers)
 
 
-def try_kernel(kernel: Kernel) -> None:
+def try_kernel(kernel: TrialLibrary) -> None:
     """Runs it once, and raises an error if it does not launch."""
     buffers = _buffers(kernel)
-    with closing(Trial(Path(kernel.path))) as trial:
+    with closing(LoadedTrial(Path(kernel.path))) as trial:
         trial.time([buffer.ctypes.data for buffer in buffers])

@@ -141,7 +141,7 @@ class Library:
             raise RuntimeFailure(status, self._function("error", ctypes.c_char_p)(status).decode(errors="replace"))
 
 
-class Trial(Library):
+class LoadedTrial(Library):
     """A library of one kernel, which has the runtime's stopwatch too."""
 
     def __init__(self, path: Path) -> None:

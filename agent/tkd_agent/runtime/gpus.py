@@ -8,7 +8,7 @@ from pathlib import Path
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import CUDA, Platform
 from tkd_agent.runtime import nvrtc
-from tkd_agent.runtime.binding import Limits, RuntimeFailure, Trial
+from tkd_agent.runtime.binding import Limits, LoadedTrial, RuntimeFailure
 from tkd_core.errors import InputError
 
 
@@ -17,7 +17,7 @@ def find_gpu(backend: str, folder: str) -> Limits:
     path = Path(folder, f"{backend}.so")
     write_trial(None, [], Platform(backend), path)
     try:
-        with closing(Trial(path)) as empty:
+        with closing(LoadedTrial(path)) as empty:
             limits = empty.limits()
     except RuntimeFailure as failure:
         raise InputError(f"cannot use --target {backend}: {failure}") from None

@@ -6,7 +6,7 @@ import math
 from typing import Dict, Hashable, Iterable, List, Tuple
 
 from tkd_agent.engines.protocol import SourceSchedule, Task
-from tkd_agent.search.spaces.cpu.space import kernel_class, main_operation
+from tkd_agent.search.spaces.cpu.tilings import kernel_class, main_operation
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
@@ -26,21 +26,21 @@ def _distance(one: Computation, other: Computation) -> float:
 class ScheduleDatabase:
     def __init__(self, device: Device, records: Iterable[Record] = ()) -> None:
         self._device = device
-        self._shelves: Dict[Hashable, Dict[Tuple[Device, str], Record]] = {}
+        self._by_class: Dict[Hashable, Dict[Tuple[Device, str], Record]] = {}
         for record in records:
             self.add(record)
 
     def add(self, record: Record) -> None:
         kind = record.computation and record.device.kind == self._device.kind and kernel_class(record.computation)
         if kind and record.latency:
-            shelf = self._shelves.setdefault(kind, {})
+            fastest = self._by_class.setdefault(kind, {})
             owner = self._device if record.device.may_be(self._device) else record.device, record.task
-            if record.latency < (shelf.setdefault(owner, record).latency or 0):
-                shelf[owner] = record
+            if record.latency < (fastest.setdefault(owner, record).latency or 0):
+                fastest[owner] = record
 
     @property
     def records(self) -> List[Record]:
-        return [record for shelf in self._shelves.values() for record in shelf.values()]
+        return [record for fastest in self._by_class.values() for record in fastest.values()]
 
     def sources(self, task: Task) -> List[SourceSchedule]:
         """The nearest in shape."""
@@ -49,8 +49,8 @@ class ScheduleDatabase:
             foreign = not record.device.may_be(self._device)
             return _distance(task.computation, record.computation or ()) + _OTHER_DEVICE * foreign
 
-        shelf = self._shelves.get(kernel_class(task.computation), {})
-        others = [record for owner, record in shelf.items() if owner != (self._device, task.key)]
+        fastest = self._by_class.get(kernel_class(task.computation), {})
+        others = [record for owner, record in fastest.items() if owner != (self._device, task.key)]
         nearest = sorted(others, key=distance)[:_SOURCES]
         return [
             SourceSchedule(record.computation or (), record.program, record.device.vector_bytes) for record in nearest

@@ -11,8 +11,8 @@ import numpy as np
 from tkd_agent.engines.protocol import Candidate, Proposal, SearchRequest, Task
 from tkd_agent.predictor import Predictor, wants_cuda
 from tkd_agent.search.spaces.cpu.descent import Descent
-from tkd_agent.search.spaces.cpu.space import Space, Tiling
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
+from tkd_agent.search.spaces.cpu.tilings import Tiling, Tilings
 from tkd_core.features import gpu_tiles
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
@@ -95,7 +95,7 @@ def _tiling(program: str, computation: Computation) -> Optional[Tiling]:
     return read_tiling(program_steps(program), computation)
 
 
-_space = lru_cache(maxsize=256)(Space)
+_space = lru_cache(maxsize=256)(Tilings)
 
 
 def sample(evolution: Evolution, count: int, seed: int) -> List[str]:

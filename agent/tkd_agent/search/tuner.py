@@ -25,7 +25,7 @@ from tkd_core.jobs.profile import Part
 from tkd_core.jobs.specs import Progress
 from tkd_core.records.logs import Record, by_task, read_logs
 
-Plan = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials of each
+Allocation = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials of each
 
 FIRST_TRIALS, ROUND_TRIALS = 3, 7  # of one task in one round
 _MOST_TASKS = 40  # in one round, whose records are lost if the job is stopped before they are timed
@@ -113,7 +113,7 @@ class Tuner:
                     left = min(left, (time.monotonic() - began) / (self.trials - first) * trials_left)
                 left += closing()
                 self._link.progress(Progress("tuning", self.trials, left if left < math.inf else None, self.latency_ms))
-                resting = not self.play(self._plan(np.ceil(trials_left / team.size)), end - closing())
+                resting = not self.play(self._allocate(np.ceil(trials_left / team.size)), end - closing())
             if resting and team.rank == 0 and (spent or team.others_rest):
                 return not spent
             if resting:
@@ -128,18 +128,18 @@ class Tuner:
             self.measurer.note(record)
         return team
 
-    def play(self, plan: Plan, deadline: float = math.inf) -> bool:
+    def play(self, allocation: Allocation, deadline: float = math.inf) -> bool:
         """One round. False if there was nothing to measure."""
         scheduler = self._scheduler
         contests = [[algorithm for algorithm, _ in scheduler.contenders(group)] for group in self._extraction.groups]
         wanted = {key for algorithms in contests for algorithm in algorithms for key in algorithm.fixed_kernels}
         fixed_kernels = [self._fixed_kernels[key] for key in sorted(wanted) if self.measurer.seconds(key) is None]
-        if not plan and not fixed_kernels:
+        if not allocation and not fixed_kernels:
             return False
-        records = report_all(self._link, self.measurer.measure(self._propose(plan), deadline, fixed_kernels))
+        records = report_all(self._link, self.measurer.measure(self._propose(allocation), deadline, fixed_kernels))
         for record in records:
             self._learn(record)
-        played = {state.task.key for state, _ in plan}
+        played = {state.task.key for state, _ in allocation}
         for algorithms in contests:  # the machine's drift must not decide between algorithms
             if len(algorithms) > 1 and any(played & algorithm.tasks.keys() for algorithm in algorithms):
                 self.measurer.compare([key for algorithm in algorithms for key, _ in kernels_of(algorithm)])
@@ -160,7 +160,7 @@ class Tuner:
         self._database.add(record)
         self.trials += 1
 
-    def _plan(self, trials_left: float) -> Plan:
+    def _allocate(self, trials_left: float) -> Allocation:
         """Every task gets a first, short turn. After that, trials go where they can save the most."""
         if "budget" in self._without:
             priorities = {key: 1 / (1 + self.states[key].trials) for key in self._scheduler.savings()}
@@ -175,12 +175,12 @@ class Tuner:
             turn = ranked[: 2 * self._workers.builders]
             turn = [state for state in turn if priorities[state.task.key] >= priorities[ranked[0].task.key] / 4]
             count = ROUND_TRIALS
-        plan = []
+        allocation = []
         for state in turn:
             if trials_left > 0:
-                plan.append((state, int(min(count, trials_left))))
+                allocation.append((state, int(min(count, trials_left))))
                 trials_left -= count
-        return plan
+        return allocation
 
     def _request(self, state: TaskState, wanted: int, search: bool) -> SearchRequest:
         descend = state.task.tiled and "descent" not in self._without
@@ -195,7 +195,7 @@ class Tuner:
             seed=int(self._rng.integers(1 << 30)),
         )
 
-    def _search(self, plan: Plan, search: bool = True) -> List[Proposal]:
+    def _search(self, allocation: Allocation, search: bool = True) -> List[Proposal]:
         self._profiler.turn_to("searching")
         student, device = self.students.newest(), self._workers.device
 
@@ -210,13 +210,15 @@ class Tuner:
                 self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))
                 return Proposal([], [])
 
-        return self._workers.share_out(ask, [(state, self._request(state, count, search)) for state, count in plan])
+        return self._workers.share_out(
+            ask, [(state, self._request(state, count, search)) for state, count in allocation]
+        )
 
-    def _propose(self, plan: Plan) -> List[Trial]:
+    def _propose(self, allocation: Allocation) -> List[Trial]:
         """Each task's best first, in case time runs out."""
         chosen = [
             [(state.task, program) for program in state.choose(proposal, count, self._rng)]
-            for (state, count), proposal in zip(plan, self._search(plan))
+            for (state, count), proposal in zip(allocation, self._search(allocation))
         ]
         return [trial for turn in itertools.zip_longest(*chosen) for trial in turn if trial]
 

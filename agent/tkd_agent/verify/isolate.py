@@ -13,7 +13,7 @@ from tkd_agent.jobs.link import Link
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.worker import CallFailed, CallTimedOut, Worker
 from tkd_agent.verify.compare import is_correct
-from tkd_agent.verify.excerpts import cut_out
+from tkd_agent.verify.single_operators import cut_out
 from tkd_core.errors import InputError, Interrupted, TkdError
 from tkd_core.jobs.specs import Progress
 

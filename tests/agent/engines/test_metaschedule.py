@@ -18,8 +18,8 @@ from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
 from tkd_agent.engines.protocol import Decision, SearchRequest, load_compiler
 from tkd_agent.graph.assembly import build_order, link_tuned, list_orders
 from tkd_agent.jobs.preparing import store_networks
-from tkd_agent.search.spaces.cpu.space import Space, Staging
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
+from tkd_agent.search.spaces.cpu.tilings import Staging, Tilings
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError
 from tkd_core.records.logs import program_steps, read_logs
@@ -61,7 +61,7 @@ def test_a_target_reads_as_it_is_written_and_a_wrong_one_is_named():
 
 @pytest.mark.parametrize("staging", Staging)
 def test_a_tiling_computes_what_its_task_does_with_the_loops_of_its_steps(convolution, staging):
-    space, evolution = Space(convolution.computation, CPU), evolution_of(convolution, CPU)
+    space, evolution = Tilings(convolution.computation, CPU), evolution_of(convolution, CPU)
     tiling = space.draw(np.random.default_rng(int(staging)))._replace(staging=staging)
     schedule = evolution.schedule(evolution.program(write_steps(space, tiling)))
     np.testing.assert_allclose(outputs(schedule.mod, convolution), outputs(evolution.module, convolution), rtol=1e-5)

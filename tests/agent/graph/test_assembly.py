@@ -58,7 +58,7 @@ def with_outputs(model, *names):
     return parsed.SerializeToString()
 
 
-def test_every_way_matches_with_odd_sizes_uneven_padding_and_fused_tails(workers):
+def test_every_algorithm_matches_with_odd_sizes_uneven_padding_and_fused_tails(workers):
     nodes = [
         node("Conv", ["x", "first", "bias"], ["a"], pads=[0, 2, 1, 1]),
         node("Relu", ["a"], ["b"]),

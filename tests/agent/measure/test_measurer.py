@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from samples import is_gone, tiny_network
-from tkd_agent.engines.protocol import Compiler, Kernel
+from tkd_agent.engines.protocol import Compiler, TrialLibrary
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.measure import worker as worker_module
 from tkd_agent.measure.measurer import FINALISTS, Measurer
@@ -40,7 +40,7 @@ def misbehaving_kernel(folder, name, body):
     """A library that does `body` as it is loaded."""
     source = f"#include <stdlib.h>\n#include <string.h>\nchar *p; __attribute__((constructor)) void f() {{ {body} }}"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / name], input=source.encode(), check=True)
-    return Kernel(str(folder / name), ())
+    return TrialLibrary(str(folder / name), ())
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_bad_worker_is_replaced(runner, tmp_path, body, error, words, timeout)
 def test_a_worker_outlives_an_error_and_is_replaced_if_killed_while_idle(runner):
     pid = runner.pid
     with pytest.raises(CallFailed):
-        runner.call(time_kernels, [Kernel("absent.so", ())], 0, True, timeout=60)
+        runner.call(time_kernels, [TrialLibrary("absent.so", ())], 0, True, timeout=60)
     assert runner.pid == pid
     os.kill(pid, signal.SIGKILL)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)

@@ -21,7 +21,7 @@ def test_a_machine_that_slows_down_does_not_crown_one_that_dropped_out():
     assert list(map(statistics.median, interleave(samplers))) == pytest.approx([0.001, 0.00101, 0.0013])
 
 
-def test_a_pacer_that_stalls_once_is_still_timed_rightly():
+def test_a_reference_kernel_that_stalls_once_is_still_timed_rightly():
     stalled = itertools.chain([0.1], itertools.repeat(1e-4)).__next__
     assert list(map(statistics.median, interleave([stalled, clock(1.1e-4)]))) == pytest.approx([1e-4, 1.1e-4])
 

@@ -46,7 +46,7 @@ def test_a_task_converges_at_the_peak_or_when_it_stalls_or_hardly_matters():
     assert scheduler(alone(**dict.fromkeys(tasks, 1)), tasks).priorities().keys() == {"open", "new"}
 
 
-def test_a_rival_way_is_tried_only_if_it_could_win():
+def test_a_rival_algorithm_is_tried_only_if_it_could_win():
     groups = {
         "layer": [Algorithm("direct", {"direct": 1}, {}), Algorithm("winograd", {"product": 1}, {"transform": 1})]
     }
@@ -60,7 +60,7 @@ def test_a_rival_way_is_tried_only_if_it_could_win():
     assert tried(80) == {"direct"}
 
 
-def test_a_fixture_that_was_never_timed_still_gets_its_final():
+def test_a_fixed_kernel_that_was_never_timed_is_still_a_finalist():
     groups = {"layer": [Algorithm("direct", {"task": 1}, {}), Algorithm("untuned", {}, {"own": 1})]}
     assert len(scheduler(groups, {"task": (1, 10)}, {"own": None}).finalists("layer")) == 2
     assert scheduler(groups, {"task": (1, 10)}, {"own": 2}).finalists("layer") == groups["layer"][1:]

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from samples import product
 from tkd_agent.search.database import SHIPPED_SCHEDULES
 from tkd_agent.search.spaces.cpu.descent import Descent
-from tkd_agent.search.spaces.cpu.space import Space, Staging, Tiling, kernel_class
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
+from tkd_agent.search.spaces.cpu.tilings import Staging, Tiling, Tilings, kernel_class
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.schedule import S4
@@ -18,7 +18,7 @@ from tkd_core.records.logs import read_logs
 
 AVX2 = Device("cpu", "cpu", "llvm", cores=2, vector_bytes=32)
 NEON = Device("cpu", "cpu", "llvm", cores=4, vector_bytes=16, registers=32)
-DONORS = read_logs([SHIPPED_SCHEDULES]).records
+SOURCES = read_logs([SHIPPED_SCHEDULES]).records
 extents = st.integers(2, 400)
 
 
@@ -27,28 +27,28 @@ def covers(space, tiling):
 
 
 @given(st.tuples(extents, extents, extents), st.tuples(extents, extents, extents), st.sampled_from([AVX2, NEON]))
-def test_a_donor_fits_any_shape_and_so_do_its_neighbours(theirs, ours, device):
-    source, space = Space(product(*theirs), AVX2).draw(np.random.default_rng(0)), Space(product(*ours), device)
+def test_a_source_schedule_fits_any_shape_and_so_do_its_neighbours(theirs, ours, device):
+    source, space = Tilings(product(*theirs), AVX2).draw(np.random.default_rng(0)), Tilings(product(*ours), device)
     fitted, *_ = space.fit(source, AVX2.vector_bytes)
     assert all(covers(space, tiling) for kind in [[fitted], *space.neighbours(fitted).values()] for tiling in kind)
 
 
-def test_a_fitted_donor_keeps_its_loop_order_and_its_width_in_vectors():
+def test_a_fitted_source_schedule_keeps_its_loop_order_and_its_width_in_vectors():
     source = Tiling(((1, 16, 1, 6), (40, 1, 1, 16), (1, 512)), Staging.INLINE, 16)
-    (fitted,) = Space(product(30, 256, 77), NEON).fit(source, AVX2.vector_bytes, count=1)
+    (fitted,) = Tilings(product(30, 256, 77), NEON).fit(source, AVX2.vector_bytes, count=1)
     assert fitted.factors == ((1, 5, 1, 6), (32, 1, 1, 8), (1, 77))
 
 
 @pytest.mark.parametrize("columns, vectors", [(120, {8}), (72, {8}), (36, {4}), (96, {16, 32})])
 def test_columns_that_no_full_vector_divides_get_narrower_whole_ones(columns, vectors):
-    space = Space(product(28, columns, 25), replace(AVX2, vector_bytes=64, registers=32))
+    space = Tilings(product(28, columns, 25), replace(AVX2, vector_bytes=64, registers=32))
     assert set(map(space.vector, space.plain())) == vectors
     assert space.fill == min(vectors) / 16
 
 
-@given(st.sampled_from(DONORS), st.integers(0, 1000))
+@given(st.sampled_from(SOURCES), st.integers(0, 1000))
 def test_steps_say_what_the_tiling_does(record, seed):
-    space = Space(record.computation, record.device)
+    space = Tilings(record.computation, record.device)
     tiling = space.draw(np.random.default_rng(seed))
     steps = write_steps(space, tiling)
     assert read_tiling(steps, record.computation) == tiling
@@ -59,7 +59,7 @@ def test_steps_say_what_the_tiling_does(record, seed):
 
 
 def test_tilings_with_the_same_loops_are_duplicates():
-    space = Space(product(96, 64, 32), AVX2)
+    space = Tilings(product(96, 64, 32), AVX2)
     one, same, other = (
         Tiling((rows, columns, (1, 32)), Staging.INLINE, 16)
         for rows, columns in [
@@ -74,7 +74,7 @@ def test_tilings_with_the_same_loops_are_duplicates():
 
 
 def test_the_walk_climbs_and_offers_nothing_that_was_measured():
-    space = Space(product(96, 64, 32), AVX2)
+    space = Tilings(product(96, 64, 32), AVX2)
     start = Tiling(((96, 1, 1, 1), (1, 8, 1, 8), (1, 32)), Staging.INLINE, 16)
 
     def scorer(tilings):

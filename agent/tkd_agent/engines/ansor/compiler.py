@@ -23,12 +23,12 @@ from tkd_agent.engines.protocol import (
     Argument,
     Extraction,
     FixedKernel,
-    Kernel,
     Lowered,
     Probes,
     Proposal,
     SearchRequest,
     Task,
+    TrialLibrary,
 )
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Executable, Platform
@@ -64,18 +64,18 @@ class AnsorCompiler:
     def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
         return strategy.propose(AnsorEvolution(task, device), strategy.student_model(task, device, student), request)
 
-    def build(self, task: Task, device: Device, program: str, path: str) -> Kernel:
+    def build(self, task: Task, device: Device, program: str, path: str) -> TrialLibrary:
         dag, state = search_task(task, device).compute_dag, read_state(program)
         module, tensors = kernels.lower_program(dag, state, packs(task.computation), device, ENTRY)
         arguments = [Argument(a.dtype, tuple(map(int, t.shape)), a.constant) for a, t in zip(task.arguments, tensors)]
         return kernels.build_kernel(module, arguments, device, path)
 
-    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> Kernel:
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary:
         module = kernels.lower_fixed(tvm.ir.load_json(fixed.definition), device, ENTRY)
         return kernels.build_kernel(module, fixed.arguments, device, path)
 
     def build_probes(self, device: Device, path: str) -> Probes:
-        def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> Kernel:
+        def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> TrialLibrary:
             return kernels.build_kernel(kernels.lower_probe(tensors, device), arguments, device, path)
 
         return probes.build_probes(device, path, build)

@@ -13,7 +13,7 @@ from tkd_agent.engines.common import probes, vector_math
 from tkd_agent.engines.common.code import generate, link_kernel
 from tkd_agent.engines.common.targets import host_target, opencl_options, processor_options
 from tkd_agent.engines.common.top_k import native_top_k
-from tkd_agent.engines.protocol import ENTRY, Argument, Kernel
+from tkd_agent.engines.protocol import ENTRY, Argument, TrialLibrary
 from tkd_agent.graph.executable import Code
 from tkd_core.hardware.device import Device
 
@@ -111,7 +111,7 @@ def build_code(module: Any, device: Device, name: str, stem: str) -> Code:
     return generate(build, [name], device, stem)[0]
 
 
-def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, path: str) -> Kernel:
+def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
     return link_kernel(build_code(module, device, ENTRY, path), arguments, device, path)
 
 

@@ -14,7 +14,7 @@ import tvm
 from tkd_agent.engines.common.dialect import device_source, symbol_of, write_object
 from tkd_agent.engines.common.launches import read_launches, with_explicit_launches
 from tkd_agent.engines.common.targets import platform_of
-from tkd_agent.engines.protocol import Kernel, NeedsTvm
+from tkd_agent.engines.protocol import NeedsTvm, TrialLibrary
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import CUDA, Argument, Code
 from tkd_agent.runtime.cuda_text import compile_for_cuda
@@ -29,12 +29,12 @@ _CALLS_TVM = b"TVMBackendGetFuncFromEnv"
 class _HostCode:
     """Keeps the module as it is before its arguments are packed, which would bury the launches."""
 
-    def __init__(self, kept: List[Any]) -> None:
-        self._kept = kept
+    def __init__(self, modules: List[Any]) -> None:
+        self._modules = modules
 
     def run_before_pass(self, module: Any, info: Any) -> None:
         if info.name.endswith(".MakePackedAPI"):
-            self._kept.append(module.clone())
+            self._modules.append(module.clone())
 
 
 def generate(build: Build, functions: Sequence[str], device: Device, stem: str) -> List[Code]:
@@ -44,9 +44,9 @@ def generate(build: Build, functions: Sequence[str], device: Device, stem: str) 
         if _CALLS_TVM in Path(f"{stem}.o").read_bytes():
             raise NeedsTvm("a kernel calls a function of TVM's runtime")
         return [Code(f"{stem}.o", symbol_of(function)) for function in functions]
-    kept: List[Any] = []
-    text = device_source(build([_HostCode(kept)]))
-    host_code = with_explicit_launches(kept[-1])
+    modules: List[Any] = []
+    text = device_source(build([_HostCode(modules)]))
+    host_code = with_explicit_launches(modules[-1])
     codes = [Code(f"{stem}.module", "", *read_launches(host_code, function)) for function in functions]
     if backend_of(device.target) == CUDA:
         launches = [launch for code in codes for launch in code.launches]
@@ -56,8 +56,8 @@ def generate(build: Build, functions: Sequence[str], device: Device, stem: str) 
     return codes
 
 
-def link_kernel(code: Code, arguments: Sequence[Argument], device: Device, path: str) -> Kernel:
+def link_kernel(code: Code, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
     """A library of that kernel alone, for a trial. It takes the place of the code's own file."""
     write_trial(code, arguments, platform_of(device), Path(path))
     os.unlink(code.path)
-    return Kernel(path, tuple(arguments), gpu=device.kind == "gpu")
+    return TrialLibrary(path, tuple(arguments), gpu=device.kind == "gpu")

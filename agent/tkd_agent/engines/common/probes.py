@@ -6,10 +6,10 @@ from typing import Any, Callable, List, Sequence
 
 from tvm import te
 
-from tkd_agent.engines.protocol import Argument, Kernel, Probes
+from tkd_agent.engines.protocol import Argument, Probes, TrialLibrary
 from tkd_core.hardware.device import Device
 
-Build = Callable[[List[Any], Sequence[Argument], str], Kernel]  # from an input and a result, to a path
+Build = Callable[[List[Any], Sequence[Argument], str], TrialLibrary]  # from an input and a result, to a path
 
 GPU_THREADS = 128
 _STREAMED, _COPIED, _GPU_COPIED = 1 << 19, 1 << 18, 1 << 22  # elements
@@ -19,11 +19,11 @@ _GPU_SIDE, _GPU_TURNS = 4, 1 << 11
 def build_probes(device: Device, path: str, build: Build) -> Probes:
     """A result's first axis is for cores or threads. A sum's other two fit the registers."""
 
-    def probe(name: str, source: Any, result: Any) -> Kernel:
+    def probe(name: str, source: Any, result: Any) -> TrialLibrary:
         arguments = [Argument("float32", tuple(map(int, t.shape)), t.op.name == "weights") for t in (source, result)]
         return build([source, result], arguments, f"{path}.{name}.so")
 
-    def summing(name: str, source: Any, shape: Sequence[int], turns: int, term: Any) -> Kernel:
+    def summing(name: str, source: Any, shape: Sequence[int], turns: int, term: Any) -> TrialLibrary:
         k = te.reduce_axis((0, turns))
         return probe(name, source, te.compute(shape, lambda i, row, lane: te.sum(term(i, k, row, lane), k), "result"))
 

@@ -18,7 +18,7 @@ from tkd_agent.engines.metaschedule.database import append_database
 from tkd_agent.engines.metaschedule.evolution import evolution_of
 from tkd_agent.engines.metaschedule.fixed import schedule_fixed, schedule_probe
 from tkd_agent.engines.metaschedule.functions import as_argument
-from tkd_agent.engines.metaschedule.graph import converters, importing, machine
+from tkd_agent.engines.metaschedule.graph import converters, executor, importing
 from tkd_agent.engines.metaschedule.graph.plan import make_plan
 from tkd_agent.engines.metaschedule.packing import pack, split_packing
 from tkd_agent.engines.metaschedule.targets import parse_target, stock_target, write_target
@@ -26,13 +26,13 @@ from tkd_agent.engines.protocol import (
     Argument,
     Extraction,
     FixedKernel,
-    Kernel,
     Lowered,
     Packer,
     Probes,
     Proposal,
     SearchRequest,
     Task,
+    TrialLibrary,
 )
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Executable, Platform
@@ -66,17 +66,17 @@ class MetaScheduleCompiler:
         cost_model = strategy.student_model(task, device, student)
         return strategy.propose(evolution_of(task, device), cost_model, request)
 
-    def build(self, task: Task, device: Device, program: str, path: str) -> Kernel:
+    def build(self, task: Task, device: Device, program: str, path: str) -> TrialLibrary:
         function, _ = split_packing(evolution_of(task, device).schedule(program).mod)
         arguments = [as_argument(each, argument.constant) for each, argument in zip(function.params, task.arguments)]
         return kernels.build_kernel(function, arguments, device, path)
 
-    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> Kernel:
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary:
         function = schedule_fixed(tvm.ir.load_json(fixed.definition), device)
         return kernels.build_kernel(function, fixed.arguments, device, path)
 
     def build_probes(self, device: Device, path: str) -> Probes:
-        def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> Kernel:
+        def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> TrialLibrary:
             return kernels.build_kernel(schedule_probe(te.create_prim_func(tensors), device), arguments, device, path)
 
         return probes.build_probes(device, path, build)
@@ -90,7 +90,7 @@ class MetaScheduleCompiler:
         return Lowered(kernels.build_code(scheduled, device, name, stem), packers=packers)
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
-        return machine.lower_untuned(importing.untuned_module(network), network, device, stem)
+        return executor.lower_untuned(importing.untuned_module(network), network, device, stem)
 
     def runs_by_itself(self, device: Device) -> bool:
         return can_drive(device)
@@ -101,7 +101,7 @@ class MetaScheduleCompiler:
             relax.build(module, target, relax_pipeline=relax.get_default_pipeline(target)).export_library(path)
 
     def describe_for_tvm(self, inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
-        return machine.describe_for_tvm(inputs, outputs, folder)
+        return executor.describe_for_tvm(inputs, outputs, folder)
 
     def attach_schedules(self, library: str, measured: List[Tuple[Task, str, float]], device: Device) -> None:
         append_database(library, measured, device)

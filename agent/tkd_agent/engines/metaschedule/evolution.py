@@ -23,8 +23,8 @@ from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.engines.metaschedule.tiling import apply_tiling
 from tkd_agent.engines.metaschedule.traces import as_json, steps_of, workload_of
 from tkd_agent.engines.protocol import Task
-from tkd_agent.search.spaces.cpu.space import Space
 from tkd_agent.search.spaces.cpu.steps import read_tiling
+from tkd_agent.search.spaces.cpu.tilings import Tilings
 from tkd_agent.search.strategy import CostModel, Effort, breeding_odds, student_model
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
@@ -95,7 +95,7 @@ class MetaScheduleEvolution:
             if tiling is None or self._workload is None:
                 raise ValueError("the program is not a tiling of this task")
             names = {position: name for name, position in self._workload.blocks.items()}
-            return apply_tiling(self.module, names, Space(self.task.computation, self.device), tiling)
+            return apply_tiling(self.module, names, Tilings(self.task.computation, self.device), tiling)
         schedule = self._replayed(trace)
         schedule.enter_postproc()
         for postprocessor in self._context.space_generator.postprocs:

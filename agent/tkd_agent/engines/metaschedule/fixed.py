@@ -117,9 +117,9 @@ def _transform(schedule: Any, blocks: List[Any]) -> None:
     """Winograd's: one tile and one vector of channels at a time, with whatever is fused after it."""
     shapes = {block.name_hint: shape_of(block.writes[0].source) for block in blocks}
     of_input, side = "planes" in shapes, shapes["rows"][0]
-    kept = ("rows", "windows") if of_input else ("columns", "rows")
+    materialised = ("rows", "windows") if of_input else ("columns", "rows")
     for block in blocks[:-1]:
-        if block.name_hint not in kept:
+        if block.name_hint not in materialised:
             schedule.compute_inline(schedule.get_sblock(block.name_hint))
     *outer, c = schedule.get_loops(schedule.get_sblock(blocks[-1].name_hint))
     if of_input:
@@ -129,7 +129,7 @@ def _transform(schedule: Any, blocks: List[Any]) -> None:
         places = [outer[0], y, x]
     vectors, lanes = schedule.split(c, [None, math.gcd(shapes["rows"][-1], winograd.LANES)])
     schedule.reorder(*places, vectors, i, j, lanes)
-    for name in kept:
+    for name in materialised:
         block = schedule.get_sblock(name)
         schedule.compute_at(block, vectors, preserve_unit_loops=True)
         own = schedule.get_loops(block)[len(places) + 1 :]

@@ -13,7 +13,7 @@ from tkd_agent.engines.common import vector_math
 from tkd_agent.engines.common.code import generate, link_kernel
 from tkd_agent.engines.common.dialect import dtype_of
 from tkd_agent.engines.metaschedule.targets import compiler_target
-from tkd_agent.engines.protocol import ENTRY, Argument, Kernel
+from tkd_agent.engines.protocol import ENTRY, Argument, TrialLibrary
 from tkd_agent.graph.executable import Code
 from tkd_core.hardware.device import Device
 
@@ -64,5 +64,5 @@ def build_code(function: Any, device: Device, name: str, stem: str) -> Code:
     return generate(build, [name], device, stem)[0]
 
 
-def build_kernel(function: Any, arguments: Sequence[Argument], device: Device, path: str) -> Kernel:
+def build_kernel(function: Any, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
     return link_kernel(build_code(function, device, ENTRY, path), arguments, device, path)

@@ -8,13 +8,13 @@ from typing import Any, Dict, List, Sequence
 from tvm import s_tir, tirx
 
 from tkd_agent.engines.metaschedule.packing import PACKING
-from tkd_agent.search.spaces.cpu.space import Space, Staging, Tiling
+from tkd_agent.search.spaces.cpu.tilings import Staging, Tiling, Tilings
 
 _COPY_LANES = 16
 _STACK_ELEMENTS = 1 << 16  # in a block of sums that a thread keeps on its stack
 
 
-def apply_tiling(module: Any, names: Dict[int, str], space: Space, tiling: Tiling) -> Any:
+def apply_tiling(module: Any, names: Dict[int, str], space: Tilings, tiling: Tiling) -> Any:
     """`names` are those of the operations' blocks."""
     schedule, rank, last = s_tir.Schedule(module), space.rank, len(space.computation) - 1
     blocks = {position: schedule.get_sblock(name) for position, name in names.items()}

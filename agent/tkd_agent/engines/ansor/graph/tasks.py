@@ -12,7 +12,7 @@ from tvm.auto_scheduler.relay_integration import traverse_to_get_io_tensors
 from tkd_agent.engines.ansor.describe import describe_computation
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
 from tkd_agent.engines.protocol import UNTILED_FILL, Argument, Task
-from tkd_agent.search.spaces.cpu.space import Space, main_operation
+from tkd_agent.search.spaces.cpu.tilings import Tilings, main_operation
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
 
@@ -83,6 +83,6 @@ def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device
         computation=computation,
         arguments=tuple(Argument(str(t.dtype), tuple(map(int, t.shape)), c) for t, c in zip(dag.tensors, constant)),
         tiled=tiled,
-        fill=Space(computation, device).fill if tiled else UNTILED_FILL,
+        fill=Tilings(computation, device).fill if tiled else UNTILED_FILL,
         definition=tvm.ir.save_json(dag.tensors),
     )

@@ -56,11 +56,11 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     last.reorder(*places, vectors, i, j, lanes)
     last.parallel(last.fuse(*places))
     last.vectorize(lanes)
-    artifacts = ("windows", "rows") if output.op.name == "planes" else ("rows", "columns")
+    staged = ("windows", "rows") if output.op.name == "planes" else ("rows", "columns")
     for stage in schedule.stages:
         if stage.same_as(last) or not isinstance(stage.op, te.ComputeOp):
             continue
-        if stage.op.name in artifacts:
+        if stage.op.name in staged:
             stage.compute_at(last, vectors)
             stage.vectorize(stage.op.axis[-1])
             if stage.op.name != "windows":

@@ -12,7 +12,7 @@ import tvm_ffi
 from tkd_agent.engines.metaschedule.functions import as_argument, blocks_of, position_of, reductions_of, saved
 from tkd_agent.engines.metaschedule.traces import workload_of
 from tkd_agent.engines.protocol import UNTILED_FILL, Task
-from tkd_agent.search.spaces.cpu.space import Space, main_operation
+from tkd_agent.search.spaces.cpu.tilings import Tilings, main_operation
 from tkd_core.hardware.device import Device
 
 
@@ -64,6 +64,6 @@ def make_task(function: Any, name: str, constants: Sequence[bool], device: Devic
             as_argument(each, n < len(constants) and constants[n]) for n, each in enumerate(function.params)
         ),
         tiled=tiled,
-        fill=Space(workload.computation, device).fill if tiled else UNTILED_FILL,
+        fill=Tilings(workload.computation, device).fill if tiled else UNTILED_FILL,
         definition=saved(function),
     )

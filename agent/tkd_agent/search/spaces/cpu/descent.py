@@ -7,7 +7,7 @@ from typing import Callable, Dict, Hashable, Iterable, List, Sequence
 
 import numpy as np
 
-from tkd_agent.search.spaces.cpu.space import Space, Tiling
+from tkd_agent.search.spaces.cpu.tilings import Tiling, Tilings
 
 Scorer = Callable[[Sequence[Tiling]], np.ndarray]
 
@@ -22,7 +22,7 @@ class Descent:
     """Of one round. Scores are kept, and a tiling is offered only if none like it was measured or offered."""
 
     def __init__(
-        self, space: Space, scorer: Scorer, measured: Iterable[Tiling], prune: bool, rng: np.random.Generator
+        self, space: Tilings, scorer: Scorer, measured: Iterable[Tiling], prune: bool, rng: np.random.Generator
     ) -> None:
         self._space, self._scorer, self._prune, self._rng = space, scorer, prune, rng
         self._taken = set(map(self._identity, measured))

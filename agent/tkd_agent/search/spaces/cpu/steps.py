@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, List, Optional, Sequence
 
-from tkd_agent.search.spaces.cpu.space import UNROLLS, Space, Staging, Tiling, main_operation
+from tkd_agent.search.spaces.cpu.tilings import UNROLLS, Staging, Tiling, Tilings, main_operation
 from tkd_core.ir.ansor.sketch import PARALLEL, VECTORIZE
 from tkd_core.ir.computation import Computation, Read
 from tkd_core.ir.schedule import Step
@@ -14,13 +14,13 @@ Steps = List[List[Any]]
 _COPY_LANES = 16
 
 
-def write_steps(space: Space, tiling: Tiling) -> Steps:
+def write_steps(space: Tilings, tiling: Tiling) -> Steps:
     """In the order of Ansor's own sketches, which its mutations rely on."""
     main, output, rank = space.position, len(space.computation) - 1, space.rank
     reductions = len(space.extents) - rank
     staged = [] if tiling.staging == Staging.INLINE else space.padded
-    kept = {main, output, *(read.source for read in staged)}
-    steps: Steps = [["CI", n] for n in range(output, -1, -1) if space.computation[n].cost and n not in kept]
+    materialised = {main, output, *(read.source for read in staged)}
+    steps: Steps = [["CI", n] for n in range(output, -1, -1) if space.computation[n].cost and n not in materialised]
     if main == output:
         steps.append(["CHW", main, "local"])
         output += 1
@@ -60,7 +60,7 @@ def _parallel_steps(stage: int, loops: int) -> Steps:
     return [*fusion, ["AN", stage, 0, PARALLEL]]
 
 
-def _staging_steps(space: Space, tiling: Tiling, read: Read) -> Steps:
+def _staging_steps(space: Tilings, tiling: Tiling, read: Read) -> Steps:
     steps: Steps = []
     last, terms = len(read.shape) - 1, read.indices[-1]
     if len(terms) == 1:  # or the border runs across the vector

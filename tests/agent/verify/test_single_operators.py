@@ -2,7 +2,7 @@ from onnx import TensorProto, helper
 
 from samples import onnx_model
 from tkd_agent.frontend.network import Network
-from tkd_agent.verify.excerpts import cut_out
+from tkd_agent.verify.single_operators import cut_out
 
 
 def branch(operator):

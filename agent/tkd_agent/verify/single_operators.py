@@ -97,6 +97,6 @@ def _alone(model: Any, node: Any, values: Arrays, given: Arrays) -> Any:
 
     constants = [numpy_helper.from_array(values[name], name) for name in set(node.input) - {"", *given}]
     outputs = [declare(name) for name in node.output if name]
-    graph = helper.make_graph([node], "excerpt", list(map(declare, given)), outputs, constants)
+    graph = helper.make_graph([node], "operator", list(map(declare, given)), outputs, constants)
     # Before version 4, a constant must also be an input.
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4))

@@ -99,7 +99,7 @@ def kernel_class(computation: Computation) -> Optional[Hashable]:
     return len(main.spatial), len(main.reduction), len(main.reads), any(read.packed for read in main.reads)
 
 
-class Space:
+class Tilings:
     def __init__(self, computation: Computation, device: Device) -> None:
         position = main_operation(computation)
         assert position is not None, "the task has no tilings"
