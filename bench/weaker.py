@@ -1,6 +1,6 @@
 """Adapts the shipped CPU teacher to a second, weaker device: this x86 machine, held to one core and 128-bit vectors.
 
-Every latency is really measured. The student learns from the built-in spread of tasks, and is judged on random
+Every latency is really measured. The student learns from the training workloads, and is judged on random
 programs of a network that neither it nor its teacher has seen. Keep the machine idle; a stopped run resumes.
 """
 

@@ -1,4 +1,4 @@
-"""Writes the shipped library: the fastest program of each task in a log."""
+"""Writes the shipped schedule database: the fastest program of each task in a log."""
 
 from __future__ import annotations
 

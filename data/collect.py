@@ -1,4 +1,4 @@
-"""Measures programs of the built-in spread of tasks, with the agent's own search, builder and runner.
+"""Measures programs of the training workloads, with the agent's own search, builder and runner.
 
 With no --model, chance takes the student's place. Every task gets the same number of trials. Records are appended to
 the log, and a run that is stopped resumes from it.
@@ -18,6 +18,7 @@ from tkd_agent.jobs.testbeds.machine import FOOTPRINT
 from tkd_agent.jobs.workloads import training_model
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.search.tuner import ROUND_TRIALS, Tuner
+from tkd_core.jobs.specs import Techniques
 from tkd_core.records.logs import LogWriter, read_logs
 
 _TASKS_A_ROUND = 8
@@ -38,7 +39,13 @@ def main() -> None:
     history = read_logs([arguments.log]).records if arguments.log.exists() else []
     with WorkerPool(folder, "cpu", None, link.stop) as workers:
         tasks = distinct_tasks(workers, store_networks(["training workloads"], [training_model()], {}, folder))
-        search = Tuner(workers, Extraction(tasks, [], {}, 0, FOOTPRINT), link, history, without=["shipped-library"])
+        search = Tuner(
+            workers,
+            Extraction(tasks, [], {}, 0, FOOTPRINT),
+            link,
+            history,
+            techniques=Techniques(shipped_schedules=False),
+        )
         with tqdm(total=arguments.trials * len(tasks), initial=search.trials, mininterval=10) as bar:
             while waiting := [s for s in search.states.values() if s.trials < arguments.trials and not s.exhausted]:
                 turn = sorted(waiting, key=lambda state: state.trials)[:_TASKS_A_ROUND]

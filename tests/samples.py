@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tkd_agent.engines.installed import installed_engine, tvm_version
 from tkd_core.ir.computation import Operation, Read
+from tkd_core.records.program import Program
 from waiting import wait_until as wait_until
 
 ROOT = Path(__file__).parent.parent
@@ -58,6 +60,20 @@ def product(rows, columns, inner):
     return Operation(data.shape), Operation(weights.shape), Operation((rows, columns), (inner,), (data, weights), 2)
 
 
+def planned(network, device):
+    """Plans it in this process, and returns where the plan lies and what it leaves to decide."""
+    from tkd_agent.graph.artifacts import Artifacts
+    from tkd_agent.graph.planner import make_plan
+
+    artifacts = Artifacts.beside(network, device)
+    return artifacts, make_plan(network, device, artifacts)
+
+
+def broken(program):
+    """Neither engine can build this one."""
+    return Program(re.sub(r'\["SP", ?', '["SP",9', program.text, count=1).replace('"Split"', '"Torn"'))
+
+
 def start(package, *arguments, **options):
     command = [sys.executable, "-m", package, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
@@ -91,8 +107,8 @@ def sample_gpu_programs(workload, *arguments, count=24):
     """From Ansor's own GPU sketches, with the description that the engine gives. Sampling needs no GPU."""
     from tvm import auto_scheduler
 
-    from tkd_agent.engines.ansor.cost_model import write_program
     from tkd_agent.engines.ansor.describe import describe_computation
+    from tkd_agent.engines.ansor.programs import write_program
 
     auto_scheduler.register_workload(workload, override=True)
     hardware = auto_scheduler.HardwareParams(-1, 16, 64, 48 << 10, 2**31 - 1, 1024, 8, 32)
@@ -115,7 +131,7 @@ def convolution(layout, size, inputs, outputs, window, stride):
 
 def retiled(program, extents, rng):
     """A program of another task of the same kind, with random tiles. Ansor takes a quarter of a second over each."""
-    task, (_, steps) = parsed = json.loads(program)
+    task, (_, steps) = parsed = json.loads(program.text)
     task[0] = f"convolution {extents}"
     for step, extent in zip([step for step in steps if step[0] == "SP" and len(step[4]) > 1], extents):
         step[3], factors = extent, [1] * (len(step[4]) + 1)
@@ -125,17 +141,16 @@ def retiled(program, extents, rng):
                 factors[rng.choice([2, rng.randrange(len(factors))])] *= prime
         step[4] = factors[1:]
     steps[-1][3] = f"auto_unroll_max_step${rng.choice([0, 16, 64, 512])}"
-    return json.dumps(parsed)
+    return Program(json.dumps(parsed))
 
 
 def log_line(program, cost, error=0):
-    return f'{{"i": {program}, "r": [[{cost}], {error}, 1, 0], "v": "v0.6"}}\n'
+    return f'{{"i": {program.text}, "r": [[{cost}], {error}, 1, 0], "v": "v0.6"}}\n'
 
 
 def made_up_cost(program, best_threads):
     """A device that likes one size of block and deep unrolling, for a model to find out."""
     from tkd_core.ir.ansor import parse_steps
-    from tkd_core.records.logs import program_steps
 
-    (kernel,) = parse_steps(program_steps(program)).kernels
+    (kernel,) = parse_steps(program.steps).kernels
     return (1 + math.log2(kernel.threads / best_threads) ** 2) * (1 + 64 / (64 + kernel.unroll_limit))

@@ -17,10 +17,12 @@ from gpus import build_emulator, has_cuda_driver, nvidia_package, require, requi
 from rig import Rig
 from samples import ENGINE, ROOT, onnx_model, run
 from tkd_agent.engines.protocol import Compiler, Decision, TrialLibrary
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code, Launch, Operand, Platform
 from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.shipping import compile_tuned
+from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.stopwatch import try_kernel
@@ -138,17 +140,19 @@ def test_a_kernel_that_hangs_or_kills_its_driver_costs_only_itself(tmp_path, mon
     require_opencl()
     with WorkerPool(tmp_path, "opencl", None, threading.Event()) as workers:
         (network,) = store_networks(["small"], [small_network()], {}, tmp_path)
-        tasks = workers.build(lambda builder: extract(builder, network, workers.device)).tasks[:2]
+        artifacts = Artifacts.beside(network, workers.device)
+        tasks = workers.build(lambda builder: extract(builder, network, workers.device, artifacts)).tasks[:2]
         programs = workers.share_out(lambda w, t: w.call(Compiler.sample, t, workers.device, 4, 0, timeout=99), tasks)
 
-        measurer, outcomes = Measurer(workers), []
+        measurer, records = Measurer(workers, BestPrograms()), []
         for program, body in zip(programs[0], ["x[1L << 40] = 1;", "no such words", "while (!x[0]);", None]):
             if body:
-                measurer._kernels[program] = written_kernel(workers.new_kernel_path(), body)
+                measurer._libraries[program] = written_kernel(workers.new_kernel_path(), body)
             with monkeypatch.context() as patient:
                 if body and "while" in body:
                     patient.setattr(WorkerPool, "build_limit", 3)
-                outcomes += [json.loads(record.line)["r"][1] for record in measurer.measure([(tasks[0], program)])]
+                measurer.measure([(tasks[0], program)], records.append)
+        outcomes = [json.loads(record.line)["r"][1] for record in records]
         assert outcomes == [Outcome.RUN_FAILED, Outcome.RUN_FAILED, Outcome.RUN_TIMEOUT, Outcome.OK]
 
         # The first untried pick builds, and then does not launch.
@@ -161,7 +165,7 @@ def test_a_kernel_that_hangs_or_kills_its_driver_costs_only_itself(tmp_path, mon
 
         monkeypatch.setattr(workers._runner, "call", call)
         decision = Decision({}, {task.key: some[-1] for task, some in zip(tasks, programs)})
-        (library,), applied = compile_tuned(workers, network, decision, notes.append)
+        (library,), applied = compile_tuned(workers, network, artifacts, decision, notes.append)
         assert (applied, ["threads in a group" in note for note in notes]) == (1, [True])
         assert calls(is_correct, network, str(library), 0, timeout=120)
 

@@ -156,13 +156,13 @@ def _threads(result: TuneResult) -> int:
 def _refusal(worker: Worker, library: Path, result: TuneResult, failure: CallFailed) -> InputError:
     """Of a library for TVM, only a failure proves a mismatch: most use far less than their processor has."""
     if native_name(library):
-        return InputError(f"cannot run {library} ({failure.cause}); check the inputs' values, or tune the model again")
+        return InputError(f"cannot run {library} ({failure}); check the inputs' values, or tune the model again")
     if kind_of(result.target) == "gpu":
-        return InputError(f"cannot run {library} ({failure.cause}); it needs a GPU, and a TVM that was built with CUDA")
+        return InputError(f"cannot run {library} ({failure}); it needs a GPU, and a TVM that was built with CUDA")
     here = worker.call(Compiler.describe_device, "cpu", max(result.threads, 1), timeout=60)
     if here.target == result.target:
-        return InputError(f"cannot run {library} ({failure.cause}); copy it again, or tune the model again")
+        return InputError(f"cannot run {library} ({failure}); copy it again, or tune the model again")
     return InputError(
         f"{library} was built for another machine, {result.target!r}, and this {here.name} cannot run it "
-        f"({failure.cause}); tune the model again here"
+        f"({failure}); tune the model again here"
     )

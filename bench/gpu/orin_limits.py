@@ -22,6 +22,8 @@ from tqdm import tqdm
 
 from picks import PORTABLE, builders
 from tkd_agent.engines.protocol import ENTRY, SearchRequest, Task, load_compiler
+from tkd_agent.graph.artifacts import Artifacts
+from tkd_agent.graph.planner import make_plan
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.cuda_text import cuda_text
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
@@ -29,7 +31,7 @@ from tkd_core.features.gpu_tiles import demands, likely_to_launch
 from tkd_core.hardware.device import Device
 from tkd_core.hardware.known_devices import known_limits
 from tkd_core.ir.ansor import parse_steps
-from tkd_core.records.logs import program_steps
+from tkd_core.records.program import Program
 
 ORIN = Device("orin", "gpu", "cuda -arch=sm_87 -max_num_threads=256", warp=32, max_threads=1024)
 ORIN = msgspec.structs.replace(ORIN, **known_limits("orin"))
@@ -38,7 +40,7 @@ ORIN = msgspec.structs.replace(ORIN, **known_limits("orin"))
 class Report(msgspec.Struct):
     """Of a program with one kernel."""
 
-    program: str
+    program: Program
     picked: bool
     threads: int
     registers: int
@@ -46,7 +48,7 @@ class Report(msgspec.Struct):
     local: int  # bytes of a thread's values that did not fit its registers
 
 
-def compile_program(task: Task, program: str, picked: bool) -> Report:
+def compile_program(task: Task, program: Program, picked: bool) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         as_text = msgspec.structs.replace(ORIN, target=PORTABLE.target)
         code = load_compiler().lower(task.definition, (task, program), as_text, ENTRY, f"{folder}/kernel").code
@@ -63,7 +65,7 @@ def compile_program(task: Task, program: str, picked: bool) -> Report:
 
 
 def reports_of(folder: Path, picks: int, samples: int, task: Task) -> List[Report]:
-    cached = folder / f"{task.key}.json"
+    cached = folder / f"{task.key}.reports.json"
     if not cached.exists():
         engine = load_compiler()
         from tkd_agent.engines.metaschedule.evolution import evolution_of
@@ -87,9 +89,8 @@ def main() -> None:
         sys.exit(print("skipped: nvcc is not on the PATH"))
     given.out.mkdir(parents=True, exist_ok=True)
     (network,) = store_networks([given.model.name], [given.model.read_bytes()], {}, given.out)
-    tasks = [
-        task for task in load_compiler().extract(network, ORIN).tasks if "conv" in task.name or "matmul" in task.name
-    ]
+    extraction = make_plan(network, ORIN, Artifacts.beside(network, ORIN))
+    tasks = [task for task in extraction.tasks if "conv" in task.name or "matmul" in task.name]
     with builders() as pool:
         work = pool.map(partial(reports_of, given.out, given.picks, given.samples), tasks)
         reports = [
@@ -98,7 +99,7 @@ def main() -> None:
 
     print(f"{len(tasks)} tasks, for {ORIN.target}")
     for picked in (True, False):
-        chosen = [(parse_steps(program_steps(r.program), t.computation), r) for t, r in reports if r.picked == picked]
+        chosen = [(parse_steps(r.program.steps, t.computation), r) for t, r in reports if r.picked == picked]
         expected = np.array([max(demands(schedule, ORIN)) for schedule, _ in chosen])
         threads, registers, shared, local = np.array([msgspec.structs.astuple(report)[2:] for _, report in chosen]).T
         passed = likely_to_launch([schedule for schedule, _ in chosen], ORIN)

@@ -28,10 +28,11 @@ from answers import digest, seeded
 from picks import NETWORKS, PORTABLE, PROGRAMS, best_programs, builders, first_picks, model_file
 from tkd_agent.engines.protocol import ENTRY, Task, load_compiler
 from tkd_agent.frontend.network import Network
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import tuned_executable
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code
-from tkd_agent.graph.plan import Artifacts, Call
+from tkd_agent.graph.plan import Call
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.binding import Library
 from tkd_agent.verify.compare import CONVERTED_TOLERANCE, TOLERANCE, run_reference
@@ -87,7 +88,7 @@ class Packer:
 
     def add_network(self, network: Network) -> None:
         extraction, decision, kernels = first_picks(self._pool, network, PORTABLE, self._work, self._programs)
-        executable = tuned_executable(network, PORTABLE, decision, kernels)
+        executable = tuned_executable(network, Artifacts.beside(network, PORTABLE), decision, kernels)
         used = {tensor for step in executable.steps for tensor in step.inputs} | {t for _, t in executable.outputs}
         inputs, _, outputs = run_reference(network, 1, 0)
         self.networks.append({
@@ -138,7 +139,7 @@ def _sample(work: Path, count: int, task: Task, call: Call, function: str, tenso
         inputs = len(call.inputs)
         positions = [*(range(inputs) if lowered.positions is None else lowered.positions), *range(inputs, len(tensors))]
         arguments = [tensors[position] for position in positions]
-        programs.append({"program": program, "code": lowered.code, "arguments": arguments, "positions": positions})
+        programs.append({"program": program.text, "code": lowered.code, "arguments": arguments, "positions": positions})
     return digest(result), programs
 
 

@@ -16,11 +16,14 @@ from tqdm import tqdm
 
 from tkd_agent.engines.protocol import Decision, Extraction, SearchRequest, Task, load_compiler
 from tkd_agent.frontend.network import Network
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import Built, build_order, list_orders
+from tkd_agent.graph.planner import make_plan
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
 from tkd_core.hardware.known_devices import known_limits
 from tkd_core.jobs.specs import Shapes
+from tkd_core.records.program import Program
 from tkd_core.system.files import write_file
 
 NETWORKS = ["resnet18", "mobilenet-v2", "minilm"]
@@ -45,23 +48,24 @@ def model_file(name: str, folder: Path) -> Tuple[Path, Shapes]:
     return path, {"": (1, 128)} if name == "minilm" else {}
 
 
-def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[str]:
+def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[Program]:
     """The student's first few. They are cached in `folder`, since the search is the slow part."""
-    cached = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.json"
+    cached = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.programs.json"
     if not cached.exists():
         found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=count))
         write_file(cached, msgspec.json.encode([candidate.program for candidate in found.best]))
-    return msgspec.json.decode(cached.read_bytes(), type=List[str])
+    return msgspec.json.decode(cached.read_bytes(), type=List[Program])
 
 
 def first_picks(
     pool: Executor, network: Network, device: Device, folder: Path, count: int = PROGRAMS
 ) -> Tuple[Extraction, Decision, List[Built]]:
     """As `--trials 0` would, but a kernel that fails to build is an error. `count` programs of a task are cached."""
-    extraction = load_compiler().extract(network, device)
+    artifacts = Artifacts.beside(network, device)
+    extraction = make_plan(network, device, artifacts)
     searches = pool.map(partial(best_programs, folder, device, count), extraction.tasks)
     found = list(tqdm(searches, network.name, len(extraction.tasks), leave=False, disable=None))
     decision = Decision({}, {task.key: some[0] for task, some in zip(extraction.tasks, found) if some})
-    (kernels := network.artifact(device, "kernels")).mkdir(exist_ok=True)
-    build = partial(build_order, network, device, folder=str(kernels))
-    return extraction, decision, list(pool.map(build, list_orders(network, device, decision)))
+    (kernels := artifacts.path("kernels")).mkdir(exist_ok=True)
+    build = partial(build_order, artifacts, device, folder=str(kernels))
+    return extraction, decision, list(pool.map(build, list_orders(artifacts, decision)))

@@ -17,13 +17,14 @@ from tqdm import tqdm
 
 from picks import TX2, builders
 from tkd_agent.engines.ansor import kernels
-from tkd_agent.engines.ansor.cost_model import read_state
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
-from tkd_agent.engines.protocol import Task, load_compiler
+from tkd_agent.engines.protocol import Task
+from tkd_agent.graph.artifacts import Artifacts
+from tkd_agent.graph.planner import make_plan
 from tkd_agent.jobs.preparing import store_networks
-from tkd_agent.search import strategy
+from tkd_agent.search.spaces.gpu import likely_to_launch
 from tkd_core.hardware.device import Device
-from tkd_core.records.logs import program_steps
+from tkd_core.records.program import Program
 
 # From NVIDIA's table for compute capability 6.2, and Ansor's own two. On purpose, the agent's are not used.
 _SM_62 = {
@@ -40,17 +41,17 @@ def fits_a_tx2(module: Any) -> bool:
 
 
 def sift(device: Device, count: int, task: Task) -> Counter[str]:
-    programs: Dict[str, None] = {}
+    programs: Dict[Program, None] = {}
     evolution = AnsorEvolution(task, device)
     for seed in range(4):
         if len(programs) < count:
             programs.update(dict.fromkeys(evolution.unguided(count, seed)))
     sampled, dag = list(programs)[:count], search_task(task, device).compute_dag
     fates: Counter[str] = Counter(sampled=len(sampled))
-    for program, likely in zip(sampled, strategy.likely_to_launch(evolution, list(map(program_steps, sampled)))):
+    for program, likely in zip(sampled, likely_to_launch(evolution, [program.steps for program in sampled])):
         valid = evolution.is_valid(program)
         if likely and valid:
-            valid = fits_a_tx2(kernels.lower_program(dag, read_state(program), False, device, "main")[0])
+            valid = fits_a_tx2(kernels.lower_program(dag, program, device, "main"))
             fate = "reach the builder"
         else:
             fate = "stopped after a quick lowering" if likely else "stopped by their steps"
@@ -64,9 +65,10 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=120, help="distinct programs of a task, if it has so many")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        engine, contents = load_compiler(), [model.read_bytes() for model in given.models]
+        contents = [model.read_bytes() for model in given.models]
         networks = store_networks(list(map(str, given.models)), contents, {}, Path(folder))
-        tasks = {task.key: task for network in networks for task in engine.extract(network, TX2).tasks}
+        extractions = [make_plan(network, TX2, Artifacts.beside(network, TX2)) for network in networks]
+        tasks = {task.key: task for extraction in extractions for task in extraction.tasks}
     with builders() as pool:
         counts = list(tqdm(pool.map(partial(sift, TX2, given.each), tasks.values()), total=len(tasks), disable=None))
     print(f"{len(tasks)} tasks, for {TX2.target}")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Dict, List
 
 from tkd_agent.frontend.inputs import save_arrays
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_order, link_tuned, list_orders, tuned_executable
 from tkd_agent.graph.executable import Executable
 from tkd_agent.graph.memory import plan_memory
@@ -36,14 +37,15 @@ def make_libraries(model: Path, shapes: Shapes, folder: Path) -> None:
         (network,) = store_networks([model.name], [model.read_bytes()], shapes, Path(work))
         with WorkerPool(Path(work), "cpu", None, threading.Event()) as workers:
             device, link = workers.device, StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), lambda _: None)
-            extraction = workers.build(lambda builder: extract(builder, network, device))
+            artifacts = Artifacts.beside(network, device)
+            extraction = workers.build(lambda builder: extract(builder, network, device, artifacts))
             decision = Tuner(workers, extraction, link).decide(-math.inf)
             kernels = workers.share_out(
-                lambda builder, order: builder.call(build_order, network, device, order, work, timeout=600),
-                list_orders(network, device, decision),
+                lambda builder, order: builder.call(build_order, artifacts, device, order, work, timeout=600),
+                list_orders(artifacts, decision),
             )
-        link_tuned(network, device, decision, kernels, str(folder.resolve() / NATIVE))
-        _export_for_executor(tuned_executable(network, device, decision, kernels), folder / FOR_EXECUTOR)
+        link_tuned(network, artifacts, device, decision, kernels, str(folder.resolve() / NATIVE))
+        _export_for_executor(tuned_executable(network, artifacts, decision, kernels), folder / FOR_EXECUTOR)
         inputs, _, outputs = run_reference(network, 1, 0)
     save_arrays(folder / ARRAYS, {**inputs, "": outputs[0]})
 

@@ -16,6 +16,7 @@ import msgspec
 
 from arms import Arm, Contest
 from figures import Outcome, draw, tables
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.jobs.preparing import compile_untuned, store_networks
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.verify.compare import compare
@@ -34,7 +35,9 @@ def time_in_turn(contest: Contest, arms: List[Arm]) -> Outcome:
     shapes = {name: tuple(shape) for name, shape in contest.shapes.items()}
     (network,) = store_networks([contest.name], [contest.model.read_bytes()], shapes, work)
     with WorkerPool(work, "cpu", None, threading.Event()) as workers:
-        untuned = workers.build(lambda builder: compile_untuned(builder, network, workers.device))
+        untuned = workers.build(
+            lambda builder: compile_untuned(builder, network, workers.device, Artifacts.beside(network, workers.device))
+        )
         paths = [str(Path(library).resolve()) for library in [str(untuned), *(arm.library for arm in arms)]]
         with workers.runner() as runner:
             turns = [runner.call(compare, network, paths, workers.device.cores, 0, timeout=900) for _ in range(_TURNS)]

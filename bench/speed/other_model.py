@@ -16,10 +16,10 @@ def tune_with(cost_models: Callable[[Path], Any]) -> None:
     """Each worker runs the script again. `cost_models` gets --out there, and returns what replaces `student_model`."""
     if sys.argv[1] == _WORKER:
         from guarded import guard_features
-        from tkd_agent.search import strategy
+        from tkd_agent.search import cost_model
 
         guard_features()
-        strategy.student_model = cost_models(Path(sys.argv[2]))
+        cost_model.student_model = cost_models(Path(sys.argv[2]))
         serve.main()
     out = Path(sys.argv[sys.argv.index("--out") + 1])
     worker.SERVE = [str(Path(sys.argv[0]).resolve()), _WORKER, str(out.resolve())]

@@ -25,6 +25,7 @@ import msgspec
 import psutil
 
 from tkd_agent.engines.protocol import Algorithm, Extraction, Task
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.hardware.cpu import tvm_environment
 from tkd_agent.jobs.preparing import compile_untuned, distinct_tasks, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
@@ -34,7 +35,7 @@ from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import compare
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
-from tkd_core.jobs.specs import TuneJob
+from tkd_core.jobs.specs import Techniques, TuneJob
 
 Figures = Dict[str, float]
 
@@ -84,7 +85,7 @@ class Benchmark:
         with self._workers() as workers:
             link = StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), records.extend)
             extraction = Extraction([task], [], {task.key: [Algorithm("", {task.key: 1}, {})]}, 1, _FOOTPRINT)
-            Tuner(workers, extraction, link, without=["budget"]).run(_ROUND)
+            Tuner(workers, extraction, link, techniques=Techniques(budget=False)).run(_ROUND)
         valid = sum(record.latency is not None for record in records)
         return {"seconds": time.perf_counter() - start, "trials": len(records), "valid": valid}
 
@@ -110,7 +111,8 @@ class Benchmark:
 
     def in_turn(self, libraries: List[Path]) -> Figures:
         with self._workers() as workers:
-            untuned = workers.meanwhile(lambda builder: compile_untuned(builder, self._network, workers.device))
+            facts = self._network, workers.device, Artifacts.beside(self._network, workers.device)
+            untuned = workers.meanwhile(lambda builder: compile_untuned(builder, *facts))
             paths = {path.stem: str(path.resolve()) for path in libraries}
             paths["untuned"] = str(untuned.result())
             arguments = self._network, list(paths.values()), workers.device.cores, 0

@@ -11,16 +11,17 @@ import numpy as np
 
 from other_model import tune_with
 from tkd_agent.engines.protocol import Task
-from tkd_agent.search.strategy import CostModel
+from tkd_agent.search.cost_model import CostModel
 from tkd_core.hardware.device import Device
+from tkd_core.records.program import Program
 from tkd_core.system.sessions import open_session
 
 
-def statement_features(task: Task, device: Device, programs: Sequence[str]) -> np.ndarray:
+def statement_features(task: Task, device: Device, programs: Sequence[Program]) -> np.ndarray:
     """[program, store statement, 164], padded. A program that cannot be lowered is all zeros."""
     from guarded import lowered_features
-    from tkd_agent.engines.ansor.cost_model import read_state
     from tkd_agent.engines.ansor.evolution import search_task
+    from tkd_agent.engines.ansor.programs import read_state
 
     found = lowered_features(list(map(read_state, programs)), search_task(task, device))
     rows = max(map(len, found))

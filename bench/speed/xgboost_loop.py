@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 
 from other_model import tune_with
-from tkd_agent.engines.protocol import Extraction, Task
-from tkd_agent.search.strategy import CostModel
+from tkd_agent.engines.protocol import Task
+from tkd_agent.graph.plan import Plan
+from tkd_agent.search.cost_model import CostModel
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.results import RECORDS
 
@@ -18,15 +19,15 @@ from tkd_core.jobs.results import RECORDS
 def _cost_models(out: Path) -> Any:
     from tvm import auto_scheduler
 
-    from tkd_agent.engines.ansor.cost_model import read_state
     from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+    from tkd_agent.engines.ansor.programs import read_state
 
     model = auto_scheduler.XGBModel(num_warmup_sample=1, adaptive_training=True)
 
     def xgboost_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
         if (out / RECORDS).exists():
-            (cached,) = Path.cwd().glob("*.extraction.json")
-            for each in msgspec.json.decode(cached.read_bytes(), type=Extraction).tasks:
+            (cached,) = Path.cwd().glob("*.plan.json")
+            for each in msgspec.json.decode(cached.read_bytes(), type=Plan).tasks.values():
                 search_task(each, device)  # so that Ansor can find its graph by its key
             model.update(*auto_scheduler.RecordReader(str(out / RECORDS)).read_lines(skip_lines=len(model.inputs)))
 

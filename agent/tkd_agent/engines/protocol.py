@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Callable, Dict, List, NamedTuple, Optional, Protocol, Tuple
+from typing import Dict, List, NamedTuple, Optional, Protocol, Tuple
 
-import numpy as np
 from msgspec import Struct
 
 from tkd_agent.engines.installed import ANSOR, import_tvm, installed_engine
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.executable import Argument, Code, Executable, Platform
+from tkd_agent.graph.fused import Function, Graph
+from tkd_agent.graph.packing import Layout
 from tkd_agent.runtime.binding import Limits
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
+from tkd_core.records.program import Program
 
 ENTRY = "tkd_kernel"  # the function in a TrialLibrary's library
-UNTILED_FILL = 0.1  # a guess, for a Task with no tilings
-
-Packer = Callable[[np.ndarray], np.ndarray]  # puts weights in the layout that a program reads
 
 
 class NeedsTvm(Exception):
@@ -27,6 +26,8 @@ class NeedsTvm(Exception):
 
 
 class Task(Struct, frozen=True, cache_hash=True):
+    """A fused function with a reduction, whose schedule is searched. Layers that compute the same share one."""
+
     key: str
     name: str
     computation: Computation
@@ -37,12 +38,12 @@ class Task(Struct, frozen=True, cache_hash=True):
 
     @property
     def points(self) -> int:
-        """Iterations of all its loop nests: a size that needs no measurement."""
+        """This counts the iterations of all its loop nests, which is a size that needs no measurement."""
         return sum(math.prod(step.spatial + step.reduction) for step in self.computation if step.cost)
 
     @property
     def operations(self) -> int:
-        """The multiplications and additions of its reductions."""
+        """This counts the multiplications and additions of its reductions."""
         return 2 * sum(math.prod(nest.spatial + nest.reduction) for nest in self.computation if nest.reduction)
 
 
@@ -73,8 +74,10 @@ class Extraction(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
+    """What the search has chosen. A group that it leaves out is direct, and a task has its fixed schedule."""
+
     algorithms: Dict[str, str]  # by layer group
-    programs: Dict[str, str]  # by task
+    programs: Dict[str, Program]  # by task
     seconds: Dict[str, float] = {}  # of those that were measured
 
 
@@ -82,15 +85,15 @@ class SourceSchedule(Struct, frozen=True):
     """A good program of another task, or from another device."""
 
     computation: Computation
-    program: str
+    program: Program
     vector_bytes: int
 
 
 class SearchRequest(Struct, frozen=True):
     """What one round of search starts from, and how far it looks."""
 
-    parents: List[str] = []  # the fastest measured programs, best first
-    measured: List[str] = []
+    parents: List[Program] = []  # the fastest measured programs, best first
+    measured: List[Program] = []
     sources: List[SourceSchedule] = []
     descend: bool = False
     evolve: bool = False
@@ -100,12 +103,16 @@ class SearchRequest(Struct, frozen=True):
 
 
 class Candidate(Struct, frozen=True):
-    program: str
+    """A program that has a score, and has not been measured."""
+
+    program: Program
     score: float
     origin: str  # for the report
 
 
 class Proposal(Struct, frozen=True):
+    """What one round of search has found for one task."""
+
     best: List[Candidate]  # unmeasured, in the order in which they are worth measuring
     sampled: List[Candidate]  # unguided programs
 
@@ -132,45 +139,55 @@ class Lowered(NamedTuple):
 
     code: Code
     positions: Optional[List[int]] = None  # of its inputs among the function's, if they are in another order
-    packers: Dict[int, Packer] = {}  # noqa: RUF012 (by the positions of its inputs)
+    layouts: Dict[int, Layout] = {}  # noqa: RUF012 (of the weights that it takes packed, by their positions)
 
 
 class Compiler(Protocol):
-    """What an engine does with TVM. It writes kernels, and never runs one: the runtime does."""
+    """What the agent asks of TVM. A compiler writes kernels, and never runs one: the runtime does.
 
-    def name(self) -> str: ...
+    Its methods run in a builder. `common/compiler.py` has those that are the same for both engines.
+    """
+
+    def name(self) -> str:
+        """Returns the engine's name, as results and records give it."""
 
     def describe_device(self, target: str, threads: int, gpu: Optional[Limits] = None) -> Device:
-        """`gpu` is what its driver says, for a target that has one."""
+        """Turns the user's --target into a Device. `gpu` is what the driver says, for a target that has one."""
 
-    def platform(self, device: Device) -> Platform: ...
+    def platform(self, device: Device) -> Platform:
+        """Returns what the runtime must know of the device's kernels."""
 
-    def extract(self, network: Network, device: Device) -> Extraction: ...
+    def fuse(self, network: Network, device: Device) -> Graph[Function]:
+        """Imports the network, and runs the graph's passes. It raises InputError for a model that TVM cannot take."""
 
-    def sample(self, task: Task, device: Device, count: int, seed: int) -> List[str]:
-        """Up to `count` distinct unguided programs."""
+    def sample(self, task: Task, device: Device, count: int, seed: int) -> List[Program]:
+        """Draws up to `count` distinct programs with no cost model."""
 
     def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
-        """Guided by the bundle at `student`, or by chance without one."""
+        """Does one round of search, guided by the bundle at the path `student`, or by chance without one."""
 
-    def build(self, task: Task, device: Device, program: str, path: str) -> TrialLibrary: ...
+    def build(self, task: Task, device: Device, program: Program, path: str) -> TrialLibrary:
+        """Builds one program into a library at `path`, for the runner to time."""
 
-    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary: ...
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary:
+        """Does the same for a kernel with a fixed schedule."""
 
     def build_probes(self, device: Device, path: str) -> Probes:
-        """Their paths begin with `path`."""
+        """Builds the kernels that show the device's peak. Their paths begin with `path`."""
 
-    def lower(self, function: str, tuned: Optional[Tuple[Task, str]], device: Device, name: str, stem: str) -> Lowered:
-        """One of a plan's functions, with its task's program or else its fixed schedule, as the kernel `name`.
+    def lower(
+        self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
+    ) -> Lowered:
+        """Compiles one of a plan's functions as the kernel `name`, with its task's program or else its fixed schedule.
 
         The paths of the files that it writes begin with `stem`.
         """
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
-        """The whole network, with TVM's own passes and schedules. It may raise NeedsTvm."""
+        """Compiles the whole network with TVM's own passes and schedules. It may raise NeedsTvm."""
 
     def runs_by_itself(self, device: Device) -> bool:
-        """TVM's own runtime can drive the device."""
+        """Says whether TVM's own runtime can drive the device."""
 
     def export_for_tvm(self, network: Network, device: Device, path: str) -> None:
         """Writes the untuned library as stock TVM would, for a network that needs TVM's runtime."""
@@ -178,12 +195,13 @@ class Compiler(Protocol):
     def describe_for_tvm(self, inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
         """Writes the files which, linked into a native library, let TVM's executor load it and call the runtime."""
 
-    def attach_schedules(self, library: str, measured: List[Tuple[Task, str, float]], device: Device) -> None:
+    def attach_schedules(self, library: str, measured: List[Tuple[Task, Program, float]], device: Device) -> None:
         """Adds the programs, each with its seconds, to the library's archive, if stock TVM has a use for them."""
 
 
 @lru_cache  # it registers operators, which a process can do once
 def load_compiler() -> Compiler:
+    """Imports TVM, and returns the engine that suits it."""
     name = installed_engine()
     import_tvm()
     if name == ANSOR:

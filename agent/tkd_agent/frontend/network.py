@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
-from pathlib import Path
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
@@ -14,7 +12,6 @@ from msgspec import Struct
 from tkd_agent.frontend.shapes import Declared
 from tkd_agent.graph.executable import Argument, Executable, Step
 from tkd_core.errors import InputError, gist
-from tkd_core.hardware.device import Device
 from tkd_core.jobs.native import DEFAULT_NAME
 from tkd_core.jobs.networks import external_tensors, parse_network
 
@@ -28,6 +25,8 @@ Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape, by na
 
 
 class Network(Struct, frozen=True):
+    """A model that lies in the job's folder, with the size of every input settled."""
+
     name: str
     path: str
     inputs: Inputs
@@ -37,11 +36,6 @@ class Network(Struct, frozen=True):
     samples: Optional[str] = None  # a file of the user's data for some inputs
     library: str = DEFAULT_NAME  # the name of its library's files and functions
 
-    def artifact(self, device: Device, suffix: str) -> Path:
-        """Where something that was slow to make for this device lies, for a run that resumes."""
-        made_for = device.target + (self.dtype or "")
-        return Path(f"{self.path}.{hashlib.sha256(made_for.encode()).hexdigest()[:8]}.{suffix}")
-
     def executable(
         self,
         tensors: List[Argument],
@@ -50,7 +44,7 @@ class Network(Struct, frozen=True):
         steps: List[Step],
         weight: Callable[[int], np.ndarray],
     ) -> Executable:
-        """With the model's own inputs in their order, though TVM may have dropped one that nothing reads."""
+        """The executable takes all of the model's inputs in their order, though TVM drops one that nothing reads."""
         tensors, numbers = list(tensors), {}
         for name, (dtype, shape) in self.inputs.items():
             numbers[name] = inputs.get(name, len(tensors))

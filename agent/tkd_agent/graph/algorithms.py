@@ -1,47 +1,179 @@
-"""When a layer can be computed by another algorithm, and the weights that each algorithm needs."""
+"""Which other algorithms a convolution or a matrix product is offered, and what each one computes.
+
+An algorithm is a recipe: it reshapes the operands, multiplies them in another form, and reshapes the result back.
+Each engine only has to spell those few steps in its own operators.
+"""
 
 from __future__ import annotations
 
-from typing import List, Sequence, Tuple
+import math
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
-# By the side of an output tile, for the interpolation points of Winograd's other two transforms.
-_OF_FILTER = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
-WINOGRAD = {f"winograd-{tile}": tile for tile in _OF_FILTER}
-CHANNELS_FIRST, PADDED = "channels-first", "padded"
+from tkd_agent.graph import winograd
+
+Shape = Tuple[int, ...]
+
+DIRECT, UNTUNED, CHANNELS_FIRST, PADDED = "direct", "untuned", "channels-first", "padded"
+WINOGRAD = {f"winograd-{tile}": tile for tile in winograd.TILES}
+
 _FEWEST_CHANNELS = 8  # below that, Winograd's transforms cost more than any product could save
 _FEWEST_ROWS = 11  # that are worth padding
+_WORTH_TURNING = 0.8  # channels go first if they fill less than this share of what the columns would
 
 
-def suits_winograd(filters: Sequence[int], steps: Sequence[int]) -> bool:
-    """The shape of HWIO filters, and the strides and dilations."""
-    return (*filters[:2], max(steps)) == (3, 3, 1) and min(filters[2:]) >= _FEWEST_CHANNELS
+class Geometry(NamedTuple):
+    """How a convolution's window moves."""
+
+    strides: Shape
+    padding: Shape  # top, left, bottom and right
+    dilation: Shape
 
 
-def padded_rows(rows: int) -> int:
-    """Tiles must divide their extents, and no good one divides 197 tokens or 255 channels."""
-    return rows + -rows % 4 if rows >= _FEWEST_ROWS and all(rows % tile for tile in (3, 4, 5)) else rows
+class Product(NamedTuple):
+    """A matrix product, or with a `geometry`, a convolution of an NHWC image by HWIO filters in one group."""
+
+    operands: Tuple[int, int]  # their positions among the function's inputs
+    first: Shape
+    second: Shape
+    result: Shape
+    geometry: Optional[Geometry] = None
+    transposed: bool = False  # the second matrix has a row for each column of the result
+    channels_first: bool = False  # the image is NCHW, and the filters are OIHW
 
 
-def padded_columns(columns: int, lanes: int) -> int:
-    return columns + -columns % (2 * lanes if columns > 4 * lanes else lanes) if columns % lanes else columns
+class Pad(NamedTuple):
+    """Adds zeros at the end of each axis."""
+
+    shape: Shape
 
 
-def padding(shape: Sequence[int], larger: Sequence[int]) -> List[Tuple[int, int]]:
-    return [(0, wanted - size) for size, wanted in zip(shape, larger)]
+class Crop(NamedTuple):
+    """Keeps the start of each axis."""
+
+    shape: Shape
 
 
-def _transform_filters(filters: np.ndarray, tile: int) -> np.ndarray:
-    """From HWIO to [plane, output, input]."""
-    both_ways = np.kron(_OF_FILTER[tile], _OF_FILTER[tile]).astype("float32")
-    return (both_ways @ filters.transpose(0, 1, 3, 2).reshape(9, -1)).reshape(-1, filters.shape[3], filters.shape[2])
+class Relayout(NamedTuple):
+    """Reorders an image's axes, as from NHWC to NCHW."""
+
+    source: str
+    target: str
+
+    @property
+    def axes(self) -> List[int]:
+        return [self.source.index(axis) for axis in self.target]
+
+
+class WinogradInput(NamedTuple):
+    grid: winograd.Grid
+    shape: Shape
+
+
+class WinogradOutput(NamedTuple):
+    grid: winograd.Grid
+    shape: Shape
+
+
+Transform = Union[Pad, Crop, Relayout, WinogradInput, WinogradOutput]
+
+
+class Recipe(NamedTuple):
+    """The steps of one algorithm. Whatever was fused after the product comes after `of_result`."""
+
+    of_first: Optional[Transform]
+    of_second: Optional[Transform]  # for an operand that is computed at every run
+    weights: Optional[Shape]  # for a constant one, which `transform_weights` brings to this shape once
+    product: Product
+    of_result: Transform
+
+
+def recipes_for(product: Product, constant: bool, lanes: int) -> Dict[str, Recipe]:
+    """Returns the algorithms besides the direct one, by name. `constant` says whether the second operand is."""
+    recipes: Dict[str, Recipe] = {}
+    if product.geometry and constant:
+        if _suits_winograd(product, product.geometry):
+            recipes.update((name, _winograd(product, product.geometry, tile)) for name, tile in WINOGRAD.items())
+        if _suits_channels_first(product, product.geometry, lanes):
+            recipes[CHANNELS_FIRST] = _channels_first(product)
+    if padded := _padded(product, constant, lanes):
+        recipes[PADDED] = padded
+    return recipes
 
 
 def transform_weights(weights: np.ndarray, algorithm: str, shape: Sequence[int]) -> np.ndarray:
-    if algorithm == PADDED:
-        return np.pad(weights, padding(weights.shape, shape))
-    return _transform_filters(weights, WINOGRAD[algorithm]) if algorithm in WINOGRAD else weights.transpose(3, 2, 0, 1)
+    """Brings the second operand of a product to the form, and the shape, that an algorithm's recipe takes."""
+    if algorithm in WINOGRAD:
+        return winograd.transform_filters(weights, WINOGRAD[algorithm])
+    if algorithm == CHANNELS_FIRST:
+        return weights.transpose(Relayout("HWIO", "OIHW").axes)
+    return np.pad(weights, padding(weights.shape, shape))
+
+
+def padding(shape: Sequence[int], larger: Sequence[int]) -> List[Tuple[int, int]]:
+    """Returns how many zeros go before and after each axis."""
+    return [(0, wanted - size) for size, wanted in zip(shape, larger)]
+
+
+def _suits_winograd(product: Product, geometry: Geometry) -> bool:
+    height, width, inputs, outputs = product.second
+    is_dense = max(geometry.strides + geometry.dilation) == 1
+    return (height, width) == (3, 3) and is_dense and min(inputs, outputs) >= _FEWEST_CHANNELS
+
+
+def _winograd(product: Product, geometry: Geometry, tile: int) -> Recipe:
+    (_, _, inputs, outputs), (top, left, _, _) = product.second, geometry.padding
+    grid = winograd.Grid.over(product.result, tile, top, left)
+    windows, filters = (grid.planes, grid.places, inputs), (grid.planes, outputs, inputs)
+    batched = Product(product.operands, windows, filters, (grid.planes, grid.places, outputs), transposed=True)
+    return Recipe(WinogradInput(grid, windows), None, filters, batched, WinogradOutput(grid, product.result))
+
+
+def _suits_channels_first(product: Product, geometry: Geometry, lanes: int) -> bool:
+    def filled(extent: int) -> float:
+        return extent / (math.ceil(extent / lanes) * lanes)
+
+    (_, _, columns, channels), (_, column_stride) = product.result, geometry.strides
+    return column_stride == 1 and filled(channels) < _WORTH_TURNING * filled(columns)
+
+
+def _channels_first(product: Product) -> Recipe:
+    def moved(shape: Shape, relayout: Relayout) -> Shape:
+        return tuple(shape[axis] for axis in relayout.axes)
+
+    there, filters = Relayout("NHWC", "NCHW"), moved(product.second, Relayout("HWIO", "OIHW"))
+    turned = product._replace(
+        first=moved(product.first, there), second=filters, result=moved(product.result, there), channels_first=True
+    )
+    return Recipe(there, None, filters, turned, Relayout("NCHW", "NHWC"))
+
+
+def _padded(product: Product, constant: bool, lanes: int) -> Optional[Recipe]:
+    """Tiles must divide their extents, and no good one divides 197 tokens or 255 channels."""
+    first, second, result = list(product.first), list(product.second), list(product.result)
+    if not product.geometry:
+        first[-2] = result[-2] = _padded_rows(result[-2])
+    second[-2 if product.transposed else -1] = result[-1] = _padded_columns(result[-1], lanes)
+    larger = product._replace(first=tuple(first), second=tuple(second), result=tuple(result))
+    if larger == product:
+        return None
+    return Recipe(
+        of_first=Pad(larger.first) if larger.first != product.first else None,
+        of_second=Pad(larger.second) if larger.second != product.second and not constant else None,
+        weights=larger.second if constant else None,
+        product=larger,
+        of_result=Crop(product.result),
+    )
+
+
+def _padded_rows(rows: int) -> int:
+    has_good_tile = rows < _FEWEST_ROWS or any(rows % tile == 0 for tile in (3, 4, 5))
+    return rows if has_good_tile else rows + -rows % 4
+
+
+def _padded_columns(columns: int, lanes: int) -> int:
+    if columns % lanes == 0:
+        return columns
+    multiple = 2 * lanes if columns > 4 * lanes else lanes
+    return columns + -columns % multiple

@@ -1,4 +1,4 @@
-"""The steps from a network to its library that run in a builder. They are the same for both engines.
+"""The steps from a network's plan to its library. They run in a builder, and are the same for both engines.
 
 A tuned network's kernels are built one by one, so that builders share the work and a failure costs only its own task.
 """
@@ -14,79 +14,75 @@ from msgspec import Struct
 
 from tkd_agent.engines.protocol import ENTRY, Decision, NeedsTvm, TrialLibrary, load_compiler
 from tkd_agent.frontend.network import Network
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.emit import write_library, write_trial
-from tkd_agent.graph.executable import Argument, Code, Executable, Step
-from tkd_agent.graph.plan import Artifacts, Call
+from tkd_agent.graph.executable import Code, Executable, Step
+from tkd_agent.graph.packing import Layout
+from tkd_agent.graph.plan import Call
 from tkd_core.hardware.device import Device
+from tkd_core.records.program import Program
 
 
 class Order(Struct, frozen=True):
-    """One kernel that a decision needs, and all the calls of it."""
+    """One kernel that a decision needs, with the first call of it."""
 
     number: int
-    calls: List[Call]
-    program: Optional[str]  # None for the fixed schedule
+    call: Call
+    program: Optional[Program]  # None for the fixed schedule
 
     @property
     def task(self) -> Optional[str]:
-        return self.calls[0].task
+        return self.call.task
 
 
 class Built(Struct, frozen=True):
+    """The compiled kernel of an order, and how it wants its inputs."""
+
     order: Order
     code: Code
     positions: List[int]  # of its inputs among a call's
-    packed: Dict[int, Dict[int, str]]  # .npy files of weights in its own layout, by its input and then by tensor
+    layouts: Dict[int, Layout]  # of the weights that it takes packed, by their positions among its inputs
     alone: Optional[TrialLibrary]  # on a GPU, a library in which a program's launch can be tried
 
 
-def list_orders(network: Network, device: Device, decision: Decision) -> List[Order]:
-    plan = Artifacts.beside(network, device).read_plan()
-    calls: Dict[Tuple[str, Optional[str]], List[Call]] = {}
+def list_orders(artifacts: Artifacts, decision: Decision) -> List[Order]:
+    """Returns one order for each distinct kernel of the decided network."""
+    plan = artifacts.read_plan()
+    firsts: Dict[Tuple[str, Optional[str]], Call] = {}
     for call in plan.calls(decision):
         if call.function not in plan.reshapes:
-            calls.setdefault((call.function, call.task), []).append(call)
-    return [Order(n, some, decision.programs.get(some[0].task or "")) for n, some in enumerate(calls.values())]
+            firsts.setdefault((call.function, call.task), call)
+    return [Order(n, call, decision.programs.get(call.task or "")) for n, call in enumerate(firsts.values())]
 
 
-def build_order(network: Network, device: Device, order: Order, folder: str) -> Built:
-    artifacts, compiler, first = Artifacts.beside(network, device), load_compiler(), order.calls[0]
-    plan, stem = artifacts.read_plan(), str(Path(folder, f"{ENTRY}_{order.number}"))
+def build_order(artifacts: Artifacts, device: Device, order: Order, folder: str) -> Built:
+    """Compiles one kernel into `folder`."""
+    compiler, plan, call = load_compiler(), artifacts.read_plan(), order.call
+    stem = Path(folder, f"{ENTRY}_{order.number}")
     # A GPU's kernel has a module of its own. With its trial's name it has the same text, which a driver remembers.
-    name = ENTRY if device.kind == "gpu" else Path(stem).name
+    name = ENTRY if device.kind == "gpu" else stem.name
     tuned = (plan.tasks[str(order.task)], order.program) if order.program else None
-    lowered = compiler.lower(plan.functions[first.function], tuned, device, name, stem)
-    positions = list(range(len(first.inputs))) if lowered.positions is None else lowered.positions
-    packed: Dict[int, Dict[int, str]] = {position: {} for position in lowered.packers}
-    with np.load(artifacts.weights) as stored:
-        for position, pack in lowered.packers.items():
-            for tensor in {call.inputs[positions[position]] for call in order.calls}:
-                packed[position][tensor] = f"{stem}.{position}.{tensor}.npy"
-                np.save(packed[position][tensor], pack(plan.weight(tensor, stored)))
+    lowered = compiler.lower(plan.functions[call.function], tuned, device, name, str(stem))
+    positions = list(range(len(call.inputs))) if lowered.positions is None else lowered.positions
     alone = None
     if tuned and device.kind == "gpu":
-        arguments = [plan.tensors[tensor] for tensor in [first.inputs[n] for n in positions] + first.outputs]
+        arguments = [plan.tensors[tensor] for tensor in [call.inputs[n] for n in positions] + call.outputs]
         alone = TrialLibrary(f"{folder}.{order.number}.so", tuple(arguments), gpu=True)
         write_trial(lowered.code, arguments, compiler.platform(device), Path(alone.path))
-    return Built(order, lowered.code, positions, packed, alone)
+    return Built(order, lowered.code, positions, lowered.layouts, alone)
 
 
-def tuned_executable(network: Network, device: Device, decision: Decision, kernels: List[Built]) -> Executable:
-    artifacts = Artifacts.beside(network, device)
-    plan, built = artifacts.read_plan(), {(each.order.calls[0].function, each.order.task): each for each in kernels}
+def tuned_executable(network: Network, artifacts: Artifacts, decision: Decision, kernels: List[Built]) -> Executable:
+    """Puts the built kernels in the plan's order. A weight is read and packed only when the linker asks for it."""
+    plan, built = artifacts.read_plan(), {(each.order.call.function, each.order.task): each for each in kernels}
     tensors, steps = list(plan.tensors), []
-    files: Dict[int, str] = {}
-    numbers: Dict[str, int] = {}
+    numbers: Dict[Tuple[int, Layout], int] = {}
 
-    def packed(path: str) -> int:
-        if path not in numbers:
-            values = np.load(path, mmap_mode="r")
-            numbers[path], files[len(tensors)] = len(tensors), path
-            tensors.append(Argument(values.dtype.name, values.shape, constant=True))
-        return numbers[path]
-
-    def weight(tensor: int) -> np.ndarray:
-        return np.asarray(np.load(files[tensor])) if tensor in files else plan.weight(tensor, stored)
+    def packed(tensor: int, layout: Layout) -> int:
+        if (tensor, layout) not in numbers:
+            numbers[tensor, layout] = len(tensors)
+            tensors.append(tensors[tensor]._replace(shape=layout.shape))
+        return numbers[tensor, layout]
 
     for call in plan.calls(decision):
         if call.function in plan.reshapes:
@@ -94,16 +90,26 @@ def tuned_executable(network: Network, device: Device, decision: Decision, kerne
             continue
         kernel = built[call.function, call.task]
         inputs = [call.inputs[position] for position in kernel.positions]
-        for position, paths in kernel.packed.items():
-            inputs[position] = packed(paths[inputs[position]])
+        for position, layout in kernel.layouts.items():
+            inputs[position] = packed(inputs[position], layout)
         steps.append(Step(kernel.code, inputs, call.outputs))
-    stored = np.load(artifacts.weights)
+    sources = {number: source for source, number in numbers.items()}
+
+    def weight(tensor: int) -> np.ndarray:
+        if tensor not in sources:
+            return artifacts.read_weight(tensor)
+        source, layout = sources[tensor]
+        return layout.pack(artifacts.read_weight(source))
+
     return network.executable(tensors, plan.inputs, plan.outputs, steps, weight)
 
 
-def link_tuned(network: Network, device: Device, decision: Decision, kernels: List[Built], path: str) -> None:
-    _link(network, device, tuned_executable(network, device, decision, kernels), path)
-    tasks = Artifacts.beside(network, device).read_plan().tasks
+def link_tuned(
+    network: Network, artifacts: Artifacts, device: Device, decision: Decision, kernels: List[Built], path: str
+) -> None:
+    """Writes the tuned library to `path`."""
+    _link(network, device, tuned_executable(network, artifacts, decision, kernels), path)
+    tasks = artifacts.read_plan().tasks
     programs = {str(each.order.task): each.order.program for each in kernels if each.order.program}
     measured = [
         (tasks[key], program, decision.seconds[key]) for key, program in programs.items() if key in decision.seconds
@@ -112,7 +118,7 @@ def link_tuned(network: Network, device: Device, decision: Decision, kernels: Li
 
 
 def build_untuned(network: Network, device: Device, path: str) -> None:
-    """With TVM's own passes and schedules. If that needs TVM's runtime, the library is TVM's own too."""
+    """Compiles with TVM's own passes and schedules. If that needs TVM's runtime, the library is TVM's own too."""
     compiler = load_compiler()
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         try:

@@ -1,30 +1,23 @@
 """A network as calls of kernels, with every algorithm for each layer.
 
-It is made once and kept beside the model, so that the final compile repeats none of the graph's passes.
+It is made once and stored beside the model, so that the final compile repeats none of the graph's passes.
 """
 
 from __future__ import annotations
 
-import io
 from collections import Counter
-from functools import lru_cache
-from pathlib import Path
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 
-import msgspec
-import numpy as np
 from msgspec import Struct
 
-from tkd_agent.engines.protocol import Algorithm, Argument, Decision, Extraction, FixedKernel, Task
-from tkd_agent.frontend.network import Network
-from tkd_agent.graph.algorithms import transform_weights
-from tkd_core.hardware.device import Device
-from tkd_core.system.files import write_file
-
-DIRECT, UNTUNED = "direct", "untuned"
+from tkd_agent.engines.protocol import Algorithm, Decision, Extraction, FixedKernel, Task
+from tkd_agent.graph.algorithms import DIRECT
+from tkd_agent.graph.executable import Argument
 
 
 class Call(Struct):
+    """One call of a fused function. With no task, the function has its fixed schedule."""
+
     function: str
     inputs: List[int]  # tensors, by number
     outputs: List[int]
@@ -32,79 +25,54 @@ class Call(Struct):
 
 
 class Layer(Struct):
-    group: Optional[str]
+    """One fused function of the network. Layers of one group take the same algorithm."""
+
+    group: Optional[str]  # None if there is nothing to decide
     algorithms: Dict[str, List[Call]]
 
 
 class Plan(Struct):
+    """All that compiling needs to know of a network, except for the values of its weights."""
+
     tensors: List[Argument] = []
     inputs: Dict[str, int] = {}
     outputs: List[int] = []
     layers: List[Layer] = []
-    functions: Dict[str, str] = {}  # fused functions, as JSON
-    tasks: Dict[str, Task] = {}
-    transformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one algorithm
+    functions: Dict[str, str] = {}  # as the engine saved them, by key
     reshapes: List[str] = []  # the functions whose result is their first input's memory
+    tasks: Dict[str, Task] = {}
+    stored: Dict[int, int] = {}  # where each of the model's weights begins in the file of weights
+    transformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one algorithm
 
     def calls(self, decision: Decision) -> List[Call]:
-        return [
-            call
-            for layer in self.layers
-            for call in layer.algorithms[decision.algorithms.get(layer.group or "", DIRECT)]
-        ]
+        """Returns the network's calls in order, with the decided algorithm of each layer."""
+        chosen = (layer.algorithms[decision.algorithms.get(layer.group or "", DIRECT)] for layer in self.layers)
+        return [call for calls in chosen for call in calls]
 
     def direct_calls(self) -> List[Call]:
-        return [call for layer in self.layers for call in layer.algorithms[DIRECT]]
+        return self.calls(Decision({}, {}))
 
-    def weight(self, tensor: int, stored: Any) -> np.ndarray:
-        if tensor not in self.transformed:
-            return np.asarray(stored[str(tensor)])
-        source, algorithm = self.transformed[tensor]
-        return transform_weights(self.weight(source, stored), algorithm, self.tensors[tensor].shape)
+    def extraction(self) -> Extraction:
+        """Returns what the plan leaves for the search to decide."""
+        groups: Dict[str, Dict[str, List[Call]]] = {}
+        fixed: Dict[str, FixedKernel] = {}
+        for layer in self.layers:
+            if layer.group is None:
+                continue
+            for algorithm, calls in layer.algorithms.items():
+                groups.setdefault(layer.group, {}).setdefault(algorithm, []).extend(calls)
+                fixed.update((call.function, self._fixed_kernel(call)) for call in calls if not call.task)
+        return Extraction(
+            tasks=list(self.tasks.values()),
+            fixed_kernels=list(fixed.values()),
+            groups={group: [_algorithm(*each) for each in rivals.items()] for group, rivals in groups.items()},
+            kernels=len({call.function for call in self.direct_calls()}),
+            weight_bytes=sum(self.tensors[tensor].size for tensor in self.stored),
+        )
 
-
-class Artifacts(NamedTuple):
-    plan: Path
-    weights: Path
-
-    @classmethod
-    def beside(cls, network: Network, device: Device) -> Artifacts:
-        return cls(network.artifact(device, "plan.json"), network.artifact(device, "weights.npz"))
-
-    def read_plan(self) -> Plan:
-        """A builder asks for it at every kernel, so it is decoded again only when the file has changed."""
-        return _decode_plan(self.plan, self.plan.stat().st_mtime_ns)
-
-
-@lru_cache(maxsize=1)
-def _decode_plan(path: Path, written: int) -> Plan:
-    return msgspec.json.decode(path.read_bytes(), type=Plan)
-
-
-def keep(plan: Plan, tasks: Iterable[Optional[Task]], weights: Dict[str, Any], artifacts: Artifacts) -> Extraction:
-    """Writes the plan, and returns what it leaves to decide. `weights` are by their tensors' numbers."""
-    plan.tasks = {task.key: task for task in tasks if task}
-    archive = io.BytesIO()
-    np.savez(archive, **weights)
-    write_file(artifacts.weights, archive.getvalue())
-    write_file(artifacts.plan, msgspec.json.encode(plan))
-    calls: Dict[str, Dict[str, List[Call]]] = {}
-    for layer in plan.layers:
-        for algorithm, some in layer.algorithms.items() if layer.group else ():
-            calls.setdefault(str(layer.group), {}).setdefault(algorithm, []).extend(some)
-    fixed = {c.function: c for algorithms in calls.values() for some in algorithms.values() for c in some if not c.task}
-    return Extraction(
-        tasks=list(plan.tasks.values()),
-        fixed_kernels=[
-            FixedKernel(name, tuple(plan.tensors[t] for t in c.inputs + c.outputs), plan.functions[name])
-            for name, c in fixed.items()
-        ],
-        groups={
-            group: [_algorithm(*algorithm) for algorithm in algorithms.items()] for group, algorithms in calls.items()
-        },
-        kernels=len({call.function for call in plan.direct_calls()}),
-        weight_bytes=sum(weight.nbytes for weight in weights.values()),
-    )
+    def _fixed_kernel(self, call: Call) -> FixedKernel:
+        arguments = tuple(self.tensors[tensor] for tensor in call.inputs + call.outputs)
+        return FixedKernel(call.function, arguments, self.functions[call.function])
 
 
 def _algorithm(name: str, calls: List[Call]) -> Algorithm:

@@ -10,7 +10,7 @@ from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
-from tkd_agent.jobs.link import Link, report_all
+from tkd_agent.jobs.link import Link, reported_batch
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.jobs.rounds import Rounds
@@ -138,7 +138,8 @@ def adapt_on(
             phase = f"{'replaying, ' if job.replay else ''}round {number} of {ROUNDS}"
             link.progress(Progress(phase, trials, left if left < math.inf else None))
             profiler.turn_to("replaying" if job.replay else "building")
-            batch = report_all(link, testbed.measure(picked[start : start + _BATCH], deadline))
+            with reported_batch(link) as batch:
+                testbed.measure(picked[start : start + _BATCH], batch.append, deadline)
             rounds.measure(batch)
             trials += len(batch)
             profiler.mark(trials)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import threading
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Collection, Iterable, List, NamedTuple, Optional, Protocol, Sequence, Set
+from typing import Collection, Iterator, List, NamedTuple, Optional, Protocol, Sequence, Set
 
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.specs import Progress
@@ -14,7 +15,7 @@ from tkd_core.system.files import write_file
 
 
 class WarmStart(NamedTuple):
-    """From the host's schedule database, for one device."""
+    """What the host's schedule database holds for one device."""
 
     records: Sequence[Record] = ()  # all that it has of the job's tasks, and the best of each other task
     settled: Collection[str] = ()  # the tasks that an earlier job tuned, with as large a budget
@@ -30,6 +31,8 @@ class Team(NamedTuple):
 
 
 class Link(Protocol):
+    """A job calls these from its own thread. It ends with Interrupted once `stop` is set."""
+
     stop: threading.Event
 
     @property
@@ -38,35 +41,37 @@ class Link(Protocol):
         return True
 
     def team(self, resting: bool) -> Team:
-        """`resting`: it has nothing left to do, in the team that the last call gave."""
+        """Is asked before each round. `resting` means that this board has nothing left to do in the last team."""
         return Team()
 
     def begin(self, device: Device) -> None:
-        """Say what the job runs on."""
+        """Is told the device that the job runs on, before anything else is asked."""
 
-    def warm_start(self, tasks: Sequence[str]) -> WarmStart: ...
+    def warm_start(self, tasks: Sequence[str]) -> WarmStart:
+        """Returns what earlier jobs found out about the tasks with these keys, and about others like them."""
 
     def offer(self, pool: Sequence[Record]) -> None:
-        """Pass on unmeasured programs, on which a teacher can show its scores to a student."""
+        """Passes on unmeasured programs, on which a teacher can show its scores to a student."""
 
     def student(self, *, retrained: bool = False) -> Optional[bytes]:
-        """The newest bundle, or None to search by chance. `retrained` waits for one that has seen every batch."""
+        """Returns the newest bundle, or None to search by chance. `retrained` waits for one that saw every batch."""
 
-    def report(self, records: Sequence[Record]) -> None: ...
+    def report(self, records: Sequence[Record]) -> None:
+        """Takes a batch of measurements, and stores it before it returns."""
 
-    def progress(self, progress: Progress) -> None: ...
+    def progress(self, progress: Progress) -> None:
+        """Shows the user how far the job has come, or a notice."""
 
 
-def report_all(link: Link, measured: Iterable[Record]) -> List[Record]:
-    """Pass on a round as one batch, or as much of it as was measured before an interruption."""
-    batch = []
+@contextmanager
+def reported_batch(link: Link) -> Iterator[List[Record]]:
+    """Gives a list for a round's records, and passes it on as one batch, even if the round is interrupted."""
+    batch: List[Record] = []
     try:
-        for record in measured:
-            batch.append(record)
+        yield batch
     finally:
         if batch:
             link.report(batch)
-    return batch
 
 
 class StudentFiles:
@@ -82,6 +87,7 @@ class StudentFiles:
         return len(self._used)
 
     def newest(self) -> Optional[str]:
+        """Returns the path of the newest student, and deletes the older ones."""
         bundle = self._link.student()
         if bundle is None:
             return None

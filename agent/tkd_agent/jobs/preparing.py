@@ -5,16 +5,19 @@ from __future__ import annotations
 import hashlib
 from contextlib import suppress
 from pathlib import Path
-from typing import List, Sequence
+from typing import Callable, List, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from tkd_agent.engines.protocol import Compiler, Extraction, Task
+from tkd_agent.engines.protocol import Extraction, Task
 from tkd_agent.frontend.inputs import fit, parse_array, require_inputs, save_arrays
 from tkd_agent.frontend.network import Model, Network
 from tkd_agent.frontend.shapes import check_names, is_open, settle
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_untuned
+from tkd_agent.graph.plan import Plan
+from tkd_agent.graph.planner import make_plan
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Worker
 from tkd_agent.verify.isolate import Broken
@@ -23,17 +26,20 @@ from tkd_core.hardware.device import Device
 from tkd_core.jobs.specs import Shapes, TuneJob
 from tkd_core.system.files import write_file
 
+OnStep = Callable[[str], None]
+
 GRAPH_SECONDS = 3600  # the limit on importing or compiling a whole network
 
 
 def store_networks(names: Sequence[str], contents: Sequence[bytes], shapes: Shapes, folder: Path) -> List[Network]:
+    """Checks some models, settles their shapes, and writes each to `folder` under a name that its content gives."""
     models = list(map(Model, names, contents))
     check_names(shapes, [model.declared for model in models])
     return [_store(model, shapes, folder) for model in models]
 
 
 def store_to_tune(job: TuneJob, files: Sequence[bytes], folder: Path) -> Network:
-    """An input's data also gives its shape."""
+    """Does the same for a tuning job's model and sample inputs. An input's data also gives its shape."""
     model, samples = Model(job.names[0], files[0]), dict(zip(job.samples, map(parse_array, job.samples, files[1:])))
     check_names(job.shapes, [model.declared])
     require_inputs(samples, model.declared)
@@ -57,30 +63,33 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
     return Network(model.name, str(path), inputs, model.outputs, sized=sized)
 
 
-def extract(builder: Worker, network: Network, device: Device) -> Extraction:
-    kept = network.artifact(device, "extraction.json")
+def extract(
+    builder: Worker, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
+) -> Extraction:
+    """Has the builder plan the network into `artifacts`, unless an earlier run has."""
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(kept.read_bytes(), type=Extraction)
-    extraction = builder.call(Compiler.extract, network, device, timeout=GRAPH_SECONDS)
-    write_file(kept, msgspec.json.encode(extraction))
-    return extraction
+        return msgspec.json.decode(artifacts.plan.read_bytes(), type=Plan).extraction()
+    return builder.call(make_plan, network, device, artifacts, timeout=GRAPH_SECONDS, on_step=on_step)
 
 
 def distinct_tasks(workers: WorkerPool, networks: Sequence[Network]) -> List[Task]:
-    """Of every algorithm."""
+    """Returns the tasks of every algorithm of every layer, each once."""
 
     def tasks_of(builder: Worker, network: Network) -> List[Task]:
         with must(f"extract the tasks of {network.name}"):
-            return extract(builder, network, workers.device).tasks
+            return extract(builder, network, workers.device, Artifacts.beside(network, workers.device)).tasks
 
     return list({task.key: task for tasks in workers.share_out(tasks_of, networks) for task in tasks}.values())
 
 
-def compile_untuned(builder: Worker, network: Network, device: Device) -> Path:
-    untuned = network.artifact(device, f"untuned.{network.library}.so")
+def compile_untuned(
+    builder: Worker, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
+) -> Path:
+    """Has the builder compile the untuned library, unless an earlier run has, and returns its path."""
+    untuned = artifacts.path(f"untuned.{network.library}.so")
     if not untuned.exists():
         draft = untuned.with_suffix(".draft.so")
         with must(f"compile {network.name}", Broken):
-            builder.call(build_untuned, network, device, str(draft), timeout=GRAPH_SECONDS)
+            builder.call(build_untuned, network, device, str(draft), timeout=GRAPH_SECONDS, on_step=on_step)
         draft.replace(untuned)
     return untuned

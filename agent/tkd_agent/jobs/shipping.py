@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tkd_agent.engines.protocol import Decision
 from tkd_agent.frontend.network import Network
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import Built, Order, build_order, link_tuned, list_orders
 from tkd_agent.graph.executable import CUDA
 from tkd_agent.jobs.preparing import GRAPH_SECONDS
@@ -26,23 +27,32 @@ Tell = Callable[[str], None]
 _PATIENCE = 4  # times a trial's limit, for a chosen program
 
 
-def rehearse(workers: WorkerPool, network: Network, untuned: Path, decide: Callable[[], Decision], seed: int) -> None:
+def rehearse(
+    workers: WorkerPool,
+    network: Network,
+    artifacts: Artifacts,
+    untuned: Path,
+    decide: Callable[[], Decision],
+    seed: int,
+) -> None:
     """Raises now what the check would after the search: a model that TVM misreads is wrong in every library."""
     with workers.runner() as runner, suppress(CallFailed):
         if runner.call(is_correct, network, str(untuned), seed, timeout=GRAPH_SECONDS):
             return
-    tuned, _ = compile_tuned(workers, network, decide(), lambda _: None)
+    tuned, _ = compile_tuned(workers, network, artifacts, decide(), lambda _: None)
     choose_library(network, check(workers, network, [untuned, *tuned], seed, lambda _: None), lambda _: None)
 
 
-def compile_tuned(workers: WorkerPool, network: Network, decision: Decision, tell: Tell) -> Tuple[List[Path], int]:
-    """The library, unless it fails, and how many tasks have their program in it."""
-    device, tuned = workers.device, network.artifact(workers.device, "tuned.so")
+def compile_tuned(
+    workers: WorkerPool, network: Network, artifacts: Artifacts, decision: Decision, tell: Tell
+) -> Tuple[List[Path], int]:
+    """Returns the library, unless it fails, and how many tasks have their program in it."""
+    tuned = artifacts.path("tuned.so")
     try:
         with tempfile.TemporaryDirectory(dir=workers.folder) as folder:
-            orders = workers.build(lambda one: one.call(list_orders, network, device, decision, timeout=GRAPH_SECONDS))
-            kernels = _build_kernels(workers, network, orders, folder, tell)
-            facts = network, device, decision, kernels, str(tuned)
+            orders = workers.build(lambda one: one.call(list_orders, artifacts, decision, timeout=GRAPH_SECONDS))
+            kernels = _build_kernels(workers, artifacts, orders, folder, tell)
+            facts = network, artifacts, workers.device, decision, kernels, str(tuned)
             workers.build(lambda builder: builder.call(link_tuned, *facts, timeout=GRAPH_SECONDS))
     except CallFailed as failure:
         workers.catch_up()  # the untuned one may fail too
@@ -52,18 +62,20 @@ def compile_tuned(workers: WorkerPool, network: Network, decision: Decision, tel
     return [tuned], len({each.order.task for each in kernels} - unapplied)
 
 
-def _build_kernels(workers: WorkerPool, network: Network, orders: List[Order], folder: str, tell: Tell) -> List[Built]:
+def _build_kernels(
+    workers: WorkerPool, artifacts: Artifacts, orders: List[Order], folder: str, tell: Tell
+) -> List[Built]:
     """A program may never have been tried. If it fails to build, or to launch, its task alone gets TVM's schedule."""
     causes: List[str] = []
 
     def build(builder: Worker, order: Order) -> Built:
         limit = _PATIENCE * workers.build_limit if order.program else GRAPH_SECONDS
         try:
-            return builder.call(build_order, network, workers.device, order, folder, timeout=limit)
+            return builder.call(build_order, artifacts, workers.device, order, folder, timeout=limit)
         except CallFailed as failure:
             if not order.program:
                 raise
-            causes.append(failure.cause)
+            causes.append(str(failure))
             return build(builder, replace(order, program=None))
 
     kernels = workers.share_out(build, orders)
@@ -73,7 +85,7 @@ def _build_kernels(workers: WorkerPool, network: Network, orders: List[Order], f
                 with workers.runner() as runner:
                     runner.call(try_kernel, kernel.alone, timeout=_PATIENCE * workers.build_limit)
         except CallFailed as failure:
-            causes.append(failure.cause)
+            causes.append(str(failure))
             (kernels[number],) = workers.share_out(build, [replace(kernel.order, program=None)])
     if causes:
         tell(f"{len(causes)} of the chosen programs failed ({causes[0]}), so their tasks have TVM's own schedules")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
-from typing import Optional, Sequence, Tuple
+from typing import List, Optional, Sequence, Set, Tuple
 
-from tkd_agent.engines.protocol import Extraction
+from tkd_agent.engines.protocol import Decision, Extraction
 from tkd_agent.frontend.network import Network
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.executable import CUDA
 from tkd_agent.jobs.link import Link
 from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
@@ -19,7 +21,7 @@ from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
 from tkd_agent.search.tuner import Tuner
-from tkd_agent.verify.compare import try_reference
+from tkd_agent.verify.compare import Comparison, try_reference
 from tkd_agent.verify.isolate import naming_the_operator
 from tkd_agent.verify.tensorrt import find_trtexec, time_tensorrt
 from tkd_core.errors import InputError, Interrupted, TkdError
@@ -31,6 +33,7 @@ from tkd_core.jobs.specs import Progress, TuneJob, TuneResult
 from tkd_core.records.logs import Record
 from tkd_core.system import lock
 
+_IMPORT_STEPS = 5
 _REMEASURING_SECONDS = 0.1  # for each task's finalists
 _CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
 _BYTES_A_BUILD = 1.5e6  # of weights that are packed, linked, loaded and sent in the time that one kernel builds
@@ -40,108 +43,179 @@ _LONG_SECONDS, _LONG_TRIALS = 120, 200  # a search that is worth a rehearsal of 
 def tune(
     job: TuneJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
 ) -> Tuple[TuneResult, bytes, Profile]:
-    """`files` are the model and its samples. The bytes are the library."""
-    start, profiler = time.monotonic(), Profiler()
-    end = start + (math.inf if job.seconds is None else job.seconds)
-    link.progress(Progress("importing", seconds_left=job.seconds))
+    """Runs a tuning job in `folder`, and returns its result, its library and its profile.
+
+    `files` are the model and its samples, and `history` holds the records of the job's earlier runs.
+    """
+    run = _Tuning(job, link)
+    run.importing(1, "checking the model")
     network = store_to_tune(job, files, folder)
-
-    def tell(notice: str) -> None:
-        profiler.notices.append(notice)
-        link.progress(Progress("", notice=notice))
-
-    workers = WorkerPool(folder, job.target, job.threads, link.stop, profiler)
+    run.importing(2, "starting TVM")
+    workers = WorkerPool(folder, job.target, job.threads, link.stop, run.profiler)
     with workers, naming_the_operator(workers, network, job.seed, link):
-        device = workers.device
+        run.prepare(workers, network, history)
+        run.search()
+        run.compile()
+        run.check()
+    return run.result()
+
+
+class _Tuning:
+    """The stages of one run. Each leaves what the later ones need in the attributes."""
+
+    _workers: WorkerPool
+    _network: Network
+    _artifacts: Artifacts
+    _extraction: Extraction
+    _tuner: Tuner
+    _ended_early: bool  # so that more minutes would not help
+    _decision: Decision
+    _libraries: List[Path]  # the untuned one, and then the tuned one if it compiled
+    _applied: int  # tasks that have their program in the tuned one
+    _comparison: Comparison
+    _shipped: int
+
+    def __init__(self, job: TuneJob, link: Link) -> None:
+        self._job, self._link, self.profiler = job, link, Profiler()
+        self._start = time.monotonic()
+        self._end = self._start + (math.inf if job.seconds is None else job.seconds)
+        self._untuned: Optional[Future[Path]] = None
+        self._untuned_step = "starting"
+
+    def tell(self, notice: str) -> None:
+        self.profiler.notices.append(notice)
+        self._link.progress(Progress("", notice=notice))
+
+    def importing(self, number: int, step: str) -> None:
+        left = None if self._job.seconds is None else self._end - time.monotonic()
+        self._link.progress(Progress(f"importing, step {number} of {_IMPORT_STEPS}: {step}", seconds_left=left))
+
+    def prepare(self, workers: WorkerPool, network: Network, history: Sequence[Record]) -> None:
+        """Refuses what cannot be done, and then plans the network while another builder compiles it untuned."""
+        job, link = self._job, self._link
+        self._workers, self._network, self._artifacts = workers, network, Artifacts.beside(network, workers.device)
         if job.dtype and workers.gpu and not workers.gpu.has_half:
             raise InputError(f"{workers.gpu.name} has no half precision; leave out --dtype")
-        link.begin(device)
+        link.begin(workers.device)
+        self.importing(3, "running the model in ONNX Runtime")
         with workers.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
             runner.call(try_reference, network, job.seed, timeout=GRAPH_SECONDS)
+        if link.leads:
+            self._start_untuned()
+        self._extraction = self._extract()
+        self._tuner = Tuner(workers, self._extraction, link, history, job.seed, job.techniques)
 
-        def start_untuned() -> Future[Path]:
-            return workers.meanwhile(lambda builder: compile_untuned(builder, network, device))
+    def search(self) -> None:
+        """Searches until the trials are spent, or until only the time to finish is left."""
+        job, tuner = self._job, self._tuner
+        is_long = self._end - self._start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS)
+        if self._untuned and is_long:
+            while wait([self._untuned], timeout=1).not_done:
+                self.importing(5, f"the untuned library, {self._untuned_step}")
+            first_picks = partial(tuner.decide, -math.inf)
+            rehearse(self._workers, self._network, self._artifacts, self._untuned.result(), first_picks, job.seed)
+        if time.monotonic() + self._closing_seconds() > self._end and self._link.leads:
+            needed = time.monotonic() - self._start + self._closing_seconds()
+            self.tell(f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
+        self._ended_early = tuner.run(job.trials, self._end, self._closing_seconds)
+        if self._ended_early and self._extraction.tasks:
+            self.tell(early_end(tuner.failures, len(tuner.states)))
 
-        untuned = start_untuned() if link.leads else None
-        extraction = _extract(workers, network, tell)
-        search = Tuner(workers, extraction, link, history, job.seed, job.without)
-        if untuned and end - start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS):
-            rehearse(workers, network, untuned.result(), lambda: search.decide(-math.inf), job.seed)
-
-        def compiling() -> float:
-            builds = extraction.kernels / workers.builders + extraction.weight_bytes / _BYTES_A_BUILD
-            return builds * search.measurer.mean_build_seconds + _CHECK_SECONDS
-
-        def closing() -> float:
-            return compiling() + _REMEASURING_SECONDS * len(extraction.tasks)
-
-        if time.monotonic() + closing() > end and link.leads:
-            needed = time.monotonic() - start + closing()
-            tell(f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
-        converged = search.run(job.trials, end, closing)
-        if converged and extraction.tasks:
-            tell("every task has converged, or was tuned before on this device, so the search ends early")
-        link.progress(Progress("compiling", search.trials, closing(), search.latency_ms, closing=True))
-        decision = search.decide(end - compiling())
-        profiler.turn_to("compiling")
-        untuned = untuned or start_untuned()
-        tuned, applied = compile_tuned(workers, network, decision, tell) if extraction.kernels else ([], 0)
-        libraries = [untuned.result(), *tuned]
-        workers.dismiss_builders()
-        link.progress(Progress("checking", search.trials, latency_ms=search.latency_ms, closing=True))
-        profiler.turn_to("checking")
-        comparison = check(workers, network, libraries, job.seed, tell)
-        shipped = choose_library(network, comparison, tell, converged)
-
-    if not native_name(libraries[shipped]):
-        tell(
-            f"{network.name} has a step that only TVM can run, such as one whose size depends on the data, "
-            f"so it gets {LIBRARY} and no {library_file(job.name)}"
+    def compile(self) -> None:
+        tuner = self._tuner
+        self._link.progress(
+            Progress("compiling", tuner.trials, self._closing_seconds(), tuner.latency_ms, closing=True)
         )
-    tensorrt_ms = _time_tensorrt(network, link, tell) if backend_of(device.target) == CUDA else None
-    algorithms = [
-        next(algorithm for algorithm in algorithms if algorithm.name == decision.algorithms[group])
-        for group, algorithms in extraction.groups.items()
-    ]
-    tasks = {
-        key
-        for algorithm, (plain, *_) in zip(algorithms, extraction.groups.values())
-        for key in algorithm.tasks or plain.tasks
-    }
-    result = TuneResult(
-        latency_ms=comparison.libraries[shipped].ms,
-        untuned_ms=comparison.libraries[0].ms,
-        onnxruntime_ms=comparison.onnxruntime_ms,
-        onnxruntime_provider=comparison.onnxruntime_provider,
-        max_abs_error=comparison.libraries[shipped].max_abs_error or 0.0,
-        trials=search.trials,
-        seconds=time.monotonic() - start,
-        tasks=len(tasks),
-        tasks_tuned=applied if shipped else 0,
-        engine=workers.engine,
-        target=device.target,
-        threads=device.cores,
-        students=search.students.used,
-        inputs=network.inputs,
-        dtype=job.dtype,
-        tensorrt_ms=tensorrt_ms,
-        outputs=comparison.libraries[shipped].outputs,
-    )
-    profiler.mark(search.trials, search.latency_ms)
-    profile = profiler.profile(
-        job.names, device, search.earlier_trials, search.parts(decision), workers.peak.operations
-    )
-    library = libraries[shipped].read_bytes()
-    return with_library(result, library), library, profile
+        self._decision = tuner.decide(self._end - self._compiling_seconds())
+        self.profiler.turn_to("compiling")
+        untuned = self._untuned or self._start_untuned()
+        tuned: List[Path] = []
+        self._applied = 0
+        if self._extraction.kernels:
+            facts = self._workers, self._network, self._artifacts, self._decision
+            tuned, self._applied = compile_tuned(*facts, self.tell)
+        self._libraries = [untuned.result(), *tuned]
+        self._workers.dismiss_builders()
+
+    def check(self) -> None:
+        self._link.progress(Progress("checking", self._tuner.trials, latency_ms=self._tuner.latency_ms, closing=True))
+        self.profiler.turn_to("checking")
+        self._comparison = check(self._workers, self._network, self._libraries, self._job.seed, self.tell)
+        self._shipped = choose_library(self._network, self._comparison, self.tell, self._ended_early)
+
+    def result(self) -> Tuple[TuneResult, bytes, Profile]:
+        """TensorRT is timed only now, when the workers have given their memory back."""
+        job, network, device, tuner = self._job, self._network, self._workers.device, self._tuner
+        path, verdict = self._libraries[self._shipped], self._comparison.libraries[self._shipped]
+        if not native_name(path):
+            self.tell(
+                f"{network.name} has a step that only TVM can run, such as one whose size depends on the data, "
+                f"so it gets {LIBRARY} and no {library_file(job.name)}"
+            )
+        tensorrt_ms = _time_tensorrt(network, self._link, self.tell) if backend_of(device.target) == CUDA else None
+        result = TuneResult(
+            latency_ms=verdict.ms,
+            untuned_ms=self._comparison.libraries[0].ms,
+            onnxruntime_ms=self._comparison.onnxruntime_ms,
+            onnxruntime_provider=self._comparison.onnxruntime_provider,
+            max_abs_error=verdict.max_abs_error or 0.0,
+            trials=tuner.trials,
+            seconds=time.monotonic() - self._start,
+            tasks=self._count_tasks(),
+            tasks_tuned=self._applied if self._shipped else 0,
+            engine=self._workers.engine,
+            target=device.target,
+            threads=device.cores,
+            students=tuner.students.used,
+            inputs=network.inputs,
+            dtype=job.dtype,
+            tensorrt_ms=tensorrt_ms,
+            outputs=verdict.outputs,
+        )
+        self.profiler.mark(tuner.trials, tuner.latency_ms)
+        parts, peak = tuner.parts(self._decision), self._workers.peak.operations
+        library = path.read_bytes()
+        profile = self.profiler.profile(job.names, device, tuner.earlier_trials, parts, peak)
+        return with_library(result, library), library, profile
+
+    def _start_untuned(self) -> Future[Path]:
+        def note(step: str) -> None:
+            self._untuned_step = step
+
+        facts = self._network, self._workers.device, self._artifacts
+        self._untuned = self._workers.meanwhile(lambda builder: compile_untuned(builder, *facts, note))
+        return self._untuned
+
+    def _extract(self) -> Extraction:
+        facts = self._network, self._workers.device, self._artifacts
+        try:
+            return self._workers.build(lambda builder: extract(builder, *facts, partial(self.importing, 4)))
+        except CallFailed as failure:
+            self._workers.catch_up()  # what TVM cannot compile at all is an error
+            self.tell(f"no task could be extracted ({failure}), so the untuned library is shipped")
+            return Extraction([], [], {}, 0, 0)
+
+    def _compiling_seconds(self) -> float:
+        builds = self._extraction.kernels / self._workers.builders + self._extraction.weight_bytes / _BYTES_A_BUILD
+        return builds * self._tuner.measurer.mean_build_seconds + _CHECK_SECONDS
+
+    def _closing_seconds(self) -> float:
+        return self._compiling_seconds() + _REMEASURING_SECONDS * len(self._extraction.tasks)
+
+    def _count_tasks(self) -> int:
+        """Counts the tasks of the chosen algorithms. A layer that keeps its fixed schedule counts its direct one's."""
+        tasks: Set[str] = set()
+        for group, algorithms in self._extraction.groups.items():
+            chosen = next(each for each in algorithms if each.name == self._decision.algorithms[group])
+            tasks.update(chosen.tasks or algorithms[0].tasks)
+        return len(tasks)
 
 
-def _extract(workers: WorkerPool, network: Network, tell: Tell) -> Extraction:
-    try:
-        return workers.build(lambda builder: extract(builder, network, workers.device))
-    except CallFailed as failure:
-        workers.catch_up()  # what TVM cannot compile at all is an error
-        tell(f"no task could be extracted ({failure}), so the untuned library is shipped")
-        return Extraction([], [], {}, 0, 0)
+def early_end(failures: Sequence[str], tasks: int) -> str:
+    """Says why a search ended with time or trials to spare. `failures` has a cause for each task that failed."""
+    if not failures:
+        return "every task has converged, or was tuned before on this device, so the search ends early"
+    return f"the search ends early, and it failed for {len(failures)} of {tasks} tasks ({failures[0]})"
 
 
 def _time_tensorrt(network: Network, link: Link, tell: Tell) -> Optional[float]:

@@ -1,7 +1,7 @@
-"""Built-in models: the spread of tasks, as one ONNX model of independent layers, and the doctor's tiny network.
+"""Built-in models: the training workloads, as one ONNX model of independent layers, and the doctor's tiny network.
 
-The shipped models learn from the spread, so no layer in it has the operator, kernel, stride and channel counts of one
-in ResNet-18, MobileNet-V2, MobileNet-V3 or all-MiniLM-L6-v2, which are the benchmark.
+The shipped models learn from the workloads, so none of their layers has the operator, kernel, stride and channel counts
+of one in ResNet-18, MobileNet-V2, MobileNet-V3 or all-MiniLM-L6-v2, which are the benchmark.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class _Graph:
         self.outputs.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, None))
 
     def model(self) -> bytes:
-        graph = helper.make_graph(self.nodes, "spread", self.inputs, self.outputs, self.weights)
+        graph = helper.make_graph(self.nodes, "workloads", self.inputs, self.outputs, self.weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
 
 
@@ -84,6 +84,7 @@ def _window(kernel: int, stride: int) -> Any:
 
 
 def training_model() -> bytes:
+    """Returns the training workloads as an ONNX file."""
     g = _Graph()
     for inputs, outputs, size, kernel, stride, tail in _CONVOLUTIONS:
         operands = [g.input(1, inputs, size, size), g.weight(outputs, inputs, kernel, kernel), g.weight(outputs)]

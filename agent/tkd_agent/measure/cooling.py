@@ -16,6 +16,7 @@ _STEADY_SECONDS = 20  # in which it has not lost a degree: a board in a warm pla
 
 
 def cool_down(stop: threading.Event, deadline: float, tell: Callable[[float], None]) -> None:
+    """Waits while a hot board is still losing heat, and calls `tell` with its temperature meanwhile."""
     celsius = read_celsius()
     if celsius is None or celsius < HOT_CELSIUS:
         return

@@ -38,6 +38,8 @@ _FAR = 64 << 20  # bytes of weights that no cache holds
 
 
 class WorkerPool:
+    """Entering it starts the workers, describes the device and measures its peak. Leaving it kills them."""
+
     device: Device
     engine: str
     gpu: Optional[Limits] = None
@@ -100,7 +102,7 @@ class WorkerPool:
             ) from None
 
     def _probe(self) -> None:
-        """Describe the device and run kernels that are known to be good, so that a broken set-up is named at once."""
+        """Describes the device, and runs kernels that are known to be good, so a broken set-up is named at once."""
 
         def build(builder: Worker) -> None:
             described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
@@ -116,17 +118,17 @@ class WorkerPool:
         except CallFailed as failure:
             needs = "a working driver" if self.gpu else "a C compiler"
             raise InputError(
-                f"the agent cannot run a trivial kernel for {self._target!r} ({failure.cause}); it needs {needs}, "
+                f"the agent cannot run a trivial kernel for {self._target!r} ({failure}); it needs {needs}, "
                 "and a target that its own machine runs: to tune for a board, run the agent on the board"
             ) from None
 
     @property
     def build_limit(self) -> float:
-        """Seconds for one program. They follow the machine: a board builds ten times slower than a server."""
+        """One program gets this many seconds. They follow the machine, since a board builds ten times slower."""
         return max(15.0, 100 * self.probe_seconds)
 
     def compiling_seconds(self, kernels: int) -> float:
-        """What the runner may need before it can time so many: an OpenCL driver compiles them as they are loaded."""
+        """Returns what the runner may need to load so many kernels, which an OpenCL driver compiles then."""
         return kernels * self.build_limit if self._backend == OPENCL else 0.0
 
     def measure_peak(self, footprint: int) -> None:
@@ -154,7 +156,7 @@ class WorkerPool:
             builder.close()
 
     def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
-        """Do `work` on each item, with whichever builder is free."""
+        """Does `work` on each item, with whichever builder is free."""
 
         def lend(item: Item) -> Result:
             builder = self._idle.get()
@@ -167,7 +169,7 @@ class WorkerPool:
             return list(pool.map(lend, items))
 
     def build(self, work: Callable[[Worker], Result]) -> Result:
-        """Do `work` with one builder."""
+        """Does `work` with one builder."""
         return self.share_out(lambda builder, _: work(builder), [None])[0]
 
     def meanwhile(self, work: Callable[[Worker], Result]) -> Future[Result]:
@@ -187,12 +189,13 @@ class WorkerPool:
         return self._background[-1][1]
 
     def catch_up(self) -> None:
-        """Wait for the work that goes on meanwhile, and raise what it raised."""
+        """Waits for the work that goes on meanwhile, and raises what it raised."""
         for _, future in self._background:
             future.result()
 
     @contextmanager
     def runner(self) -> Iterator[Worker]:
+        """Gives the runner, once nothing else of TKD's works on this machine, and keeps it so."""
         activity = self.profiler.turn_to("waiting for the untuned build or for training")
         self.catch_up()
         with lock.timing(self.stop):
@@ -202,7 +205,7 @@ class WorkerPool:
 
 @contextmanager
 def must(action: str, fault: Type[TkdError] = TkdError) -> Iterator[None]:
-    """For the calls that a job cannot go on without."""
+    """Turns the failure of a call that a job cannot go on without into an error for the user."""
     try:
         yield
     except CallFailed as failure:

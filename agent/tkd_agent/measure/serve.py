@@ -13,7 +13,9 @@ from typing import Any, Callable, Dict, List, Optional, get_type_hints
 import msgspec
 
 from tkd_agent.engines.protocol import Compiler, load_compiler
+from tkd_agent.frontend import progress
 from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
+from tkd_agent.graph.planner import make_plan
 from tkd_agent.measure.stopwatch import time_kernels, try_kernel
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
 from tkd_agent.runtime.gpus import find_gpu
@@ -29,7 +31,7 @@ def is_ready() -> bool:
 _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
-        is_ready, build_order, build_untuned, link_tuned, list_orders, cut_out,
+        is_ready, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
         find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference,
     )
 }  # fmt: skip
@@ -45,6 +47,7 @@ class Reply(msgspec.Struct):
     error: Optional[str] = None
     exit_code: Optional[int] = None  # set if the error is one for the user, not a failed trial
     spent: bool = False  # the worker must be replaced
+    step: Optional[str] = None  # if set, this only says how far the call has come, and the answer follows
 
 
 def _answer(request: Request) -> bytes:
@@ -64,6 +67,7 @@ def _answer(request: Request) -> bytes:
 
 
 def main() -> None:
+    """Answers requests one by one, until standard input closes."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # TVM prints
     requests: queue.Queue[bytes] = queue.Queue()
@@ -73,14 +77,18 @@ def main() -> None:
             requests.put(line)
         os._exit(0)  # the agent is gone, however it went, and whatever this process is stuck in
 
+    def send(reply: bytes) -> None:
+        replies.write(reply + b"\n")
+        replies.flush()
+
+    progress.listeners.append(lambda step: send(msgspec.json.encode(Reply(step=step))))
     threading.Thread(target=listen, daemon=True).start()
     # glibc keeps what a compile freed, which would look like a leak.
     trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
     while True:
         reply = _answer(msgspec.json.decode(requests.get(), type=Request))
         trim(0)
-        replies.write(reply + b"\n")
-        replies.flush()
+        send(reply)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class _CpuStopwatch:
         return self._trial.time(self._addresses)
 
     def sample(self) -> float:
-        """Seconds a call."""
+        """Returns the seconds of one call."""
         end, costs = time.perf_counter() + _SAMPLE_SECONDS, [self._call()]
         while time.perf_counter() < end:
             costs.append(self._call())
@@ -90,7 +90,7 @@ class _GpuStopwatch:
         trial.time([buffer.ctypes.data for buffer in buffers])  # a driver may finish compiling at the first launch
 
     def sample(self) -> float:
-        """Seconds a call."""
+        """Returns the seconds of one call."""
         seconds = max(self._trial.time(None, self._launches), 1e-9)
         self._launches = min(math.ceil(_GPU_SAMPLE_SECONDS / seconds), _MOST_LAUNCHES)
         return seconds
@@ -102,7 +102,7 @@ def _stopwatch(opened: ExitStack, kernel: TrialLibrary, footprint: int) -> Union
 
 
 def time_kernels(kernels: List[TrialLibrary], footprint: int, interleave: bool) -> List[List[float]]:
-    """Seconds a call. They take turns, and with `interleave` the slower ones drop out early.
+    """Returns each kernel's seconds a call, in several samples. With `interleave`, the slower ones drop out early.
 
     A kernel meets its weights again only after `footprint` bytes of other weights, as it would in the network.
     """

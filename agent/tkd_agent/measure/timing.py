@@ -9,7 +9,7 @@ from typing import Callable, Dict, List, Mapping, Sequence
 
 Sampler = Callable[[], float]  # seconds a call
 
-# Before each turn of a race, how far behind the leader a program may be and still take it.
+# Before each turn of an interleaved timing, how far behind the leader a program may be and still take it.
 _MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.1, 1.05, 1.05, 1.05, 1.03, 1.03, 1.03, 1.03, 1.03)
 _STALL_SECONDS = 0.02  # what fresh pages, or a core that is taken away, may add to one call
 _FEWEST_TURNS, _TURNS = 3, 7
@@ -19,9 +19,10 @@ _FAR_BEHIND = 5  # times the quickest
 
 
 def interleave(samplers: Sequence[Sampler]) -> List[List[float]]:
-    """They take turns, and only those near the lead go on. The first sets the pace, and stays for some turns.
+    """The samplers take turns, and only those near the lead go on. The first is the reference, and stays a while.
 
     The machine's drift from turn to turn is divided out, so that those which dropped out compare with the rest.
+    That never takes a cost below a real reading of the same program.
     """
     cold = [sample() for sample in samplers]
     hopeless = [first > 2 * _MARGINS[0] * min(cold) + _STALL_SECONDS for first in cold]
@@ -39,12 +40,12 @@ def interleave(samplers: Sequence[Sampler]) -> List[List[float]]:
         changes = sorted((cost / medians[n] for n, cost in turn.items()), key=lambda change: abs(math.log(change)))
         drift = statistics.median(changes) if len(changes) > 2 else changes[0]
         for n, cost in turn.items():
-            costs[n].append(cost / drift)
+            costs[n].append(max(cost / drift, min(cost, *costs[n])))
     return costs
 
 
 def take_turns(samplers: Sequence[Sampler]) -> List[List[float]]:
-    """Each as often as the others, after a cold call that does not count."""
+    """Takes as many samples of each as of the others, after a cold one that does not count."""
     turns = [[sample() for sample in samplers]]
     end = time.perf_counter() + _MOST_SECONDS
     while len(turns) <= _FEWEST_TURNS or (len(turns) <= _TURNS and time.perf_counter() < end):
@@ -53,7 +54,7 @@ def take_turns(samplers: Sequence[Sampler]) -> List[List[float]]:
 
 
 def time_in_turn(calls: Mapping[str, Callable[[], object]], seconds: float = 4.0, turns: int = 5) -> Dict[str, float]:
-    """Median seconds of each call. They take turns, so that a machine that drifts treats them alike.
+    """Returns the median seconds of each call. They take turns, so that drift treats them alike.
 
     One that is slow and far behind, as a network with no schedules is, drops out after its first call.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Mapping, Optional, TypeVar, get_type_hints
+from typing import Any, Callable, Iterator, Mapping, Optional, TypeVar, get_type_hints
 
 import msgspec
 
@@ -25,18 +26,16 @@ SERVE = ["-m", "tkd_agent.measure.serve"]
 LEAK_BYTES = 400 << 20  # growth over a fresh worker's memory
 _CONTEXT_BYTES = 1200 << 20  # on a Jetson, CUDA's own memory counts as the process's
 _START_SECONDS = 300
+_READ_BACK, _LAST_LINES, _LONGEST_QUOTE = 1 << 16, 3, 300  # bytes, lines and characters of a dead worker's log
+_STACK_FRAME = re.compile(r'\d+: |at \S+:\d+|File "|Stack trace')  # such lines would crowd out the message
 
 
 class CallFailed(Exception):
     """The call raised, or took its process with it."""
 
-    def __init__(self, cause: str, log: Optional[Path] = None) -> None:
-        super().__init__(f"{cause}; see {log}" if log else cause)
-        self.cause = cause  # for callers whose log will be gone
-
 
 class CallTimedOut(CallFailed):
-    pass
+    """The call gave no answer within its limit, so its process was killed."""
 
 
 class Worker:
@@ -62,10 +61,20 @@ class Worker:
     def pid(self) -> Optional[int]:
         return self._process.pid if self._process else None
 
-    def call(self, function: Callable[..., T], *arguments: Any, timeout: float) -> T:
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        timeout: float,
+        on_step: Callable[[str], None] = lambda _: None,
+    ) -> T:
+        """Runs one of the functions that `serve` lists, or a method of `Compiler`, in the worker.
+
+        It raises CallFailed if that fails, or the TkdError that it raised for the user. `on_step` hears its progress.
+        """
         self.start()
         try:
-            return self._exchange(function, arguments, timeout)
+            return self._exchange(function, arguments, timeout, on_step)
         finally:
             if self._process and self._resident_bytes() > self._fresh_bytes + self._leak_bytes:
                 self.close()
@@ -89,7 +98,7 @@ class Worker:
         self._fresh_bytes = self._resident_bytes()
 
     def kill(self) -> None:
-        """From any thread. A call that is waiting then fails."""
+        """Any thread may call this. A call that is waiting then fails."""
         process = self._process
         if process and process.returncode is None:
             with suppress(ProcessLookupError):
@@ -102,35 +111,64 @@ class Worker:
             with suppress(BrokenPipeError), process:
                 pass  # closes the pipes and waits
 
-    def _exchange(self, function: Callable[..., T], arguments: Any, timeout: float) -> T:
+    def _exchange(
+        self,
+        function: Callable[..., T],
+        arguments: Any,
+        timeout: float,
+        on_step: Callable[[str], None] = lambda _: None,
+    ) -> T:
         process = self._process
-        assert process and process.stdin and process.stdout
+        assert process and process.stdin
+        logged = self._log.stat().st_size if self._log.exists() else 0
         with suppress(BrokenPipeError):  # shows below, as the end of its output
             process.stdin.write(msgspec.json.encode(Request(function.__name__, list(arguments))) + b"\n")
             process.stdin.flush()
-        deadline, line = time.monotonic() + timeout, b""
         try:
-            while not line.endswith(b"\n"):
-                if self._stop.is_set():
-                    raise Interrupted
-                if time.monotonic() > deadline:
-                    raise CallTimedOut(f"no answer in {timeout:.0f} s")
-                if select.select([process.stdout], [], [], 0.1)[0]:
-                    chunk = os.read(process.stdout.fileno(), 1 << 20)
-                    if not chunk:
-                        code = process.wait()
-                        cause = signal.Signals(-code).name if code < 0 else f"status {code}"
-                        raise CallFailed(f"the worker died with {cause}", self._log)
-                    line += chunk
+            for reply in self._replies(process, timeout):
+                if reply.step is None:
+                    break
+                on_step(reply.step)
+            else:
+                code = process.wait()
+                cause = signal.Signals(-code).name if code < 0 else f"status {code}"
+                raise CallFailed(f"the worker died with {cause}{_last_words(self._log, logged)}")
         except BaseException:
             self.close()
             raise
-        reply = msgspec.json.decode(line, type=Reply)
         if reply.spent:
             self.close()
         if reply.error is not None:
             raise error_for(reply.exit_code, reply.error) if reply.exit_code else CallFailed(reply.error)
         return msgspec.convert(reply.value, get_type_hints(function)["return"], str_keys=True)
 
+    def _replies(self, process: subprocess.Popen[bytes], timeout: float) -> Iterator[Reply]:
+        """Yields the replies to one request as they come, and ends if the worker does."""
+        assert process.stdout
+        deadline, unfinished = time.monotonic() + timeout, bytearray()
+        while not self._stop.is_set():
+            if time.monotonic() > deadline:
+                raise CallTimedOut(f"no answer in {timeout:.0f} s")
+            if select.select([process.stdout], [], [], 0.1)[0]:
+                chunk = os.read(process.stdout.fileno(), 1 << 20)
+                if not chunk:
+                    return
+                unfinished += chunk
+                if b"\n" in chunk:
+                    *lines, unfinished = unfinished.split(b"\n")
+                    yield from (msgspec.json.decode(line, type=Reply) for line in lines)
+        raise Interrupted
+
     def _resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _last_words(log: Path, start: int) -> str:
+    """Quotes the end of what was logged since `start`. The log stays on the board, where a later job deletes it."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - _READ_BACK))
+        lines = [line.strip() for line in file.read().decode(errors="replace").splitlines()]
+        said = " | ".join([line for line in lines if line and not _STACK_FRAME.match(line)][-_LAST_LINES:])
+        if said:
+            return f", after it wrote: {said[-_LONGEST_QUOTE:]}"
+    return ""

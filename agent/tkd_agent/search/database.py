@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Dict, Hashable, Iterable, List, Tuple
 
 from tkd_agent.engines.protocol import SourceSchedule, Task
@@ -23,35 +24,43 @@ def _distance(one: Computation, other: Computation) -> float:
     return sum(abs(math.log(a / b)) for a, b in zip(*(main.spatial + main.reduction for main in mains)))
 
 
+_class_of = lru_cache(maxsize=1024)(kernel_class)
+
+
 class ScheduleDatabase:
+    """Holds the fastest record of each task on each device of one kind, from the package and from earlier jobs."""
+
     def __init__(self, device: Device, records: Iterable[Record] = ()) -> None:
         self._device = device
-        self._by_class: Dict[Hashable, Dict[Tuple[Device, str], Record]] = {}
+        self._fastest: Dict[Tuple[Device, str], Record] = {}
         for record in records:
-            self.add(record)
+            has_class = record.computation and _class_of(record.computation)
+            if has_class and record.latency and record.device.kind == device.kind:
+                known = self._fastest.setdefault(self._owner(record), record)
+                if record.latency < (known.latency or 0):
+                    self._fastest[self._owner(record)] = record
 
-    def add(self, record: Record) -> None:
-        kind = record.computation and record.device.kind == self._device.kind and kernel_class(record.computation)
-        if kind and record.latency:
-            fastest = self._by_class.setdefault(kind, {})
-            owner = self._device if record.device.may_be(self._device) else record.device, record.task
-            if record.latency < (fastest.setdefault(owner, record).latency or 0):
-                fastest[owner] = record
+    def _owner(self, record: Record) -> Tuple[Device, str]:
+        return self._device if record.device.may_be(self._device) else record.device, record.task
 
     @property
     def records(self) -> List[Record]:
-        return [record for fastest in self._by_class.values() for record in fastest.values()]
+        """These are grouped by class, in the order in which the classes were met."""
+        classes: Dict[Hashable, List[Record]] = {}
+        for record in self._fastest.values():
+            classes.setdefault(_class_of(record.computation), []).append(record)
+        return [record for records in classes.values() for record in records]
 
-    def sources(self, task: Task) -> List[SourceSchedule]:
-        """The nearest in shape."""
+    def sources(self, task: Task, winners: Iterable[Record] = ()) -> List[SourceSchedule]:
+        """Returns the schedules of the tasks of its class that are nearest in shape. `winners` are this job's."""
 
         def distance(record: Record) -> float:
             foreign = not record.device.may_be(self._device)
             return _distance(task.computation, record.computation or ()) + _OTHER_DEVICE * foreign
 
-        fastest = self._by_class.get(kernel_class(task.computation), {})
-        others = [record for owner, record in fastest.items() if owner != (self._device, task.key)]
-        nearest = sorted(others, key=distance)[:_SOURCES]
-        return [
-            SourceSchedule(record.computation or (), record.program, record.device.vector_bytes) for record in nearest
-        ]
+        fastest = {**self._fastest, **{self._owner(winner): winner for winner in winners}}
+        fastest.pop((self._device, task.key), None)
+        wanted = _class_of(task.computation)
+        alike = [each for each in fastest.values() if wanted and _class_of(each.computation or ()) == wanted]
+        nearest = sorted(alike, key=distance)[:_SOURCES]
+        return [SourceSchedule(each.computation or (), each.program, each.device.vector_bytes) for each in nearest]

@@ -10,7 +10,7 @@ _LAUNCH_SECONDS = 1e-6
 
 
 class Peak(NamedTuple):
-    """All are for one second."""
+    """The most arithmetic that the device has done in a second, and the most bytes that it has moved."""
 
     operations: float
     weight_bytes: float
@@ -23,11 +23,12 @@ class Peak(NamedTuple):
         return operations / self.operations, weights / self.weight_bytes, activations / self.activation_bytes
 
     def floor(self, kernel: Union[Task, FixedKernel]) -> float:
+        """Returns the seconds that the kernel needs for its arithmetic or its memory traffic, whichever is more."""
         arithmetic, weights, activations = self._seconds(kernel)
         return max(arithmetic, weights, activations / 2) + _LAUNCH_SECONDS  # reading alone is faster than copying
 
     def guess(self, kernel: Union[Task, FixedKernel]) -> float:
-        """What a good program takes: it seldom hides its memory traffic behind its arithmetic."""
+        """Returns the seconds of a good program, which seldom hides its memory traffic behind its arithmetic."""
         arithmetic, weights, activations = self._seconds(kernel)
         if isinstance(kernel, FixedKernel):
             return 2 * (weights + activations) + _LAUNCH_SECONDS

@@ -8,7 +8,7 @@ from tkd_agent.engines.protocol import Extraction
 
 
 def share_of(extraction: Extraction, rank: int, size: int) -> Set[str]:
-    """Tasks. A layer's algorithms stay together, since they are timed against each other."""
+    """Returns the keys of one board's tasks. A layer's algorithms stay together, to be timed against each other."""
     points = {task.key: task.points for task in extraction.tasks}
     work = {
         group: sum(count * points[key] for key, count in algorithms[0].tasks.items())

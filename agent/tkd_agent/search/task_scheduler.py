@@ -18,12 +18,16 @@ _NEGLIGIBLE = 0.001  # of the network's time
 
 
 def kernels_of(algorithm: Algorithm) -> Iterator[Tuple[str, int]]:
+    """Yields the key of each task and fixed kernel, with how often the algorithm runs it."""
     yield from algorithm.tasks.items()
     yield from algorithm.fixed_kernels.items()
 
 
 class TaskScheduler:
-    """`measured` gives the seconds of a task's winner or of a fixed kernel, if it has been timed."""
+    """Answers where the next trials should go, from the state of the search as it is when asked.
+
+    `measured` gives the seconds of a task's winner or of a fixed kernel, if it has been timed.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class TaskScheduler:
         self._kernels = {kernel.key: kernel for kernel in kernels}
 
     def expected_seconds(self, key: str) -> float:
+        """Returns a kernel's measured time, or else a guess. It is infinite for one that only ever failed."""
         seconds = self._measured(key)
         if seconds is not None:
             return seconds
@@ -44,7 +49,7 @@ class TaskScheduler:
         return math.inf if failed else self._peak.guess(self._kernels[key])
 
     def _hoped(self, key: str) -> float:
-        """The least that more tuning could make of it."""
+        """Returns the least that more tuning could make of a kernel's time."""
         state, expected = self._states.get(key), self.expected_seconds(key)
         fixed = state is None or state.exhausted
         return expected if fixed else min(expected, _NEAR_PEAK * self._peak.floor(self._kernels[key]))
@@ -59,15 +64,16 @@ class TaskScheduler:
         return all(self.is_timed(key) for key, _ in kernels_of(algorithm))
 
     def leader(self, group: str) -> Algorithm:
+        """Returns the algorithm that is now expected to be the fastest for a layer group."""
         return min(self._groups[group], key=self.expected)
 
     @property
     def seconds(self) -> float:
-        """Of the layers that there is anything to decide about."""
+        """This is the expected time of all the layers that there is anything to decide about."""
         return sum(filter(math.isfinite, (self.expected(self.leader(group)) for group in self._groups)))
 
     def contenders(self, group: str) -> List[Tuple[Algorithm, float]]:
-        """The leader, and the algorithms that could still beat it, each with the most that tuning it could save."""
+        """Lists the leader and the algorithms that could still beat it, each with the most that it could save."""
         leader = self.leader(group)
         lead, found = self.expected(leader), []
         for algorithm in self._groups[group]:
@@ -79,21 +85,17 @@ class TaskScheduler:
         return found
 
     def finalists(self, group: str) -> List[Algorithm]:
-        """The tuned algorithms that may be the fastest; with none, the best guess that needs no search."""
+        """Lists the tuned algorithms that may be the fastest. With none, it gives the best that needs no search."""
         algorithms = sorted(self._groups[group], key=self.expected)
-        tuned = [algorithm for algorithm in algorithms if all(self._states[key].parents for key in algorithm.tasks)]
-        if tuned:
-            limit = _FINALIST * min(map(self.expected, filter(self.is_measured, tuned)), default=0)
-            return [
-                algorithm for algorithm in tuned if self.expected(algorithm) <= limit or not self.is_measured(algorithm)
-            ]
-        return (
-            [algorithm for algorithm in algorithms if all(self._states[key].task.tiled for key in algorithm.tasks)]
-            or algorithms
-        )[:1]
+        tuned = [each for each in algorithms if all(self._states[key].has_run for key in each.tasks)]
+        if not tuned:
+            tiled = [each for each in algorithms if all(self._states[key].task.tiled for key in each.tasks)]
+            return (tiled or algorithms)[:1]
+        limit = _FINALIST * min(map(self.expected, filter(self.is_measured, tuned)), default=0)
+        return [each for each in tuned if self.expected(each) <= limit or not self.is_measured(each)]
 
     def savings(self) -> Dict[str, float]:
-        """For each task of a contender, the seconds that more trials could take off the network."""
+        """Gives each task of a contender the seconds that more trials could take off the network."""
         savings: Dict[str, float] = {}
         for algorithm, most in (contender for group in self._groups for contender in self.contenders(group)):
             for key, count in algorithm.tasks.items():
@@ -103,7 +105,7 @@ class TaskScheduler:
         return savings
 
     def priorities(self) -> Dict[str, float]:
-        """Of the tasks that have not converged: the saving that each next trial is expected to bring."""
+        """Gives each task that has not converged the saving that its next trial is expected to bring."""
         negligible, priorities = _NEGLIGIBLE * self.seconds, {}
         for key, saving in self.savings().items():
             state = self._states[key]

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Dict, List
+from typing import Dict, List, Optional
 
 import numpy as np
 
 from tkd_agent.engines.protocol import Candidate, Proposal, Task
 from tkd_core.costmodel.sampling import pick_by_filter
-from tkd_core.records.logs import Record, identity
+from tkd_core.records.logs import Record
+from tkd_core.records.program import Program
 
 EXPLORATION = 0.1  # the share of trials that the filter picks, from the unguided samples
-_PARENTS = 8
 _GAIN = 0.015  # less than this is no progress
 _PATIENCE = 2  # rounds with nothing new to measure
 _HOPELESS_AFTER = 24  # failures with no success
 
 
 class TaskState:
+    """How far one task's search has come. Its fastest programs are not here, but in BestPrograms."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.measured: List[str] = []  # by this job, or by earlier ones on its device
+        self.measured: List[Program] = []  # by this job, or by earlier ones on its device
         self.stale = 0  # trials since the last progress
         self.settled = False  # an earlier job tuned it
         self.proposed: Dict[bytes, Candidate] = {}  # by this run, by identity
-        self._fastest: List[Record] = []
+        self.search_error: Optional[str] = None  # of the last round
         self._mark = math.inf  # the latency at the last progress
         self._empty_rounds = 0
 
@@ -34,25 +36,33 @@ class TaskState:
         return len(self.measured)
 
     @property
+    def has_run(self) -> bool:
+        """One of its programs has been measured without failing."""
+        return self._mark < math.inf
+
+    @property
     def exhausted(self) -> bool:
-        hopeless = not self._fastest and self.trials >= _HOPELESS_AFTER
+        """It gets no more trials, whatever they might save."""
+        hopeless = not self.has_run and self.trials >= _HOPELESS_AFTER
         return self.settled or hopeless or self._empty_rounds >= _PATIENCE
 
     @property
-    def parents(self) -> List[str]:
-        return [record.program for record in self._fastest]
+    def failure(self) -> Optional[str]:
+        """Says why the search came to nothing, if it ended through failures and not by converging."""
+        if self.trials and not self.has_run:
+            return "none of the programs ran"
+        return self.search_error
 
     def add(self, record: Record) -> None:
         self.measured.append(record.program)
         self.stale += 1
-        if record.latency:
-            self._fastest = sorted([*self._fastest, record], key=lambda fast: fast.latency or 0)[:_PARENTS]
-            if record.latency < (1 - _GAIN) * self._mark:
-                self._mark, self.stale = record.latency, 0
+        if record.latency and record.latency < (1 - _GAIN) * self._mark:
+            self._mark, self.stale = record.latency, 0
 
-    def choose(self, proposal: Proposal, count: int, rng: np.random.Generator) -> List[str]:
-        """Up to `count` programs: mostly the first of the proposal, and a few to explore."""
-        top = proposal.best[: count - (rng.binomial(count, EXPLORATION) if proposal.sampled else 0)]
+    def choose(self, proposal: Proposal, count: int, rng: np.random.Generator) -> List[Program]:
+        """Takes up to `count` programs: mostly the first of the proposal, and a few to explore."""
+        exploring = rng.binomial(count, EXPLORATION) if proposal.sampled else 0
+        top = proposal.best[: count - exploring]
         pool = top + [candidate for candidate in proposal.sampled if all(candidate.program != t.program for t in top)]
         picks = pick_by_filter(np.array([c.score for c in pool]), count - len(top), rng, range(len(top)))
         chosen = top + [pool[pick] for pick in picks]
@@ -61,8 +71,9 @@ class TaskState:
         return list(dict.fromkeys(candidate.program for candidate in chosen))
 
     def note(self, candidates: List[Candidate]) -> None:
-        self.proposed.update((identity(candidate.program), candidate) for candidate in candidates)
+        """Remembers the candidates' scores and origins, for the report."""
+        self.proposed.update((candidate.program.identity, candidate) for candidate in candidates)
 
-    def origin(self, program: str) -> str:
-        candidate = self.proposed.get(identity(program))
+    def origin(self, program: Program) -> str:
+        candidate = self.proposed.get(program.identity)
         return candidate.origin if candidate else "an earlier run, or another board"

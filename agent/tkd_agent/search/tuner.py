@@ -5,37 +5,48 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from typing import Callable, Collection, Dict, List, Optional, Sequence, Set, Tuple
+from typing import Callable, Collection, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from tkd_agent.engines.protocol import Algorithm, Compiler, Decision, Extraction, Proposal, SearchRequest
-from tkd_agent.jobs.link import Link, StudentFiles, Team, WarmStart, report_all
+from tkd_agent.jobs.link import Link, StudentFiles, Team, WarmStart, reported_batch
 from tkd_agent.jobs.parts import list_parts
+from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer, Trial
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.search.database import SHIPPED_SCHEDULES, ScheduleDatabase
 from tkd_agent.search.sharing import share_of
+from tkd_agent.search.spaces import space_of
 from tkd_agent.search.task_scheduler import TaskScheduler, kernels_of
 from tkd_agent.search.task_state import TaskState
 from tkd_core.errors import Interrupted
 from tkd_core.jobs.profile import Part
-from tkd_core.jobs.specs import Progress
+from tkd_core.jobs.specs import Progress, Techniques
 from tkd_core.records.logs import Record, by_task, read_logs
 
 Allocation = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials of each
 
 FIRST_TRIALS, ROUND_TRIALS = 3, 7  # of one task in one round
 _MOST_TASKS = 40  # in one round, whose records are lost if the job is stopped before they are timed
-_SEARCH_SECONDS = 120  # Ansor samples for ever if it finds no valid program
 _REST_SECONDS = 0.3
 _STALLED = 14  # trials with no progress, after which evolution looks beyond the descent
+_ALL_TECHNIQUES = Techniques()
+
+
+def _direct_only(extraction: Extraction) -> Extraction:
+    groups = {name: algorithms[:1] for name, algorithms in extraction.groups.items()}
+    keys = {key for (direct,) in groups.values() for key in direct.tasks}
+    return replace(extraction, tasks=[task for task in extraction.tasks if task.key in keys], groups=groups)
 
 
 class Tuner:
-    """`without` names the techniques that are switched off."""
+    """Searches the tasks of one network in rounds, and then decides on an algorithm and a program for each layer.
+
+    `history` holds the records of this job's earlier runs.
+    """
 
     def __init__(
         self,
@@ -44,36 +55,31 @@ class Tuner:
         link: Link,
         history: Sequence[Record] = (),
         seed: int = 0,
-        without: Collection[str] = (),
+        techniques: Techniques = _ALL_TECHNIQUES,
     ) -> None:
-        if "graph" in without:
-            groups = {name: algorithms[:1] for name, algorithms in extraction.groups.items()}
-            plain = [
-                task
-                for task in extraction.tasks
-                if any(task.key in algorithm.tasks for (algorithm,) in groups.values())
-            ]
-            extraction = replace(extraction, tasks=plain, groups=groups)
-        self._workers, self._extraction, self._link, self._without = workers, extraction, link, without
+        extraction = extraction if techniques.algorithms else _direct_only(extraction)
+        self._workers, self._extraction, self._link, self._techniques = workers, extraction, link, techniques
         self._profiler = workers.profiler
         self.states = {task.key: TaskState(task) for task in extraction.tasks}
         self._fixed_kernels = {fixed.key: fixed for fixed in extraction.fixed_kernels}
 
-        warm_start = WarmStart() if "library" in without else link.warm_start(list(self.states))
-        shipped = [] if {"library", "shipped-library"} & {*without} else read_logs([SHIPPED_SCHEDULES]).records
+        warm_start, shipped = WarmStart(), []
+        if techniques.warm_start:
+            warm_start = link.warm_start(list(self.states))
+            shipped = read_logs([SHIPPED_SCHEDULES]).records if techniques.shipped_schedules else []
         self._database = ScheduleDatabase(workers.device, [*shipped, *warm_start.records, *history])
         ours = list(filter(self._is_ours, history))
         known = list({record.line: record for record in filter(self._is_ours, [*warm_start.records, *ours])}.values())
         for record in known:
             self.states[record.task].add(record)
         if not ours:  # a job that is run again is meant to go further
-            self._settle({key for key in warm_start.settled if key in self.states and self.states[key].parents})
+            self._settle({key for key in warm_start.settled if key in self.states and self.states[key].has_run})
 
         self.trials = self.earlier_trials = len(ours)
         self._rng = np.random.default_rng([seed, len(known)])  # a resumed run must not draw the same programs
         self._share: Collection[str] = self.states  # the tasks that are this board's
-        careful = "careful-timing" not in without
-        self.measurer = Measurer(workers, known, extraction.weight_bytes, careful, self._cooling)
+        self.best = BestPrograms(known)
+        self.measurer = Measurer(workers, self.best, extraction.weight_bytes, techniques.careful_timing, self._cooling)
         self.students = StudentFiles(link, workers.folder)
 
     def _cooling(self, celsius: float) -> None:
@@ -91,22 +97,29 @@ class Tuner:
 
     @property
     def _scheduler(self) -> TaskScheduler:
-        return TaskScheduler(self._extraction, self.states, self._workers.peak, self.measurer.seconds)
+        return TaskScheduler(self._extraction, self.states, self._workers.peak, self.best.seconds)
 
     @property
     def latency_ms(self) -> Optional[float]:
-        return self._scheduler.seconds * 1e3 if any(state.parents for state in self.states.values()) else None
+        """This estimates the network's time from its kernels', once any has been measured."""
+        return self._scheduler.seconds * 1e3 if any(state.has_run for state in self.states.values()) else None
+
+    @property
+    def failures(self) -> List[str]:
+        """These are the causes, one for each task whose search has failed."""
+        return [state.failure for state in self.states.values() if state.failure]
 
     def run(self, trials: Optional[int], end: float = math.inf, closing: Callable[[], float] = lambda: 0.0) -> bool:
-        """Until there are `trials` in all, or `closing` seconds are left of the monotonic `end`.
+        """Searches until there are `trials` in all, or `closing` seconds are left of the monotonic `end`.
 
-        Returns True if it ends sooner, because every task has converged. A board that only helps never returns,
-        unless it comes to lead.
+        Returns True if it ends sooner, because every task has converged or failed. A board that only helps never
+        returns, unless it comes to lead.
         """
         began, first, resting = time.monotonic(), self.trials, False
         while True:
             team = self._join(self._link.team(resting))
-            left, trials_left = end - closing() - time.monotonic(), math.inf if trials is None else trials - self.trials
+            left = end - closing() - time.monotonic()
+            trials_left = math.inf if trials is None else trials - self.trials
             resting = spent = left <= 0 or trials_left <= 0
             if not spent:
                 if self.trials > first:
@@ -125,18 +138,19 @@ class Tuner:
         self._share = share_of(self._extraction, team.rank, team.size)
         for record in filter(self._is_ours, team.news):
             self._learn(record)
-            self.measurer.note(record)
+            self.best.add(record)
         return team
 
     def play(self, allocation: Allocation, deadline: float = math.inf) -> bool:
-        """One round. False if there was nothing to measure."""
+        """Searches, measures and reports one round. Returns False if there was nothing to measure."""
         scheduler = self._scheduler
         contests = [[algorithm for algorithm, _ in scheduler.contenders(group)] for group in self._extraction.groups]
         wanted = {key for algorithms in contests for algorithm in algorithms for key in algorithm.fixed_kernels}
-        fixed_kernels = [self._fixed_kernels[key] for key in sorted(wanted) if self.measurer.seconds(key) is None]
+        fixed_kernels = [self._fixed_kernels[key] for key in sorted(wanted) if self.best.seconds(key) is None]
         if not allocation and not fixed_kernels:
             return False
-        records = report_all(self._link, self.measurer.measure(self._propose(allocation), deadline, fixed_kernels))
+        with reported_batch(self._link) as records:
+            self.measurer.measure(self._propose(allocation), records.append, deadline, fixed_kernels)
         for record in records:
             self._learn(record)
         played = {state.task.key for state, _ in allocation}
@@ -157,15 +171,14 @@ class Tuner:
 
     def _learn(self, record: Record) -> None:
         self.states[record.task].add(record)
-        self._database.add(record)
         self.trials += 1
 
     def _allocate(self, trials_left: float) -> Allocation:
         """Every task gets a first, short turn. After that, trials go where they can save the most."""
-        if "budget" in self._without:
-            priorities = {key: 1 / (1 + self.states[key].trials) for key in self._scheduler.savings()}
-        else:
+        if self._techniques.budget:
             priorities = self._scheduler.priorities()
+        else:
+            priorities = {key: 1 / (1 + self.states[key].trials) for key in self._scheduler.savings()}
         ours = [key for key in priorities if key in self._share]
         ranked = [self.states[key] for key in sorted(ours, key=priorities.__getitem__, reverse=True)]
         turn = [state for state in ranked if not state.trials][:_MOST_TASKS]
@@ -183,14 +196,14 @@ class Tuner:
         return allocation
 
     def _request(self, state: TaskState, wanted: int, search: bool) -> SearchRequest:
-        descend = state.task.tiled and "descent" not in self._without
+        descend = state.task.tiled and self._techniques.descent
         return SearchRequest(
-            parents=state.parents,
+            parents=[record.program for record in self.best.of(state.task.key)],
             measured=state.measured,
-            sources=[] if "library" in self._without else self._database.sources(state.task),
+            sources=self._database.sources(state.task, self.best.winners) if self._techniques.warm_start else [],
             descend=search and descend,
             evolve=search and (not descend or state.stale >= _STALLED),
-            prune="pruning" not in self._without,
+            prune=self._techniques.pruning,
             wanted=wanted,
             seed=int(self._rng.integers(1 << 30)),
         )
@@ -199,23 +212,23 @@ class Tuner:
         self._profiler.turn_to("searching")
         student, device = self.students.newest(), self._workers.device
 
-        seconds = _SEARCH_SECONDS * (5 if device.kind == "gpu" else 1)
-
         def ask(builder: Worker, item: Tuple[TaskState, SearchRequest]) -> Proposal:
-            task, request = item[0].task, item[1]
+            state, request = item
+            task, state.search_error = state.task, None
+            patience = space_of(task.computation, device, task.tiled).patience
             try:
-                return builder.call(Compiler.search, task, device, student, request, timeout=seconds)
+                return builder.call(Compiler.search, task, device, student, request, timeout=patience)
             except CallFailed as failure:
-                self._profiler.fail("search failed", failure.cause)
+                state.search_error = str(failure)
+                self._profiler.fail("search failed", str(failure))
                 self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))
                 return Proposal([], [])
 
-        return self._workers.share_out(
-            ask, [(state, self._request(state, count, search)) for state, count in allocation]
-        )
+        requests = [(state, self._request(state, count, search)) for state, count in allocation]
+        return self._workers.share_out(ask, requests)
 
     def _propose(self, allocation: Allocation) -> List[Trial]:
-        """Each task's best first, in case time runs out."""
+        """Each task's best program comes first, in case time runs out."""
         chosen = [
             [(state.task, program) for program in state.choose(proposal, count, self._rng)]
             for (state, count), proposal in zip(allocation, self._search(allocation))
@@ -227,26 +240,29 @@ class Tuner:
         scheduler = self._scheduler
         contests = {group: scheduler.finalists(group) for group in self._extraction.groups}
         if self.latency_ms and time.monotonic() < deadline:
-            open_algorithms = [
-                algorithm for algorithms in contests.values() if len(algorithms) > 1 for algorithm in algorithms
-            ]
-            tasks = {key for algorithms in contests.values() for algorithm in algorithms for key in algorithm.tasks}
-            fixed_kernels = {key for algorithm in open_algorithms for key in algorithm.fixed_kernels}
-            self.measurer.remeasure(
-                [self.states[key].task for key in tasks], [self._fixed_kernels[key] for key in fixed_kernels], deadline
-            )
+            self._remeasure(list(contests.values()), deadline)
         chosen = {group: self._fastest(algorithms, deadline) for group, algorithms in contests.items()}
 
-        tasks = {key for algorithm in chosen.values() for key in algorithm.tasks}
-        programs: Dict[str, str] = {key: winner.program for key in tasks if (winner := self.measurer.winner(key))}
-        seconds = {key: timed for key in programs if (timed := self.measurer.seconds(key))}
-        unmeasured = [self.states[key] for key in sorted(tasks) if not self.states[key].trials]
-        for state, proposal in zip(unmeasured, self._search([(s, 1) for s in unmeasured], False) if unmeasured else []):
-            state.note(proposal.best[:1])
-            programs.update((state.task.key, candidate.program) for candidate in proposal.best[:1])
+        tasks = sorted({key for algorithm in chosen.values() for key in algorithm.tasks})
+        programs = {key: winner.program for key in tasks if (winner := self.best.winner(key))}
+        seconds = {key: timed for key in programs if (timed := self.best.seconds(key))}
+        unmeasured = [(self.states[key], 1) for key in tasks if not self.states[key].trials]
+        for (state, _), proposal in zip(unmeasured, self._search(unmeasured, search=False) if unmeasured else []):
+            if proposal.best:
+                state.note(proposal.best[:1])
+                programs[state.task.key] = proposal.best[0].program
         return Decision({group: algorithm.name for group, algorithm in chosen.items()}, programs, seconds)
 
+    def _remeasure(self, contests: List[List[Algorithm]], deadline: float) -> None:
+        tasks = {key for algorithms in contests for algorithm in algorithms for key in algorithm.tasks}
+        contested = [algorithm for algorithms in contests if len(algorithms) > 1 for algorithm in algorithms]
+        fixed = {key for algorithm in contested for key in algorithm.fixed_kernels}
+        self.measurer.remeasure(
+            [self.states[key].task for key in tasks], [self._fixed_kernels[key] for key in fixed], deadline
+        )
+
     def parts(self, decision: Decision) -> List[Part]:
+        """Lists the decided network's kernels for the report."""
         return list_parts(self._extraction, decision, self._scheduler, self.states)
 
     def _fastest(self, algorithms: List[Algorithm], deadline: float) -> Algorithm:

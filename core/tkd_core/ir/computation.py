@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from typing import Optional, Tuple
 
+import msgspec
 from msgspec import Struct
+
+USUAL_DTYPE = "float32"  # also that of a description that names none
 
 # One index of a buffer, as (axis, stride) terms. Axes count the spatial ones first, then the reductions.
 Index = Tuple[Tuple[int, float], ...]
@@ -27,9 +31,17 @@ class Operation(Struct, frozen=True, array_like=True, cache_hash=True):
     cost: int = 0  # arithmetic for one point, roughly
     branches: bool = False
     inferred: bool = False  # from a log's steps. It is then the task's tiled nest, and all that is known of the task
+    dtype: str = USUAL_DTYPE  # of the elements that it writes, or that the input holds
 
 
 Computation = Tuple[Operation, ...]  # producers before consumers
+
+
+def fingerprint(computation: Computation) -> str:
+    """A short digest. Shipped cost models hold digests that name no element type, so the usual type is left out."""
+    described = [msgspec.structs.astuple(operation) for operation in computation]
+    described = [fields[:-1] if fields[-1] == USUAL_DTYPE else fields for fields in described]
+    return hashlib.sha256(msgspec.json.encode(described)).hexdigest()[:12]
 
 
 def _arithmetic(operation: Operation) -> int:

@@ -18,10 +18,32 @@ from tkd_core.system.files import PathLike
 RESULT_VERSION = 1
 DEFAULT_MINUTES = 5.0
 TRANSFERS = ("distill", "finetune", "scratch", "continual", "moses", "multitask")
-# What `--without` can switch off, so that a benchmark can show each one's share.
-TECHNIQUES = ("library", "shipped-library", "descent", "budget", "pruning", "careful-timing", "graph", "updates")
+# The names that `--without` takes, each with its field of Techniques.
+TECHNIQUES = {
+    "library": "warm_start",
+    "shipped-library": "shipped_schedules",
+    "descent": "descent",
+    "budget": "budget",
+    "pruning": "pruning",
+    "careful-timing": "careful_timing",
+    "graph": "algorithms",
+    "updates": "updates",
+}
 
 Shapes = Dict[str, Tuple[int, ...]]  # by an input's name, a dimension's, or "" for every input that needs one
+
+
+class Techniques(Struct, frozen=True, kw_only=True):
+    """The techniques that a search uses. Each can be switched off, so that a benchmark can show its share."""
+
+    warm_start: bool = True  # tasks start from the schedules of similar ones
+    shipped_schedules: bool = True  # those include the package's own
+    descent: bool = True  # the student walks over neighbouring tilings
+    budget: bool = True  # trials go where they can save the most
+    pruning: bool = True  # near-duplicates and long unrollings are not built
+    careful_timing: bool = True  # weights are cold, and programs take turns with a reference kernel
+    algorithms: bool = True  # a layer may be computed in another form, such as Winograd's
+    updates: bool = True  # the host sends new students
 
 
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -67,6 +89,10 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
         for name in self.without:
             if name not in TECHNIQUES:
                 raise InputError(f"--without names {name!r}; choose from {', '.join(TECHNIQUES)}")
+
+    @property
+    def techniques(self) -> Techniques:
+        return Techniques(**{TECHNIQUES[name]: False for name in self.without})
 
     @property
     def file_count(self) -> int:

@@ -5,7 +5,6 @@ TKD adds what Ansor leaves out, the device and what each task computes, in comme
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -27,9 +26,10 @@ from tkd_core.hardware.known_devices import known_limits
 from tkd_core.ir import metaschedule
 from tkd_core.ir.ansor import AnsorSchedule, parse_steps
 from tkd_core.ir.ansor.inference import VOTERS, infer_computation
-from tkd_core.ir.computation import Computation
+from tkd_core.ir.computation import Computation, fingerprint
 from tkd_core.ir.metaschedule.traces import Untranslatable
 from tkd_core.ir.schedule import Step
+from tkd_core.records.program import Heading, Program
 from tkd_core.records.text import text_lines
 from tkd_core.system.files import PathLike
 from tkd_core.system.garbage import without_collection
@@ -84,12 +84,12 @@ class Record:
     @property
     def fingerprint(self) -> Optional[str]:
         """Equal for two tasks that are described alike, whatever their keys."""
-        return hashlib.sha256(msgspec.json.encode(self.computation)).hexdigest()[:12] if self.computation else None
+        return fingerprint(self.computation) if self.computation else None
 
-    @property
-    def program(self) -> str:
+    @cached_property
+    def program(self) -> Program:
         """The part of the line that says what to build."""
-        return bytes(msgspec.json.decode(self.line, type=_Program).i).decode()
+        return Program(bytes(msgspec.json.decode(self.line, type=_Input).i).decode())
 
     @property
     def failed(self) -> bool:
@@ -132,23 +132,17 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Task(msgspec.Struct, array_like=True):
-    key: str
-    target: str
-    hardware: Tuple[int, ...] = ()
-
-
 class _Result(msgspec.Struct, array_like=True):
     costs: List[float]
     error: int
 
 
 class _Line(msgspec.Struct):
-    i: Tuple[_Task, Tuple[Any, List[List[Any]]]]
+    i: Tuple[Heading, Tuple[Any, List[List[Any]]]]
     r: _Result
 
 
-class _Program(msgspec.Struct):
+class _Input(msgspec.Struct):
     i: msgspec.Raw
 
 
@@ -165,32 +159,23 @@ def line_latency(line: str) -> Optional[float]:
     return _latency(result.costs, result.error)
 
 
-def program_steps(program: str) -> List[Step]:
-    return msgspec.json.decode(program)[1][1]
-
-
-def identity(program: str) -> bytes:
-    """What `Record.identity` will be once the program is measured."""
-    return msgspec.json.encode(program_steps(program))
-
-
 def make_record(
-    device: Device, computation: Optional[Computation], program: str, costs: Sequence[float], outcome: Outcome
+    device: Device, computation: Optional[Computation], program: Program, costs: Sequence[float], outcome: Outcome
 ) -> Record:
     costs = [float(f"{cost:.5g}") for cost in costs] or [_FAILED_COST]
     result = [costs, int(outcome), sum(costs), int(time.time())]
-    return record_from_line(device, computation, f'{{"i": {program}, "r": {json.dumps(result)}, "v": "v0.6"}}')
+    return record_from_line(device, computation, f'{{"i": {program.text}, "r": {json.dumps(result)}, "v": "v0.6"}}')
 
 
-def unmeasured_record(device: Device, computation: Optional[Computation], program: str) -> Record:
+def unmeasured_record(device: Device, computation: Optional[Computation], program: Program) -> Record:
     """A cost of 0 is how published logs mark the programs that are still to be measured."""
-    return record_from_line(device, computation, f'{{"i": {program}, "r": [[0], 0, 0, 0], "v": "v0.6"}}')
+    return record_from_line(device, computation, f'{{"i": {program.text}, "r": [[0], 0, 0, 0], "v": "v0.6"}}')
 
 
 def record_from_line(device: Device, computation: Optional[Computation], line: str) -> Record:
     parsed = _decode_line(line)
-    task, (_, steps) = parsed.i
-    return Record(device, task.key, computation, steps, _latency(parsed.r.costs, parsed.r.error), line)
+    heading, (_, steps) = parsed.i
+    return Record(device, heading.task, computation, steps, _latency(parsed.r.costs, parsed.r.error), line)
 
 
 class Repeats:
@@ -294,11 +279,13 @@ class _Parser:
 
     def _record(self, line: str) -> Record:
         parsed = _decode_line(line)
-        task, (_, steps) = parsed.i
-        if task.target not in self._devices:
-            self._add_device(device_from_target(self._source, task.target, task.hardware))
+        heading, (_, steps) = parsed.i
+        if heading.target not in self._devices:
+            self._add_device(device_from_target(self._source, heading.target, heading.hardware))
         latency = _latency(parsed.r.costs, parsed.r.error)
-        return Record(self._devices[task.target], task.key, self._computations.get(task.key), steps, latency, line)
+        return Record(
+            self._devices[heading.target], heading.task, self._computations.get(heading.task), steps, latency, line
+        )
 
     def _describe(self, records: List[Record]) -> List[Record]:
         """Give a GPU task that has no note the description that its programs imply."""

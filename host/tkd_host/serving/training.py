@@ -26,7 +26,7 @@ def waits_for_trainer(job: StoredJob) -> bool:
 
 def gets_updates(job: StoredJob) -> bool:
     """Say whether a job gets new students unasked, as its measurements arrive."""
-    return not isinstance(job.spec, AdaptJob) and "updates" not in job.spec.without
+    return not isinstance(job.spec, AdaptJob) and job.spec.techniques.updates
 
 
 class Training:

@@ -1,6 +1,5 @@
 """What only the MetaSchedule engine does: its traces, its database, its public cost model, and real CUDA."""
 
-import json
 import zipfile
 
 import numpy as np
@@ -10,19 +9,20 @@ from msgspec.structs import replace
 from tvm import te, topi
 from tvm.s_tir import meta_schedule
 
-from samples import tiny_network
+from samples import planned, tiny_network
 from tkd_agent.engines.metaschedule import StudentModel, quick_builder
 from tkd_agent.engines.metaschedule.evolution import evolution_of, make_context
 from tkd_agent.engines.metaschedule.targets import parse_target, write_target
 from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
 from tkd_agent.engines.protocol import Decision, SearchRequest, load_compiler
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_order, link_tuned, list_orders
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
 from tkd_agent.search.spaces.cpu.tilings import Staging, Tilings
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError
-from tkd_core.records.logs import program_steps, read_logs
+from tkd_core.records.logs import read_logs
 
 pytestmark = pytest.mark.engine
 engine = load_compiler()
@@ -36,7 +36,7 @@ def network(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def convolution(network):
-    return engine.extract(network, CPU).tasks[0]
+    return planned(network, CPU)[1].tasks[0]
 
 
 def outputs(module, task):
@@ -79,21 +79,22 @@ def test_evolution_starts_from_a_tiling_and_climbs_the_students_scores(convoluti
         if not isinstance(each, int) and hasattr(each, "__len__")
     ]
     assert sorted(tuple(map(int, each)) for each in decisions) == sorted(
-        read_tiling(program_steps(parent), convolution.computation).factors
+        read_tiling(parent.steps, convolution.computation).factors
     )
 
     proposal = engine.search(
         replace(convolution, tiled=False), CPU, student, SearchRequest(parents=[parent], evolve=True)
     )
-    assert all(json.loads(candidate.program)[1][0] for candidate in proposal.best)
+    assert all(candidate.program.trace for candidate in proposal.best)
     assert proposal.best[0].score > max(candidate.score for candidate in proposal.sampled)
 
 
 def test_stock_tvm_applies_a_librarys_database_and_tkd_reads_it_back(network, convolution, tmp_path):
+    artifacts = Artifacts.beside(network, CPU)
     for pick, program in enumerate(engine.sample(convolution, CPU, 2, 0)):  # a trace, and a tiling
         decision, folder = Decision({}, {convolution.key: program}, {convolution.key: 0.25}), tmp_path / str(pick)
-        kernels = [build_order(network, CPU, order, str(tmp_path)) for order in list_orders(network, CPU, decision)]
-        link_tuned(network, CPU, decision, kernels, str(tmp_path / f"{pick}.so"))
+        kernels = [build_order(artifacts, CPU, order, str(tmp_path)) for order in list_orders(artifacts, decision)]
+        link_tuned(network, artifacts, CPU, decision, kernels, str(tmp_path / f"{pick}.so"))
         zipfile.ZipFile(tmp_path / f"{pick}.so").extractall(folder)
         database, module = (
             meta_schedule.database.JSONDatabase(work_dir=str(folder)),
@@ -126,9 +127,14 @@ def test_the_student_guides_somebodys_own_search(tmp_path):
     ] * 2
 
 
+def test_a_computation_knows_its_element_types(network):
+    half = planned(replace(network, dtype="float16"), CPU)[1].tasks[0]
+    assert ("float16" in {operation.dtype for operation in half.computation}, half.tiled) == (True, False)
+
+
 def test_a_pick_for_an_orin_is_checked_against_its_limits(network):
     orin = engine.describe_device("cuda -arch=sm_87", 1)
-    task = engine.extract(network, orin).tasks[0]
+    task = planned(network, orin)[1].tasks[0]
     (pick,) = engine.search(task, orin, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=1)).best
     assert evolution_of(task, orin).is_valid(pick.program)
     assert not evolution_of(task, replace(orin, shared_bytes=4)).is_valid(pick.program)

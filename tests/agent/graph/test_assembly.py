@@ -1,14 +1,14 @@
 """Whole networks, from ONNX to a library that matches ONNX Runtime, by a real worker."""
 
-import re
 import threading
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
-from samples import ENGINE, onnx_model, tiny_network
+from samples import broken, onnx_model, tiny_network
 from tkd_agent.engines.protocol import Compiler, Decision
+from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.shipping import compile_tuned
 from tkd_agent.measure.pool import WorkerPool
@@ -28,8 +28,9 @@ class Compiled:
     def __init__(self, workers, model):
         self.workers, self.device = workers, workers.device
         (self.network,) = store_networks(["sample"], [model], {}, workers.folder)
+        self.artifacts = Artifacts.beside(self.network, self.device)
         with workers.runner() as self.worker:
-            self.extraction = extract(self.worker, self.network, self.device)
+            self.extraction = extract(self.worker, self.network, self.device, self.artifacts)
 
     def library(self, algorithm="direct", pick=1):
         """With sampled programs: the engine's are at even places, and tilings at odd ones."""
@@ -43,7 +44,7 @@ class Compiled:
             if any(task.key in each.tasks for each in algorithms.values())
         }
         decision = Decision({group: each.name for group, each in algorithms.items()}, programs)
-        (path,), applied = compile_tuned(self.workers, self.network, decision, pytest.fail)
+        (path,), applied = compile_tuned(self.workers, self.network, self.artifacts, decision, pytest.fail)
         assert applied == len(programs)
         return str(path.replace(self.workers.new_kernel_path()))
 
@@ -67,7 +68,7 @@ def test_every_algorithm_matches_with_odd_sizes_uneven_padding_and_fused_tails(w
     ]
     weights = {"first": (9, 8, 3, 3), "bias": (9,), "second": (9, 9, 3, 3)}
     compiled = Compiled(workers, onnx_model(nodes, {"x": (2, 8, 14, 15)}, weights))
-    names = ["direct", "winograd-2", "winograd-4", *["channels-first"] * (ENGINE == "ansor"), "padded"]
+    names = ["direct", "winograd-2", "winograd-4", "channels-first", "padded"]
     assert [[algorithm.name for algorithm in algorithms] for algorithms in compiled.extraction.groups.values()] == [
         names
     ] * 2
@@ -180,8 +181,10 @@ def test_a_program_that_cannot_be_built_costs_only_its_own_task(workers):
         if any(task.key in w[0].tasks for w in compiled.extraction.groups.values())
     ]
     programs = {t.key: compiled.worker.call(Compiler.sample, t, compiled.device, 2, 0, timeout=60)[0] for t in direct}
-    programs[direct[0].key] = re.sub(r'\["SP", ?', '["SP",9', programs[direct[0].key]).replace('"Split"', '"Torn"')
-    (path,), applied = compile_tuned(workers, compiled.network, Decision({}, programs), notes.append)
+    programs[direct[0].key] = broken(programs[direct[0].key])
+    (path,), applied = compile_tuned(
+        workers, compiled.network, compiled.artifacts, Decision({}, programs), notes.append
+    )
     assert (len(programs), applied) == (2, 1)
     assert [note[:31] for note in notes] == ["1 of the chosen programs failed"]
     assert compiled.is_correct(str(path))

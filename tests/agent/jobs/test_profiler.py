@@ -27,7 +27,7 @@ def test_the_account_of_a_very_long_job_fits_one_frame():
         profiler.compare([(n / 7, n / 3) for n in range(1, 8)])
         profiler.fail("run failed", f"{number}" + "\1" * 999)
         profiler.notices.append("\1" * 4000)
-    parts = [Part("n" * 120, "s" * 120, "winograd", 9, 1 / 3, True, 1e9, 99, "the library")] * 2000
+    parts = [Part("n" * 120, "s" * 120, "winograd", 9, 1 / 3, True, 1e9, 99, "a source schedule")] * 2000
     account = profiler.profile(["\1" * 4000] * 99, DEVICE, 0, parts)
     assert (account.moments[-1].trials, sum(account.failures.values())) == (1999, 2000)
     finish = m.Finish(board="b", job="j", outcome=m.JobResult(account=account))

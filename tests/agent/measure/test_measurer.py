@@ -1,7 +1,6 @@
 """Real workers, with real TVM."""
 
 import os
-import re
 import signal
 import subprocess
 import threading
@@ -9,10 +8,11 @@ import threading
 import psutil
 import pytest
 
-from samples import is_gone, tiny_network
+from samples import broken, is_gone, tiny_network
 from tkd_agent.engines.protocol import Compiler, TrialLibrary
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.measure import worker as worker_module
+from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import FINALISTS, Measurer
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.serve import is_ready
@@ -38,7 +38,8 @@ def runner(workers):
 
 def misbehaving_kernel(folder, name, body):
     """A library that does `body` as it is loaded."""
-    source = f"#include <stdlib.h>\n#include <string.h>\nchar *p; __attribute__((constructor)) void f() {{ {body} }}"
+    headers = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "string"))
+    source = f"{headers}char *p; __attribute__((constructor)) void f() {{ {body} }}"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / name], input=source.encode(), check=True)
     return TrialLibrary(str(folder / name), ())
 
@@ -47,7 +48,12 @@ def misbehaving_kernel(folder, name, body):
     ("body", "error", "words", "timeout"),
     [
         ("for (;;);", CallTimedOut, "no answer", 1),
-        ("abort();", CallFailed, "SIGABRT", 60),
+        (
+            'fputs("no such lane\\n  0: frame\\n", stderr); abort();',
+            CallFailed,
+            "SIGABRT, after it wrote: no such lane$",
+            60,
+        ),
         (f"p = malloc({(size := worker_module.LEAK_BYTES + (50 << 20))}); memset(p, 1, {size});", CallFailed, None, 60),
     ],
     ids=["hang", "crash", "leak"],
@@ -84,10 +90,16 @@ def trials(workers):
     return [[(task, program) for program in programs] for task, programs in zip(tasks, samples)]
 
 
+def measured(measurer, trials):
+    records = []
+    measurer.measure(trials, records.append)
+    return records
+
+
 def test_every_task_measures_and_a_broken_program_is_a_failed_record(workers, trials):
     task, program = trials[-1][0]
-    broken = task, re.sub(r'\["SP", ?', '["SP",9', program, count=1).replace('"Split"', '"Torn"')
-    *good, bad = Measurer(workers).measure([*(trial for some in trials for trial in some[:2]), broken])
+    some = [trial for each in trials for trial in each[:2]]
+    *good, bad = measured(Measurer(workers, BestPrograms()), [*some, (task, broken(program))])
     assert len(good) == 2 * len(trials) >= 8
     assert all(record.latency for record in good)
     assert bad.latency is None
@@ -96,13 +108,13 @@ def test_every_task_measures_and_a_broken_program_is_a_failed_record(workers, tr
 def test_new_costs_are_scaled_by_the_fastest_programs_and_only_finalists_stay_built(workers, trials):
     (task, program), *others = trials[0]
     from_a_slow_day = make_record(workers.device, task.computation, program, [1000.0], Outcome.OK)
-    before, measurer = set(workers.folder.glob("kernel-*")), Measurer(workers, [from_a_slow_day])
-    assert all(record.latency > 1 for record in measurer.measure(others))
-    assert measurer.seconds(task.key) < 1
+    before, best = set(workers.folder.glob("kernel-*")), BestPrograms([from_a_slow_day])
+    assert all(record.latency > 1 for record in measured(Measurer(workers, best), others))
+    assert best.seconds(task.key) < 1
     assert len(set(workers.folder.glob("kernel-*")) - before) == FINALISTS
 
 
 def test_a_kernel_that_crashes_fails_alone(workers, trials, monkeypatch):
-    measurer, (first, second, *_) = Measurer(workers), trials[0]
-    monkeypatch.setitem(measurer._kernels, first[1], misbehaving_kernel(workers.folder, "crash.so", "abort();"))
-    assert [record.failed for record in measurer.measure([first, second])] == [True, False]
+    measurer, (first, second, *_) = Measurer(workers, BestPrograms()), trials[0]
+    monkeypatch.setitem(measurer._libraries, first[1], misbehaving_kernel(workers.folder, "crash.so", "abort();"))
+    assert [record.failed for record in measured(measurer, [first, second])] == [True, False]

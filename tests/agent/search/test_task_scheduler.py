@@ -7,6 +7,7 @@ from tkd_agent.search.task_scheduler import TaskScheduler
 from tkd_agent.search.task_state import TaskState
 from tkd_core.hardware.device import Device
 from tkd_core.records.logs import Outcome, make_record
+from tkd_core.records.program import Program
 
 PEAK = Peak(operations=2e6, weight_bytes=1e9, activation_bytes=1e9)  # a task's floor is its size, in seconds
 
@@ -17,7 +18,7 @@ def scheduler(groups, tasks, fixed_kernels=()):
     for key, (floor, *latencies) in tasks.items():
         states[key] = TaskState(Task(key, key, product(floor, 1000, 1000), (), True, 1.0, ""))
         for latency in latencies:
-            program = f'[["{key}", "llvm"], [[], []]]'
+            program = Program.of([key, "llvm"], [])
             states[key].add(make_record(Device("cpu", "cpu", "llvm"), None, program, [latency], Outcome.OK))
             seconds[key] = min(latencies)
     kernels = [state.task for state in states.values()], [FixedKernel(key, (), "") for key in fixed_kernels]

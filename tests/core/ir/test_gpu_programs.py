@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from samples import convolution, gpu_logs, log_line, sample_gpu_programs
 from tkd_agent.engines.ansor import StudentModel
-from tkd_agent.engines.ansor.cost_model import read_state
+from tkd_agent.engines.ansor.programs import read_state
 from tkd_core.features import FEATURE_SETS, gpu_tiles
 from tkd_core.features.gpu_batch import Batch
 from tkd_core.hardware.device import device_from_target
 from tkd_core.ir.ansor import parse_steps
-from tkd_core.records.logs import decode_records, encode_records, parse_log, program_steps, read_logs
+from tkd_core.records.logs import decode_records, encode_records, parse_log, read_logs
+from tkd_core.records.program import Program
 
 GPU = device_from_target("gpu", "cuda")
 extract = FEATURE_SETS["gpu-tiles"].extract
@@ -27,7 +28,7 @@ extract = FEATURE_SETS["gpu-tiles"].extract
 def sampled(request):
     layout, stride = request.param
     task, programs, computation = sample_gpu_programs(convolution, layout, 24, 12, 32, 3, stride)
-    schedules = [parse_steps(program_steps(program), computation) for program in programs]
+    schedules = [parse_steps(program.steps, computation) for program in programs]
     return SimpleNamespace(task=task, programs=programs, schedules=schedules)
 
 
@@ -60,11 +61,11 @@ def test_a_log_with_no_description_gives_the_features_of_the_live_task(sampled):
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_with_no_count_to_go_by_the_shapes_tell_the_layout(layout):
     _, (program,), computation = sample_gpu_programs(convolution, layout, 24, 12, 32, 3, 1, count=1)
-    stale = json.loads(program)
+    stale = json.loads(program.text)
     for step in stale[1][1]:
         if step[0] == "SP" and len(step[4]) == 1:
             step[3] = 9973
-    (record,) = parse_log([log_line(json.dumps(stale), 1)], "gpu").records
+    (record,) = parse_log([log_line(Program(json.dumps(stale)), 1)], "gpu").records
     real = next(operation for operation in computation if operation.reduction)
     assert record.computation[0].reads == tuple(replace(read, packed=False) for read in real.reads)
 
@@ -102,7 +103,7 @@ def test_only_columns_about_contiguity_and_unrolling_feel_the_order_of_axes(samp
 
 def test_one_tiling_in_nchw_and_in_nhwc_holds_and_reads_as_much():
     _, programs, computation = sample_gpu_programs(convolution, "NCHW", 24, 12, 32, 3, 2)
-    kernels = [parse_steps(program_steps(program), computation).kernels[0] for program in programs]
+    kernels = [parse_steps(program.steps, computation).kernels[0] for program in programs]
     (nhwc,) = [op for op in sample_gpu_programs(convolution, "NHWC", 24, 12, 32, 3, 2, count=1)[2] if op.reduction]
     moved = [renumbered(kernel, [0, 2, 3, 1, 5, 6, 4]).kernels[0]._replace(operation=nhwc) for kernel in kernels]
     before, after = Batch(kernels, GPU), Batch(moved, GPU)
@@ -128,10 +129,10 @@ values = st.recursive(st.integers(-3, 300) | st.integers() | st.text(max_size=3)
 
 @given(st.data())
 def test_damaged_steps_are_skipped_or_give_finite_features(sampled, data):
-    program = json.loads(data.draw(st.sampled_from(sampled.programs)))
+    program = json.loads(data.draw(st.sampled_from(sampled.programs)).text)
     step = data.draw(st.sampled_from(program[1][1]))
     step[data.draw(st.integers(0, len(step) - 1))] = data.draw(values)
-    lines = [log_line(json.dumps(program), 1), log_line(sampled.programs[0], 1)]
+    lines = [log_line(Program(json.dumps(program)), 1), log_line(sampled.programs[0], 1)]
     log = parse_log(data.draw(st.permutations(lines)), "gpu")
     assert len(log.records) + log.skipped_lines == 2
     for features in FEATURE_SETS.values():

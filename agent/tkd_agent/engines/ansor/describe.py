@@ -15,19 +15,21 @@ _CALL_COST = 10  # exp, erf and the like, in additions
 
 
 def describe_device(target: Any, hardware: List[int]) -> Device:
-    """From what Ansor knows of it."""
+    """Describes the device of a user's own task, from its target and its `hardware_params`."""
     device = device_from_target(str(target.attrs.get("mcpu", target.kind.name)), str(target), hardware)
     return device if device.kind == "gpu" else with_vectors_and_caches(device, target)
 
 
 def describe_computation(dag: Any) -> Computation:
+    """Describes each stage of a ComputeDAG, in the order by which Ansor's steps number them."""
     operations = list(dag.get_init_state().stage_ops)
     return tuple(_describe_operation(operation, operations) for operation in operations)
 
 
 def _describe_operation(operation: Any, operations: List[Any]) -> Operation:
+    dtype = str(operation.output(0).dtype)
     if not isinstance(operation, te.ComputeOp):
-        return Operation(tuple(map(int, operation.output(0).shape)))
+        return Operation(tuple(map(int, operation.output(0).shape)), dtype=dtype)
     axes = [*operation.axis, *operation.reduce_axis]
     # An adaptive pool's window depends on where it is; take the first.
     extents = tuple(max(_evaluate(axis.dom.extent, axes), 1) for axis in axes)
@@ -52,7 +54,7 @@ def _describe_operation(operation: Any, operations: List[Any]) -> Operation:
         elif isinstance(node, tir.expr.BinaryOpExpr) and "float" in node.dtype:
             cost += 1
     rank = len(operation.axis)
-    return Operation(extents[:rank], extents[rank:], tuple(reads.values()), cost, branches)
+    return Operation(extents[:rank], extents[rank:], tuple(reads.values()), cost, branches, dtype=dtype)
 
 
 def _evaluate(expression: Any, axes: List[Any], moved: int = -1, position: int = 0) -> int:

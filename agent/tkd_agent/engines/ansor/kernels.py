@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, List, Mapping, Optional, Sequence
 
 import tvm
 from tvm import auto_scheduler, relay, te, tir
 
 from tkd_agent.engines.ansor.gpu_limits import require_valid
-from tkd_agent.engines.common import probes, vector_math
-from tkd_agent.engines.common.code import generate, link_kernel
+from tkd_agent.engines.ansor.programs import read_state
+from tkd_agent.engines.common.code import LLVM_OPTIONS, TUNED_PASSES, generate
+from tkd_agent.engines.common.operators import probes, vector_math
+from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.targets import host_target, opencl_options, processor_options
-from tkd_agent.engines.common.top_k import native_top_k
-from tkd_agent.engines.protocol import ENTRY, Argument, TrialLibrary
+from tkd_agent.engines.protocol import ENTRY
 from tkd_agent.graph.executable import Code
 from tkd_core.hardware.device import Device
+from tkd_core.records.program import Program
 
 _OPENCL_LANES = 1, 2, 3, 4, 8, 16
 
 
-def _replacing(functions: Dict[str, Callable[[Any], Any]], vectors: bool) -> Any:
+def _replacing(functions: Mapping[str, Callable[[Any], Any]], vectors: bool) -> Any:
     def replace(call: Any) -> Optional[Any]:
         function = functions.get(getattr(call.op, "name", ""))
         suits = call.dtype.startswith("float32x") if vectors else call.dtype == "float32"
@@ -32,15 +34,10 @@ def _replacing(functions: Dict[str, Callable[[Any], Any]], vectors: bool) -> Any
     return tir.transform.prim_func_pass(run, opt_level=0)
 
 
-# By the phase of lowering that they follow. TVM would not vectorise a loop that still called erf.
+# By the phase of lowering that they follow.
 _PASSES = [
-    (1, _replacing({"tir.erf": vector_math.erf}, vectors=False)),
-    (
-        3,
-        _replacing(
-            {"tir.exp": vector_math.exp, "tir.sigmoid": vector_math.sigmoid, "tir.tanh": vector_math.tanh}, vectors=True
-        ),
-    ),
+    (1, _replacing(vector_math.BEFORE_VECTORS, vectors=False)),
+    (3, _replacing(vector_math.AFTER_VECTORS, vectors=True)),
 ]
 
 
@@ -65,13 +62,9 @@ def compiler_target(device: Device) -> Any:
 
 
 def passes(device: Device, instruments: Sequence[Any] = ()) -> Any:
-    """The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again.
-
-    Kernels do not test their arguments, which are always the planned ones.
-    """
-    config = {"tir.disable_cse_tir": True, "tir.disable_assert": True}
+    """Returns the context in which tuned kernels are lowered and built."""
     added = [(1, _only_opencl_vectors)] if device.kind == "gpu" else _PASSES
-    return tvm.transform.PassContext(3, config={**config, "tir.add_lower_pass": added}, instruments=instruments)
+    return tvm.transform.PassContext(3, config={**TUNED_PASSES, "tir.add_lower_pass": added}, instruments=instruments)
 
 
 def layout_option(packs: bool) -> int:
@@ -79,15 +72,15 @@ def layout_option(packs: bool) -> int:
     return int(options.REWRITE_FOR_PRE_TRANSFORMED if packs else options.NO_REWRITE)
 
 
-def lower_program(dag: Any, state: Any, packs: bool, device: Device, name: str) -> Tuple[Any, List[Any]]:
-    """The module, and its arguments, in which packed weights have their new shape."""
-    schedule, tensors = dag.apply_steps_from_state(state, layout_option(packs))
+def lower_program(dag: Any, program: Program, device: Device, name: str) -> Any:
+    """Returns a module with the one function `name`. It takes its weights packed, if the program's heading says so."""
+    schedule, tensors = dag.apply_steps_from_state(read_state(program), program.heading.layout_option)
     with passes(device):
-        return tvm.lower(schedule, list(tensors), name), list(tensors)
+        return tvm.lower(schedule, list(tensors), name)
 
 
 def lower_fixed(function: Any, device: Device, name: str) -> Any:
-    """A fused Relay function, with the schedule that its operators bring."""
+    """Lowers a fused Relay function, with the schedule that its operators bring."""
     target = compiler_target(device)
     with native_top_k(), passes(device), target:
         try:
@@ -98,7 +91,7 @@ def lower_fixed(function: Any, device: Device, name: str) -> Any:
 
 
 def build_code(module: Any, device: Device, name: str, stem: str) -> Code:
-    """Of a lowered module with the one function `name`."""
+    """Compiles a lowered module with the one function `name`."""
 
     def build(instruments: List[Any]) -> Any:
         with passes(device, instruments):
@@ -107,15 +100,12 @@ def build_code(module: Any, device: Device, name: str, stem: str) -> Code:
     require_valid(module, device)
     target = compiler_target(device)
     if device.kind == "cpu":
-        target = tvm.target.Target({**target.host.export(), "opt-level": 2})
+        target = tvm.target.Target({**target.host.export(), **LLVM_OPTIONS})
     return generate(build, [name], device, stem)[0]
 
 
-def build_kernel(module: Any, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
-    return link_kernel(build_code(module, device, ENTRY, path), arguments, device, path)
-
-
 def lower_probe(tensors: List[Any], device: Device) -> Any:
+    """Gives each core, or thread, one index of the first axis, and keeps its sums in registers."""
     result, on_gpu = tensors[-1], device.kind == "gpu"
     schedule = te.create_schedule(result.op)
     sums = schedule[schedule.cache_write(result, "local")] if result.op.reduce_axis else None

@@ -5,22 +5,25 @@ For every GPU, TVM writes OpenCL C, which both engines can do as pip installs th
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any, Callable, List, Sequence
 
 import tvm
 
-from tkd_agent.engines.common.dialect import device_source, symbol_of, write_object
+from tkd_agent.engines.common.dialect import PREFIX, device_source, symbol_of, write_object
 from tkd_agent.engines.common.launches import read_launches, with_explicit_launches
-from tkd_agent.engines.common.targets import platform_of
-from tkd_agent.engines.protocol import NeedsTvm, TrialLibrary
-from tkd_agent.graph.emit import write_trial
-from tkd_agent.graph.executable import CUDA, Argument, Code
+from tkd_agent.engines.protocol import NeedsTvm
+from tkd_agent.graph.executable import CUDA, Code
 from tkd_agent.runtime.cuda_text import compile_for_cuda
 from tkd_core.hardware.device import Device, backend_of, cuda_architecture
 
 Build = Callable[[List[Any]], Any]  # builds a module, with those instruments on its passes
+
+# Kernels do not test their arguments, which are always the planned ones.
+UNTUNED_PASSES = {f"{PREFIX}.disable_assert": True}
+# The common-subexpression pass is quadratic in the size of an unrolled loop, and LLVM does its work again.
+TUNED_PASSES = {**UNTUNED_PASSES, f"{PREFIX}.disable_cse_tir": True}
+LLVM_OPTIONS = {"opt-level": 2}  # level 3 builds more slowly, and its kernels are no faster
 
 _CALLS_TVM = b"TVMBackendGetFuncFromEnv"
 
@@ -38,7 +41,7 @@ class _HostCode:
 
 
 def generate(build: Build, functions: Sequence[str], device: Device, stem: str) -> List[Code]:
-    """The code of each function of one module. It is written to a file whose path begins with `stem`."""
+    """Builds one module into a file whose path begins with `stem`, and returns the code of each function."""
     if device.kind == "cpu":
         write_object(build([]), f"{stem}.o")
         if _CALLS_TVM in Path(f"{stem}.o").read_bytes():
@@ -54,10 +57,3 @@ def generate(build: Build, functions: Sequence[str], device: Device, stem: str) 
     else:
         Path(f"{stem}.module").write_text(text)
     return codes
-
-
-def link_kernel(code: Code, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
-    """A library of that kernel alone, for a trial. It takes the place of the code's own file."""
-    write_trial(code, arguments, platform_of(device), Path(path))
-    os.unlink(code.path)
-    return TrialLibrary(path, tuple(arguments), gpu=device.kind == "gpu")

@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 
 HAS_RELAY = hasattr(tvm, "tir")
+PREFIX = "tir" if HAS_RELAY else "tirx"  # of the names of intrinsics and of passes' options
 CONVENTION = "PACKED_FUNC" if HAS_RELAY else "TVM_FFI"  # in which kernels take their tensors
 
 tir = tvm.tir if HAS_RELAY else tvm.tirx
@@ -27,6 +28,6 @@ def write_object(module: Any, path: str) -> None:
 
 
 def device_source(module: Any) -> str:
-    """Of the GPU kernels that a built module launches."""
+    """Returns the text of the GPU kernels that a built module launches."""
     (on_device,) = module.imported_modules if HAS_RELAY else module.imports
     return str(on_device.get_source() if HAS_RELAY else on_device.inspect_source())

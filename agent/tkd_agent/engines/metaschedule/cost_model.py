@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from contextlib import suppress
+from functools import partial
 from typing import Any, Dict, Optional, Sequence, Tuple
 
 import numpy as np
@@ -15,10 +15,8 @@ from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tkd_agent.engines.common.devices import with_vectors_and_caches
 from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
 from tkd_agent.predictor import Predictor
-from tkd_agent.search.strategy import breeding_odds
-from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_agent.search.cost_model import StudentAdapter
 from tkd_core.hardware.device import Device
-from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.metaschedule import device_of
 from tkd_core.ir.metaschedule.workloads import Workload
 
@@ -32,28 +30,22 @@ class StudentModel(meta_schedule.cost_model.PyCostModel):
 
     def __init__(self, predictor: Optional[Predictor] = None) -> None:
         super().__init__()
-        self.predictor = predictor or Predictor()
-        self._shipped = predictor is None
+        self._student = StudentAdapter(predictor)
         self._descriptions: Dict[Any, Tuple[Optional[Workload], Device]] = {}
 
     def update(self, context: Any, candidates: Any, results: Any) -> None:
         """Students learn on the host, not inside the search."""
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
+        """Returns each candidate's odds of being bred from. One that cannot be read counts as middling."""
         if context not in self._descriptions:
             device = device_of(json.loads(str(context.target)))
             device = device if device.kind == "gpu" else with_vectors_and_caches(device, context.target)
             self._descriptions[context] = workload_of(context.mod), device
         workload, device = self._descriptions[context]
-        if self._shipped and self.predictor.info.kind != device.kind:
-            self.predictor = Predictor(SHIPPED_STUDENTS[device.kind])
-        schedules = {}
-        for position, candidate in enumerate(candidates):
-            with suppress(ValueError):
-                schedules[position] = parse_steps(steps_of(candidate.sch, workload), workload and workload.computation)
-        scores = np.ones(len(candidates))  # one that it cannot read, such as a tensor core's, counts as middling
-        scores[list(schedules)] = breeding_odds(self.predictor.score(list(schedules.values()), device))
-        return scores
+        steps = [partial(steps_of, candidate.sch, workload) for candidate in candidates]
+        odds = self._student.odds(steps, workload.computation if workload else None, device)
+        return np.where(np.isnan(odds), 1.0, odds)
 
 
 def quick_builder(**options: Any) -> Any:

@@ -14,9 +14,10 @@ from tkd_agent.engines.metaschedule.targets import stock_target
 from tkd_agent.engines.protocol import Task
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.results import DATABASE_FILES
+from tkd_core.records.program import Program
 
 
-def append_database(library: str, measured: Sequence[Tuple[Task, str, float]], device: Device) -> None:
+def append_database(library: str, measured: Sequence[Tuple[Task, Program, float]], device: Device) -> None:
     """TVM applies no record that lacks a time, and it takes the lowest, so only the measured winners are written."""
     if not measured:
         return

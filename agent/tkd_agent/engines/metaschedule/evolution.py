@@ -5,7 +5,6 @@ A program has the form of Ansor's, with the steps that the student reads. If it 
 
 from __future__ import annotations
 
-import json
 import sys
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -23,12 +22,14 @@ from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.engines.metaschedule.tiling import apply_tiling
 from tkd_agent.engines.metaschedule.traces import as_json, steps_of, workload_of
 from tkd_agent.engines.protocol import Task
+from tkd_agent.search.cost_model import CostModel, breeding_odds, student_model
 from tkd_agent.search.spaces.cpu.steps import read_tiling
 from tkd_agent.search.spaces.cpu.tilings import Tilings
-from tkd_agent.search.strategy import CostModel, Effort, breeding_odds, student_model
+from tkd_agent.search.strategy import Effort
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.schedule import Step
+from tkd_core.records.program import Program
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
 _DEARER = 2  # than Ansor's, a candidate takes so long that populations are this many times smaller
@@ -41,7 +42,7 @@ def _rules_for(target: Any) -> str:
 
 
 def make_context(module: Any, target: Any, **options: Any) -> Any:
-    """With no rule that needs a tensor intrinsic. Their import takes 40 seconds."""
+    """The context has no rule that needs a tensor intrinsic. Their import takes 40 seconds."""
     kind = _rules_for(target)
     space = meta_schedule.space_generator.PostOrderApply(None, kind, options.pop("postprocs", kind), kind)
     absent = _INTRINSICS not in sys.modules
@@ -60,7 +61,7 @@ class _Adapter(meta_schedule.cost_model.PyCostModel):
     def __init__(self, evolution: MetaScheduleEvolution, cost_model: CostModel) -> None:
         super().__init__()
         self._evolution, self._cost_model = evolution, cost_model
-        self.generations: List[List[str]] = []
+        self.generations: List[List[Program]] = []
 
     def predict(self, context: Any, candidates: Any) -> np.ndarray:
         read = {n: found for n, each in enumerate(candidates) if (found := self._evolution.read(each.sch))}
@@ -71,25 +72,27 @@ class _Adapter(meta_schedule.cost_model.PyCostModel):
 
 
 class MetaScheduleEvolution:
+    """The Evolution protocol on MetaSchedule's EvolutionarySearch."""
+
     def __init__(self, task: Task, device: Device) -> None:
         self.task, self.device, self.target = task, device, target_of(device)
         self.module = as_module(tvm.ir.load_json(task.definition))
         self._workload = workload_of(self.module)
 
-    def program(self, steps: Sequence[Step], trace: Any = ()) -> str:
-        return json.dumps([[self.task.key, self.device.target], [trace, steps]], separators=(",", ":"))
+    def program(self, steps: Sequence[Step], trace: Any = ()) -> Program:
+        return Program.of([self.task.key, self.device.target], steps, trace)
 
-    def read(self, schedule: Any) -> Optional[Tuple[str, List[Step]]]:
-        """Its program and its steps, if they can be written."""
+    def read(self, schedule: Any) -> Optional[Tuple[Program, List[Step]]]:
+        """Returns a schedule's program and its steps, if they can be written."""
         with suppress(ValueError):
             steps = steps_of(schedule, self._workload)
             parse_steps(steps, self.task.computation)
             return self.program(steps, as_json(schedule.trace, remove_postproc=True)), steps
         return None
 
-    def schedule(self, program: str) -> Any:
-        """Raises an error for a program that is not valid."""
-        trace, steps = json.loads(program)[1]
+    def schedule(self, program: Program) -> Any:
+        """Applies the program to the task. It raises an error for one that is not valid."""
+        trace, steps = program.trace, program.steps
         if not trace:
             tiling = read_tiling(steps, self.task.computation)
             if tiling is None or self._workload is None:
@@ -103,20 +106,20 @@ class MetaScheduleEvolution:
                 raise ValueError(f"MetaSchedule's {type(postprocessor).__name__} refuses the program")
         return schedule
 
-    def is_valid(self, program: str) -> bool:
+    def is_valid(self, program: Program) -> bool:
         try:
             return bool(self.schedule(program))
         except (RuntimeError, ValueError):
             return False
 
-    def unguided(self, count: int, seed: int) -> List[str]:
-        return self.breed(student_model(self.task, self.device, None), [], _DEARER * count, Effort(0, 0), seed)[0]
+    def unguided(self, count: int, seed: int) -> List[Program]:
+        return self.breed(student_model(self.task, self.device, None), [], Effort(0, 0, _DEARER * count), seed)[0]
 
     def breed(
-        self, cost_model: CostModel, seeds: List[str], samples: int, effort: Effort, seed: int
-    ) -> Tuple[List[str], List[str]]:
+        self, cost_model: CostModel, seeds: List[Program], effort: Effort, seed: int
+    ) -> Tuple[List[Program], List[Program]]:
         database = meta_schedule.database.MemoryDatabase()
-        workload, wanted = database.commit_workload(self.module), max(samples // _DEARER, 1)
+        workload, wanted = database.commit_workload(self.module), max(effort.samples // _DEARER, 1)
         parents = seeds[: effort.population // (2 * _DEARER)]
         for rank, parent in enumerate(parents, 1):
             record = meta_schedule.database.TuningRecord(self._trace(parent), workload, [float(rank)], self.target, [])
@@ -150,9 +153,9 @@ class MetaScheduleEvolution:
         s_tir.Trace.apply_json_to_schedule(trace, schedule)
         return schedule
 
-    def _trace(self, program: str) -> Any:
-        """One that MetaSchedule can mutate. A tiling lends its factors to the last sketch, which has its levels."""
-        trace, steps = json.loads(program)[1]
+    def _trace(self, program: Program) -> Any:
+        """Returns a trace to mutate. A tiling gives its factors to the last sketch, which has the same levels."""
+        trace, steps = program.trace, program.steps
         if trace:
             return self._replayed(trace).trace
         tiling, sketch = read_tiling(steps, self.task.computation), self._sketches[-1].trace

@@ -9,7 +9,7 @@ from typing import Any, List
 
 from tvm import s_tir
 
-from tkd_agent.engines.common import probes, winograd
+from tkd_agent.engines.common.operators import probes, winograd
 from tkd_agent.engines.metaschedule.functions import as_module, blocks_of, position_of, reductions_of, shape_of
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_core.hardware.device import Device

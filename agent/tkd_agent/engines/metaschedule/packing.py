@@ -1,15 +1,18 @@
-"""A schedule packs its weights in a block of its own. TKD takes that block out, and runs it once, in NumPy."""
+"""A schedule packs its weights in a block of its own. TKD takes that block out, and packs them as it links."""
 
 from __future__ import annotations
 
+import math
 import operator
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, Tuple
 
 import numpy as np
 from tvm import tirx
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
 from tkd_agent.engines.metaschedule.functions import block_in, nests_of, position_of, shape_of
+from tkd_agent.graph.packing import Layout
+from tkd_agent.search.spaces.cpu.tilings import divisors
 
 PACKING = "meta_schedule.layout_rewrite_preproc"
 _OPERATORS = {
@@ -19,7 +22,7 @@ _OPERATORS = {
 
 
 def split_packing(module: Any) -> Tuple[Any, Dict[int, Any]]:
-    """The function that takes its weights packed, and the blocks that pack them, by the weights' positions."""
+    """Returns the function that takes its weights packed, and the blocks that pack them, by the weights' positions."""
     function, blocks = module["main"], {}
     if "layout_free_buffers" not in function.attrs:
         return function, {}
@@ -37,9 +40,14 @@ def split_packing(module: Any) -> Tuple[Any, Dict[int, Any]]:
     return function.with_body(function.body), blocks  # the pass leaves its type with the old shapes
 
 
-def pack(weights: np.ndarray, block: Any) -> np.ndarray:
-    variables = [axis.var for axis in block.iter_vars]
-    places: List[np.ndarray] = list(np.indices([int(axis.dom.extent) for axis in block.iter_vars], sparse=True))
+def layout_of(block: Any) -> Layout:
+    """Reads the layout that a packing block writes.
+
+    Each packed index is one digit of a weight's offset, so its stride is the first offset at which it is not zero.
+    """
+    variables, extents = [axis.var for axis in block.iter_vars], [int(axis.dom.extent) for axis in block.iter_vars]
+    offsets = np.array(divisors(math.prod(extents))[:-1], int)
+    places = np.unravel_index(offsets, extents)
 
     def value(index: Any) -> Any:
         if type(index) in _OPERATORS:
@@ -48,8 +56,5 @@ def pack(weights: np.ndarray, block: Any) -> np.ndarray:
             return value(index.value)
         return int(index) if isinstance(index, tirx.IntImm) else places[position_of(index, variables) or 0]
 
-    shape = shape_of(block.body.buffer)
-    offsets = sum(value(index) * int(np.prod(shape[n + 1 :])) for n, index in enumerate(block.body.indices))
-    packed = np.zeros(shape, weights.dtype)
-    packed.reshape(-1)[np.broadcast_to(offsets, weights.shape)] = weights
-    return packed
+    moved = (offsets[np.broadcast_to(value(index), offsets.shape) != 0] for index in block.body.indices)
+    return Layout(shape_of(block.body.buffer), tuple(int(next(iter(some), 0)) for some in moved))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, List, Protocol, Sequence
+from typing import Callable, List, Protocol, Sequence
 
 from tkd_core.hardware.device import Device
 from tkd_core.records.logs import Record
@@ -12,7 +12,7 @@ class Testbed(Protocol):
     device: Device
 
     def pools(self) -> List[List[Record]]:
-        """Distinct programs of each task, unmeasured."""
+        """Returns some distinct programs of each task, as records that are not measured."""
 
-    def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
-        """Yields each as it is measured. None begins after `deadline`."""
+    def measure(self, programs: Sequence[Record], keep: Callable[[Record], None], deadline: float) -> None:
+        """Measures programs of the pools, and gives `keep` each record as it is made. None begins after `deadline`."""

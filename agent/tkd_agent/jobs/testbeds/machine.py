@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Iterator, List, Sequence
+from typing import Callable, List, Sequence
 
 from tkd_agent.engines.protocol import Compiler, Task
 from tkd_agent.frontend.network import Network
 from tkd_agent.jobs.preparing import distinct_tasks
+from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.search.spaces import space_of
 from tkd_core.costmodel.metrics import POOL
 from tkd_core.errors import InputError
 from tkd_core.records.logs import Record, unmeasured_record
@@ -21,7 +23,7 @@ class Machine:
     def __init__(self, workers: WorkerPool, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
         self.device = workers.device
         self._workers, self._seed = workers, seed
-        self._measurer = Measurer(workers, history, FOOTPRINT)
+        self._measurer = Measurer(workers, BestPrograms(history), FOOTPRINT)
         self._tasks = {task.key: task for task in distinct_tasks(workers, networks)}
         if not self._tasks:
             raise InputError("the models have no task to learn from; give one with convolutions or matrix products")
@@ -29,11 +31,11 @@ class Machine:
     def pools(self) -> List[List[Record]]:
         return self._workers.share_out(self._sample, self._tasks.values())
 
-    def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
-        return self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], deadline)
+    def measure(self, programs: Sequence[Record], keep: Callable[[Record], None], deadline: float) -> None:
+        self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], keep, deadline)
 
     def _sample(self, builder: Worker, task: Task) -> List[Record]:
-        seconds = 900 if self.device.kind == "gpu" else 120  # each is lowered for the verifier
+        seconds = 1.5 * space_of(task.computation, self.device, task.tiled).patience
         try:
             programs = builder.call(Compiler.sample, task, self.device, POOL, self._seed, timeout=seconds)
         except CallFailed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import Iterator, List, Sequence
+from typing import Callable, List, Sequence
 
 import msgspec
 
@@ -34,8 +34,8 @@ class Replay:
         """Give each task's first distinct valid programs, without their results."""
         return [[record.unmeasured() for record in pool] for pool in self._pools]
 
-    def measure(self, programs: Sequence[Record], deadline: float) -> Iterator[Record]:
-        """Yield each program's recorded result, until the deadline."""
+    def measure(self, programs: Sequence[Record], keep: Callable[[Record], None], deadline: float) -> None:
+        """Give `keep` each program's recorded result, until the deadline."""
         for program in programs:
             if time.monotonic() <= deadline:
-                yield self._results[program.task, program.identity]
+                keep(self._results[program.task, program.identity])

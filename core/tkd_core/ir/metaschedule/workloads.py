@@ -105,18 +105,26 @@ class _Graph:
                 cost += 1
         sizes = tuple(extents.values())
         self._sources.update(dict.fromkeys(written, len(self._operations)))
-        self._operations.append(Operation(sizes[:rank], sizes[rank:], tuple(reads.values()), cost, branches))
+        nest = Operation(
+            sizes[:rank], sizes[rank:], tuple(reads.values()), cost, branches, dtype=self._dtype(written[0])
+        )
+        self._operations.append(nest)
         return len(self._operations) - 1
 
     def _source(self, buffer: int) -> int:
         """A buffer that no block has written is an input."""
         if buffer not in self._sources:
             self._sources[buffer] = len(self._operations)
-            self._operations.append(Operation(self._shape(buffer)))
+            self._operations.append(Operation(self._shape(buffer), dtype=self._dtype(buffer)))
         return self._sources[buffer]
 
     def _shape(self, buffer: int) -> Tuple[int, ...]:
         return tuple(map(self._size, self._list(self._typed(buffer), "shape")))
+
+    def _dtype(self, buffer: int) -> str:
+        """Today's TVM gives an element type a node of its own."""
+        dtype = str(self._fields(self._typed(buffer))["dtype"])
+        return str(self._fields(int(dtype))["dtype"]) if dtype.isdigit() else dtype
 
     def _size(self, node: int) -> int:
         return max(self._value(node, {}), 1)  # an adaptive pool's window depends on where it is; take the first

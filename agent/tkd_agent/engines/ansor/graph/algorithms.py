@@ -1,114 +1,76 @@
-"""The other algorithms for a fused convolution or matrix product: Winograd's, another layout, and padded shapes."""
+"""Finds the product in a fused Relay function, and spells an algorithm's recipe in Relay's operators."""
 
 from __future__ import annotations
 
-import math
-from functools import partial
-from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Optional, Sequence
 
-from tvm import relay
+from tvm import relay, topi
 
 from tkd_agent.engines.ansor.graph.importing import fuse
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import winograd
-from tkd_agent.graph.algorithms import (
-    CHANNELS_FIRST,
-    PADDED,
-    WINOGRAD,
-    padded_columns,
-    padded_rows,
-    padding,
-    suits_winograd,
-)
+from tkd_agent.graph.algorithms import Crop, Geometry, Pad, Product, Recipe, Relayout, Transform, WinogradInput, padding
 
 _PRODUCTS = "nn.conv2d", "nn.dense", "nn.batch_matmul"
 
-# The shape in which an algorithm wants the second operand, and the product, given such an operand.
-_Rewrite = Tuple[Sequence[int], Callable[[Any], Any]]
 
-
-class Alternatives(NamedTuple):
-    group: str  # equal for the same product, whatever is fused after it
-    weights: Optional[int]  # the position of the constant that each function takes in a form of its own
-    functions: Dict[str, Any]
-
-
-def _grown(operand: Any, shape: Sequence[int]) -> Any:
-    own = operand.checked_type.concrete_shape
-    return operand if own == tuple(shape) else relay.nn.pad(operand, padding(own, shape))
-
-
-def _geometry(call: Any) -> Dict[str, Any]:
-    return {name: getattr(call.attrs, name) for name in ("strides", "padding", "dilation", "kernel_size")}
-
-
-def _channels_first(call: Any, filters: Any) -> Any:
-    convolved = relay.nn.conv2d(relay.layout_transform(call.args[0], "NHWC", "NCHW"), filters, **_geometry(call))
-    return relay.layout_transform(convolved, "NCHW", "NHWC")
-
-
-def _convolution_algorithms(call: Any, lanes: int) -> Dict[str, _Rewrite]:
-    def filled(extent: int) -> float:
-        return extent / (math.ceil(extent / lanes) * lanes)
-
-    height, width, inputs, outputs = call.args[1].checked_type.concrete_shape
-    steps = [int(step) for step in (*call.attrs.strides, *call.attrs.dilation)]
-    algorithms: Dict[str, _Rewrite] = {}
-    if suits_winograd((height, width, inputs, outputs), steps):
-        for name, tile in WINOGRAD.items():
-            algorithms[name] = ((tile + 2) ** 2, outputs, inputs), partial(winograd.convolve, call, tile=tile)
-    if steps[1] == 1 and filled(outputs) < 0.8 * filled(call.checked_type.concrete_shape[2]):
-        algorithms[CHANNELS_FIRST] = (outputs, inputs, height, width), partial(_channels_first, call)
-    return algorithms
-
-
-def _padded_algorithm(call: Any, lanes: int) -> Dict[str, _Rewrite]:
-    name, result = operator_name(call), call.checked_type.concrete_shape
-    first, second = (list(operand.checked_type.concrete_shape) for operand in call.args)
-    rows, columns = result[-2:]
-    if name != "nn.conv2d":
-        first[-2] = padded_rows(rows)
-    transposed = name == "nn.dense" or (name == "nn.batch_matmul" and call.attrs.transpose_b)
-    second[-2 if transposed else -1] = padded_columns(columns, lanes)
-
-    def multiply(operand: Any) -> Any:
-        if name == "nn.conv2d":
-            product = relay.nn.conv2d(
-                call.args[0], operand, data_layout="NHWC", kernel_layout="HWIO", **_geometry(call)
-            )
-        elif name == "nn.dense":
-            product = relay.nn.dense(_grown(call.args[0], first), operand)
-        else:
-            product = relay.nn.batch_matmul(_grown(call.args[0], first), operand, transpose_b=transposed)
-        return relay.strided_slice(product, [0] * len(result), list(result))
-
-    same = [first, second] == [list(operand.checked_type.concrete_shape) for operand in call.args]
-    return {} if same else {PADDED: (second, multiply)}
-
-
-def alternatives(function: Any, constants: Sequence[bool], lanes: int) -> Optional[Alternatives]:
-    parameters = list(function.params)
-    call = next((node for node in in_order(function.body) if operator_name(node) in _PRODUCTS), None)
+def product_of(function: Any) -> Optional[Product]:
+    call, parameters = _product_call(function), list(function.params)
     if call is None or len({*call.args} & {*parameters}) < 2 or call.checked_type.dtype != "float32":
         return None
-    position, convolves = parameters.index(call.args[1]), operator_name(call) == "nn.conv2d"
-    if convolves and (call.attrs.data_layout, call.attrs.kernel_layout, int(call.attrs.groups)) != ("NHWC", "HWIO", 1):
+    first, second = call.args
+    shapes = (each.checked_type.concrete_shape for each in (first, second, call))
+    product, attributes = Product((parameters.index(first), parameters.index(second)), *shapes), call.attrs
+    if operator_name(call) == "nn.dense":
+        return product._replace(transposed=True)
+    if operator_name(call) == "nn.batch_matmul":
+        return None if attributes.transpose_a else product._replace(transposed=bool(attributes.transpose_b))
+    if (attributes.data_layout, attributes.kernel_layout, int(attributes.groups)) != ("NHWC", "HWIO", 1):
         return None
+    numbers = topi.utils.get_const_tuple
+    sides = topi.nn.get_pad_tuple(numbers(attributes.padding), product.second[:2])
+    return product._replace(geometry=Geometry(numbers(attributes.strides), tuple(sides), numbers(attributes.dilation)))
 
-    def rewritten(shape: Sequence[int], multiply: Callable[[Any], Any]) -> Any:
-        given = parameters.copy()
-        if constants[position]:
-            operand = given[position] = relay.var("weights", shape=shape, dtype="float32")
-        else:
-            operand = _grown(call.args[1], shape)
-        body = rewrite_calls(function.body, lambda node, _: multiply(operand) if node.same_as(call) else None)
-        return fuse(relay.Function(given, body))
 
-    algorithms = {
-        **(_convolution_algorithms(call, lanes) if convolves and constants[position] else {}),
-        **_padded_algorithm(call, lanes),
-    }
-    shapes = [operand.checked_type.concrete_shape for operand in call.args]
-    group = f"{operator_name(call)} {shapes} {_geometry(call) if convolves else ''} {constants[position]}"
-    functions = {name: rewritten(*algorithm) for name, algorithm in algorithms.items()}
-    return Alternatives(group, position if constants[position] else None, functions) if functions else None
+def rewrite(function: Any, recipe: Recipe) -> Any:
+    """Returns a function that calls the recipe's fused functions. Its inputs are named by their positions."""
+    call, (_, position) = _product_call(function), recipe.product.operands
+    given = [relay.var(str(number), each.checked_type) for number, each in enumerate(function.params)]
+    if recipe.weights:
+        given[position] = relay.var(str(position), shape=recipe.weights, dtype="float32")
+    first, second = (
+        _transformed(given[operand], transform, own.checked_type.concrete_shape)
+        for operand, transform, own in zip(recipe.product.operands, (recipe.of_first, recipe.of_second), call.args)
+    )
+    result = _transformed(_multiplied(first, second, recipe.product), recipe.of_result, recipe.product.result)
+    renamed = dict(zip(function.params, given))
+    body = rewrite_calls(function.body, lambda node, _: result if node.same_as(call) else None, renamed)
+    return fuse(relay.Function(given, body))
+
+
+def _product_call(function: Any) -> Any:
+    return next((node for node in in_order(function.body) if operator_name(node) in _PRODUCTS), None)
+
+
+def _transformed(x: Any, transform: Optional[Transform], shape: Sequence[int]) -> Any:
+    if transform is None:
+        return x
+    if isinstance(transform, Pad):
+        return relay.nn.pad(x, padding(shape, transform.shape))
+    if isinstance(transform, Crop):
+        return relay.strided_slice(x, [0] * len(shape), list(transform.shape))
+    if isinstance(transform, Relayout):
+        return relay.layout_transform(x, transform.source, transform.target)
+    operator = winograd.transform_input if isinstance(transform, WinogradInput) else winograd.transform_output
+    return operator(x, transform.grid, transform.shape)
+
+
+def _multiplied(first: Any, second: Any, product: Product) -> Any:
+    if product.geometry:
+        image, filters = ("NCHW", "OIHW") if product.channels_first else ("NHWC", "HWIO")
+        window = [product.second[filters.index(axis)] for axis in "HW"]
+        geometry = product.geometry._asdict()
+        return relay.nn.conv2d(first, second, data_layout=image, kernel_layout=filters, kernel_size=window, **geometry)
+    if len(product.second) == 2:
+        return relay.nn.dense(first, second)
+    return relay.nn.batch_matmul(first, second, transpose_b=product.transposed)

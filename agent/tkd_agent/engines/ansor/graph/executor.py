@@ -3,63 +3,67 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Optional
 
 import tvm
 from tvm import relay
 from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
 from tkd_agent.engines.ansor import kernels
-from tkd_agent.engines.common.code import generate
+from tkd_agent.engines.common.code import UNTUNED_PASSES
+from tkd_agent.engines.common.compiler import Untuned
+from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.targets import host_target
-from tkd_agent.engines.common.top_k import native_top_k
-from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.progress import announce
 from tkd_agent.graph.emit import TVM_ENTRY
-from tkd_agent.graph.executable import Argument, Executable, Step
+from tkd_agent.graph.executable import Argument
+from tkd_agent.graph.fused import Graph
 from tkd_core.hardware.device import Device
 
 _RESHAPE = "__nop"  # the executor's name for a node that shares its input's memory
 
 
-def lower_untuned(module: Any, network: Network, device: Device, stem: str) -> Executable:
-    """As `relay.build` does at its highest usual level, up to where it would pack the result for its executor."""
+def schedule_untuned(module: Any, device: Device) -> Untuned:
+    """Does what `relay.build` does at its highest usual level, and reads the graph that it writes for its executor."""
     target = kernels.compiler_target(device)
     with native_top_k(), tvm.transform.PassContext(opt_level=3):
+        announce("optimising the graph")
         optimized, _ = relay.optimize(module, target)
+        announce("scheduling the kernels")
         with target:
-            lowering = GraphExecutorCodegen(None, target)
-            text, lowered, weights = lowering.codegen(optimized, optimized["main"])
+            text, lowered, weights = GraphExecutorCodegen(None, target).codegen(optimized, optimized["main"])
     functions = tvm.IRModule({name: each for some in lowered.values() for name, each in some.functions.items()})
-    names = [str(name.name_hint) for name in functions.get_global_vars()]
 
     def build(instruments: List[Any]) -> Any:
-        with tvm.transform.PassContext(3, config={"tir.disable_assert": True}, instruments=instruments):
+        with tvm.transform.PassContext(3, config=UNTUNED_PASSES, instruments=instruments):
             return tvm.build(functions, target=target)
 
-    codes = dict(zip(names, generate(build, names, device, stem))) if names else {}
-    graph = json.loads(text)
-    dtypes = ["bool" if dtype == "uint1" else dtype for dtype in graph["attrs"]["dltype"][1]]
-    firsts, types = graph["node_row_ptr"], zip(dtypes, graph["attrs"]["shape"][1])
-    given = {firsts[number]: graph["nodes"][number]["name"] for number in graph["arg_nodes"]}
-    inputs = {name: tensor for tensor, name in given.items() if name not in weights}
-    tensors = [Argument(dtype, tuple(shape), given.get(n) in weights) for n, (dtype, shape) in enumerate(types)]
+    return Untuned(_read_graph(json.loads(text), weights), build)
+
+
+def _read_graph(written: Dict[str, Any], weights: Dict[str, Any]) -> Graph[Optional[str]]:
+    graph: Graph[Optional[str]] = Graph()
+    (_, dtypes), (_, shapes) = written["attrs"]["dltype"], written["attrs"]["shape"]
+    tensors = [Argument("bool" if dtype == "uint1" else dtype, tuple(shape)) for dtype, shape in zip(dtypes, shapes)]
+    firsts = written["node_row_ptr"]  # the number of each node's first tensor
 
     def entries(places: List[List[int]]) -> List[int]:
         return [firsts[node] + output for node, output, _ in places]
 
-    steps = [
-        Step(
-            None if node["attrs"]["func_name"] == _RESHAPE else codes[node["attrs"]["func_name"]],
-            entries(node["inputs"]),
-            list(range(firsts[number], firsts[number + 1])),
-        )
-        for number, node in enumerate(graph["nodes"])
-        if node["op"] == "tvm_op"
-    ]
-    return network.executable(tensors, inputs, entries(graph["heads"]), steps, lambda n: weights[given[n]].numpy())
+    for node, first, end in zip(written["nodes"], firsts, firsts[1:]):
+        if node["op"] == "tvm_op":
+            name = node["attrs"]["func_name"]
+            graph.call(None if name == _RESHAPE else name, entries(node["inputs"]), tensors[first:end])
+        elif node["name"] in weights:
+            graph.add_weight(tensors[first], weights[node["name"]].numpy)
+        else:
+            graph.inputs[node["name"]] = graph.add(tensors[first])
+    graph.outputs = entries(written["heads"])
+    return graph
 
 
 def describe_for_tvm(inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
+    """Writes a graph of one call, as the object files that TVM would link into a library."""
     tensors, count = [*inputs.values(), *outputs], len(inputs)
     attributes = {
         "func_name": TVM_ENTRY,

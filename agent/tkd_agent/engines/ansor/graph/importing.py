@@ -20,6 +20,7 @@ from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import dense, softmax, winograd
 from tkd_agent.engines.common.refusals import failed_import
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.progress import announce
 
 _GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
 _OF_IMAGES = "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d", *_GLOBAL_POOLS
@@ -71,6 +72,7 @@ def _build_folding_kernel(module: Any, target: Any, target_host: Any = None) -> 
 def _import(network: Network, transposed_products: bool) -> Any:
     shapes = {name: shape for name, (_, shape) in network.inputs.items()}
     options = {"use_nt_batch_matmul": transposed_products}
+    announce("reading the model")
     try:
         module, _ = relay.frontend.from_onnx(onnx.load(network.path), shapes, convert_config=options)
         module = transform.InferType()(transform.DynamicToStatic()(module))
@@ -129,5 +131,6 @@ def fused_graph(network: Network, target: Any) -> Any:
         transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,
         transform.ToGraphNormalForm(), transform.InferType(), _tunable_operators,
     ])  # fmt: skip
+    announce("optimising the graph")
     with target, tvm.transform.PassContext(opt_level=3):
         return fuse(passes(module)["main"])

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, List, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import tvm
 from tvm import relay
 
 
 def in_order(body: Any) -> List[Any]:
-    """Every node, after those that it reads."""
+    """Lists every node, after those that it reads."""
     nodes: List[Any] = []
     relay.analysis.post_order_visit(body, nodes.append)
     return nodes
 
 
-def rewrite_calls(body: Any, rewrite: Callable[[Any, List[Any]], Any]) -> Any:
+def rewrite_calls(body: Any, rewrite: Callable[[Any, List[Any]], Any], renamed: Optional[Dict[Any, Any]] = None) -> Any:
     """`rewrite` gets each typed call and its new arguments, and returns what replaces it, or None.
 
+    `renamed` gives variables that take the place of others.
     Relay's ExprMutator would overflow Python's stack on a deep network.
     """
-    new: Dict[Any, Any] = {}
+    new = dict(renamed or {})
     for node in in_order(body):
         if isinstance(node, relay.Call):
             arguments = [new.get(argument, argument) for argument in node.args]
@@ -42,7 +43,7 @@ def call_operator(name: str, argument: Any, shape: Sequence[int], **attributes: 
 
 
 def register_operator(name: str, compute: Callable[..., List[Any]], schedule: Callable[..., Any], pattern: int) -> None:
-    """Of one float32 input, with a fixed schedule."""
+    """Defines an operator of one float32 input, with a fixed schedule."""
 
     def strategy(*_: Any) -> Any:
         found = relay.op.OpStrategy()

@@ -11,19 +11,21 @@ from tvm.auto_scheduler.relay_integration import traverse_to_get_io_tensors
 
 from tkd_agent.engines.ansor.describe import describe_computation
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
-from tkd_agent.engines.protocol import UNTILED_FILL, Argument, Task
-from tkd_agent.search.spaces.cpu.tilings import Tilings, main_operation
+from tkd_agent.graph.executable import Argument
+from tkd_agent.graph.fused import TaskDefinition
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
 
 
 class Tunable(NamedTuple):
+    """A fused function as Ansor's ComputeDAG."""
+
     dag: Any
     order: List[int]  # for each of its inputs, the position among the function's
 
 
 def as_tunable(function: Any) -> Optional[Tunable]:
-    """None if it has no reduction to tile, or an operator that brings its own loops."""
+    """Returns None if it has no reduction to tile, or an operator that brings its own loops."""
     names = [name for name in map(operator_name, in_order(function.body)) if name]
     if any(name.startswith("tkd.") for name in names):
         return None
@@ -40,7 +42,7 @@ def as_tunable(function: Any) -> Optional[Tunable]:
 
 
 def packed_argument(dag: Any) -> Optional[int]:
-    """The position of the operand whose layout Ansor may choose, and can."""
+    """Returns the position of the operand whose layout Ansor may choose, and can."""
     operations = [op for op in dag.get_init_state().stage_ops if isinstance(op, te.ComputeOp)]
     for operation in operations:
         for free in (operation.attrs or {}).get("layout_free_placeholders", []):
@@ -52,6 +54,7 @@ def packed_argument(dag: Any) -> Optional[int]:
 
 
 def packs(computation: Computation) -> bool:
+    """Says whether a task's programs take a weight in a layout of their own."""
     return any(read.packed for operation in computation for read in operation.reads)
 
 
@@ -60,14 +63,19 @@ def _unpacked(computation: Computation) -> Computation:
     return tuple(replace(op, reads=tuple(replace(read, packed=False) for read in op.reads)) for op in computation)
 
 
-def _is_regular(dag: Any) -> bool:
-    """Its reductions are of floats, one value at a time, over the same extent everywhere."""
+def _may_tile(dag: Any) -> bool:
     reducing = [op for op in dag.get_init_state().stage_ops if isinstance(op, te.ComputeOp) and op.reduce_axis]
     fixed = all(isinstance(axis.dom.extent, tir.IntImm) for op in reducing for axis in op.reduce_axis)
-    return fixed and all(op.num_outputs == 1 and op.output(0).dtype == "float32" for op in reducing)
+    return fixed and all(op.num_outputs == 1 for op in reducing)
 
 
-def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device: Device, dtype: Optional[str]) -> Task:
+def define_task(
+    function: Any, constants: Sequence[bool], device: Device, dtype: Optional[str]
+) -> Optional[TaskDefinition]:
+    """Its key is Ansor's, with a prefix for whatever else makes its programs differ."""
+    tunable = as_tunable(function)
+    if tunable is None:
+        return None
     dag, constant = tunable.dag, [constants[position] for position in tunable.order]
     constant += [False] * (len(dag.tensors) - len(constant))
     key, computation, free = dag.workload_key(), describe_computation(dag), packed_argument(dag)
@@ -76,13 +84,11 @@ def make_task(function: Any, tunable: Tunable, constants: Sequence[bool], device
     on_gpu = device.kind == "gpu"
     if packs(computation) and (on_gpu or free is None or not constant[free]):  # or it would be packed at every run
         key, computation = key.replace('["', '["unpacked-', 1), _unpacked(computation)
-    tiled = not on_gpu and main_operation(computation) is not None and _is_regular(dag)
-    return Task(
+    return TaskDefinition(
         key=key,
         name="_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_"),
         computation=computation,
         arguments=tuple(Argument(str(t.dtype), tuple(map(int, t.shape)), c) for t, c in zip(dag.tensors, constant)),
-        tiled=tiled,
-        fill=Tilings(computation, device).fill if tiled else UNTILED_FILL,
-        definition=tvm.ir.save_json(dag.tensors),
+        saved=tvm.ir.save_json(dag.tensors),
+        may_tile=_may_tile(dag),
     )

@@ -7,23 +7,23 @@ cannot vectorise anyway.
 from __future__ import annotations
 
 import math
-from typing import Any, List
+from typing import Any, List, Sequence
 
-from tvm import relay, te, topi
+from tvm import relay, te
 
 from tkd_agent.engines.ansor.graph.rewriting import call_operator, register_operator
-from tkd_agent.engines.common.winograd import LANES, Grid, transform_input, transform_output
+from tkd_agent.engines.common.operators import winograd
+from tkd_agent.graph.winograd import Grid
 
 _INPUT, _OUTPUT = "tkd.winograd_input", "tkd.winograd_output"
 
 
-def convolve(call: Any, planes: Any, tile: int) -> Any:
-    """In the place of a typed NHWC convolution, whose filters are now `planes`."""
-    shape, (count, _, inputs) = call.checked_type.concrete_shape, planes.type_annotation.concrete_shape
-    top, left, _, _ = topi.nn.get_pad_tuple(topi.utils.get_const_tuple(call.attrs.padding), (3, 3))
-    grid = Grid.over(shape, tile, top, left)
-    windows = call_operator(_INPUT, call.args[0], (count, grid.places, inputs), **grid._asdict())
-    return call_operator(_OUTPUT, relay.nn.batch_matmul(windows, planes), shape, **grid._asdict())
+def transform_input(image: Any, grid: Grid, shape: Sequence[int]) -> Any:
+    return call_operator(_INPUT, image, shape, **grid._asdict())
+
+
+def transform_output(products: Any, grid: Grid, shape: Sequence[int]) -> Any:
+    return call_operator(_OUTPUT, products, shape, **grid._asdict())
 
 
 def _grid(attributes: Any) -> Grid:
@@ -31,11 +31,11 @@ def _grid(attributes: Any) -> Grid:
 
 
 def _compute_input(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
-    return [transform_input(inputs[0], _grid(attributes))]
+    return [winograd.transform_input(inputs[0], _grid(attributes))]
 
 
 def _compute_output(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
-    return [transform_output(inputs[0], out_type.shape, _grid(attributes))]
+    return [winograd.transform_output(inputs[0], out_type.shape, _grid(attributes))]
 
 
 def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
@@ -52,7 +52,7 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
         n, h, w, c = last.op.axis
         y, x, i, j = last.tile(h, w, tile, tile)
         places = [n, y, x]
-    vectors, lanes = last.split(c, math.gcd(int(output.shape[-1]), LANES))
+    vectors, lanes = last.split(c, math.gcd(int(output.shape[-1]), winograd.LANES))
     last.reorder(*places, vectors, i, j, lanes)
     last.parallel(last.fuse(*places))
     last.vectorize(lanes)

@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Optional
 
 import tvm
 from tvm import relax, tirx
 
-from tkd_agent.engines.common.code import generate
-from tkd_agent.engines.common.top_k import native_top_k
-from tkd_agent.engines.metaschedule.graph.plan import trace_calls
+from tkd_agent.engines.common.code import UNTUNED_PASSES
+from tkd_agent.engines.common.compiler import Untuned
+from tkd_agent.engines.common.operators.top_k import native_top_k
+from tkd_agent.engines.metaschedule.graph.functions import is_reshape, read_graph
+from tkd_agent.engines.metaschedule.graph.tasks import digest
 from tkd_agent.engines.metaschedule.targets import compiler_target
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.progress import announce
 from tkd_agent.graph.emit import TVM_ENTRY
-from tkd_agent.graph.executable import Argument, Executable, Step
+from tkd_agent.graph.executable import Argument
 from tkd_core.hardware.device import Device
 
 
-def lower_untuned(module: Any, network: Network, device: Device, stem: str) -> Executable:
-    """As `relax.build` does with the target's own pipeline, up to where it would plan the machine's memory."""
+def schedule_untuned(module: Any, network: Network, device: Device) -> Untuned:
+    """Does what `relax.build` does with the target's own pipeline, up to where it would plan the machine's memory."""
     target = compiler_target(device)
     stock = relax.backend.gpu_generic if device.kind == "gpu" else relax.backend.cpu_generic
-    with native_top_k(), target, tvm.transform.PassContext(opt_level=3):
-        passes = [*stock.library_dispatch_passes(target), *stock.legalize_passes(target)]
-        plan, weights, functions = trace_calls(tvm.transform.Sequential(passes)(module), network)
-    names = {key: f"tkd_untuned_{n}" for n, key in enumerate(functions) if key not in plan.reshapes}
+    names: Dict[str, str] = {}  # by digest
+    functions: Dict[str, Any] = {}
+
+    def named(function: Any, _: str) -> Optional[str]:
+        if is_reshape(function):
+            return None
+        name = names.setdefault(digest(function), f"tkd_untuned_{len(names)}")
+        functions[name] = function.with_attr("global_symbol", name)
+        return name
 
     def build(instruments: List[Any]) -> Any:
-        named = tvm.IRModule({name: functions[key].with_attr("global_symbol", name) for key, name in names.items()})
-        with target, tvm.transform.PassContext(3, config={"tirx.disable_assert": True}, instruments=instruments):
-            return tirx.build(named, target)
+        with target, tvm.transform.PassContext(3, config=UNTUNED_PASSES, instruments=instruments):
+            return tirx.build(tvm.IRModule(functions), target)
 
-    codes = dict(zip(names, generate(build, list(names.values()), device, stem))) if names else {}
-    steps = [Step(codes.get(call.function), call.inputs, call.outputs) for call in plan.direct_calls()]
-    return network.executable(plan.tensors, plan.inputs, plan.outputs, steps, lambda tensor: weights[str(tensor)])
+    announce("optimising the graph")
+    with native_top_k(), target, tvm.transform.PassContext(opt_level=3):
+        passes = [*stock.library_dispatch_passes(target), *stock.legalize_passes(target)]
+        return Untuned(read_graph(tvm.transform.Sequential(passes)(module), network, named), build)
 
 
 def describe_for_tvm(inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:
+    """Writes a program of one call, as the object files that TVM would link into a library."""
     builder = relax.BlockBuilder()
     given = [relax.Var(name, relax.TensorType(each.shape, each.dtype)) for name, each in inputs.items()]
     with builder.function("main", given):

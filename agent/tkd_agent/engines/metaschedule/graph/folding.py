@@ -1,36 +1,35 @@
-"""Folds the usual operators on constants in NumPy. Relax would compile a kernel for each."""
+"""Relax's pass for the constants that NumPy can fold."""
 
 from __future__ import annotations
 
-from typing import Any, Optional
+from typing import Any, List, Optional
 
 import numpy as np
 import tvm
 from tvm import relax
 
+from tkd_agent.engines.common.folding import FOLDED, TRANSPOSE, folded
 
-def _value(name: str, call: Any, first: Any) -> Optional[np.ndarray]:
+
+def _value(call: Any, arguments: List[Any]) -> Optional[np.ndarray]:
+    name, axes = getattr(call.op, "name", "").rpartition(".")[2], None
     if name == "shape_to_tensor":  # every shape is fixed by now
         return np.array([int(size) for size in call.args[0].ty.values], "int64")
-    if not isinstance(first, tvm.ir.GenericConst):
-        return None
-    if name in ("reshape", "expand_dims", "squeeze"):
-        return np.reshape(first.value.numpy(), [int(size) for size in call.ty.shape.values])
     if name == "permute_dims":
-        return np.transpose(first.value.numpy(), call.attrs.axes and [int(axis) for axis in call.attrs.axes])
-    if name == "astype" and str(call.ty.dtype.dtype) in ("float16", "float32"):
-        with np.errstate(all="ignore"):
-            return np.asarray(first.value.numpy(), str(call.ty.dtype.dtype))
-    return None
+        name, axes = TRANSPOSE, [int(axis) for axis in call.attrs.axes or ()]
+    operands = arguments[:1] if name == "reshape" else arguments  # its second is the shape
+    if name not in FOLDED or not all(isinstance(operand, tvm.ir.GenericConst) for operand in operands):
+        return None
+    values, shape = [operand.value.numpy() for operand in operands], [int(size) for size in call.ty.shape.values]
+    return folded(name, values, str(call.ty.dtype.dtype), shape, axes)
 
 
 @relax.expr_functor.mutator
 class _Folder(relax.PyExprMutator):
     def visit_call_(self, call: Any) -> Any:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
-        first = call.args[0] if call.args else None
-        first = self.lookup_binding(first) if isinstance(first, relax.Var) else first
-        value = _value(getattr(call.op, "name", "").rpartition(".")[2], call, first)
+        bound = [self.lookup_binding(each) if isinstance(each, relax.Var) else each for each in call.args]
+        value = _value(call, bound)
         return call if value is None else relax.const(tvm.runtime.tensor(np.array(value, order="C")), value.dtype.name)
 
 

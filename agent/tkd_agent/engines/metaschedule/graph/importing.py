@@ -14,12 +14,13 @@ from tvm import relax
 from tvm.relax import transform
 from tvm.relax.frontend.onnx import from_onnx
 
+from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.refusals import depends_on_data, failed_import
-from tkd_agent.engines.common.top_k import native_top_k
 from tkd_agent.engines.metaschedule.graph import operators
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.progress import announce
 from tkd_core.hardware.device import Device
 from tkd_core.system.sessions import write_simplified
 
@@ -52,6 +53,7 @@ def _simplified(model: Any) -> Any:
 
 def _from_onnx(network: Network) -> Any:
     """ONNX Runtime spells some operators out in others that Relax cannot take. A refusal names the model's own."""
+    announce("reading the model")
     model = _sized(network)
     with suppress(Exception):
         return from_onnx(_simplified(model), sanitize_input_names=False)
@@ -113,6 +115,7 @@ def fused_graph(network: Network, device: Device) -> Any:
         transform.DeadCodeElimination(), transform.FuseOps(), transform.FuseTIR(),
     ])  # fmt: skip
     module = untuned_module(network)
+    announce("optimising the graph")
     with native_top_k(), target_of(device), tvm.transform.PassContext(opt_level=3):
         try:
             fused = passes(transform.ConvertLayout(_LAYOUTS)(module))

@@ -1,4 +1,4 @@
-"""Convolutions and products, with the loops that Relay gives them, so that both engines' tasks lend to each other.
+"""Convolutions and products, with the loops that Relay gives them, so that both engines share source schedules.
 
 Each notes its geometry in its block, from which a fused function's other algorithms are made.
 """
@@ -6,36 +6,39 @@ Each notes its geometry in its block, from which a fused function's other algori
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 from tvm import te, topi
+
+from tkd_agent.graph.algorithms import Geometry
 
 _NOTE = "tkd.geometry"
 
 
-class Geometry(NamedTuple):
-    """A product has none of these."""
-
-    strides: Sequence[int] = ()
-    padding: Sequence[int] = ()  # top, left, bottom and right
-    dilation: Sequence[int] = ()
+def is_product(block: Any) -> bool:
+    return _NOTE in block.annotations
 
 
 def geometry_of(block: Any) -> Optional[Geometry]:
-    return Geometry(*json.loads(str(block.annotations[_NOTE]))) if _NOTE in block.annotations else None
+    """Returns None for a matrix product's block, whose note has three empty lists."""
+    geometry = Geometry(*map(tuple, json.loads(str(block.annotations[_NOTE]))))
+    return geometry if geometry.strides else None
+
+
+def _sizes(image: Sequence[Any], window: Sequence[Any], geometry: Geometry) -> List[int]:
+    """Returns the height and width of a convolution's result, from those of its padded image and its window."""
+    axes = zip(image, window, geometry.dilation, geometry.strides)
+    return [(int(size) - (int(taps) - 1) * dilation - 1) // stride + 1 for size, taps, dilation, stride in axes]
 
 
 def convolution(image: Any, filters: Any, geometry: Geometry, depthwise: bool = False) -> Any:
-    """NHWC by HWIO."""
+    """The image is NHWC, and the filters are HWIO."""
     strides, (top, left, bottom, right), dilation = geometry
     if any(geometry.padding):
         image = topi.nn.pad(image, [0, top, left, 0], [0, bottom, right, 0], name="padded")
-    sizes = [
-        (int(image.shape[1 + n]) - (int(filters.shape[n]) - 1) * dilation[n] - 1) // strides[n] + 1 for n in range(2)
-    ]
-    window = [
-        te.reduce_axis((0, extent), name) for extent, name in zip(filters.shape[: 3 - depthwise], ("ry", "rx", "rc"))
-    ]
+    (batch, *sizes, _), (*taps, _, outputs) = image.shape, filters.shape
+    names = ("ry", "rx") if depthwise else ("ry", "rx", "rc")
+    window = [te.reduce_axis((0, extent), name) for extent, name in zip(filters.shape, names)]
 
     def element(n: Any, y: Any, x: Any, f: Any) -> Any:
         pixel = n, y * strides[0] + window[0] * dilation[0], x * strides[1] + window[1] * dilation[1]
@@ -43,7 +46,22 @@ def convolution(image: Any, filters: Any, geometry: Geometry, depthwise: bool = 
         return te.sum(image[(*pixel, channel)] * filters[window[0], window[1], tap, f], window)
 
     note = {} if depthwise else {_NOTE: json.dumps(geometry)}
-    return te.compute((image.shape[0], *sizes, filters.shape[3]), element, "convolution", attrs=note)
+    return te.compute((batch, *_sizes(sizes, taps, geometry), outputs), element, "convolution", attrs=note)
+
+
+def channels_first_convolution(image: Any, filters: Any, geometry: Geometry) -> Any:
+    """The image is NCHW, and the filters are OIHW."""
+    strides, (top, left, bottom, right), dilation = geometry
+    if any(geometry.padding):
+        image = topi.nn.pad(image, [0, 0, top, left], [0, 0, bottom, right], name="padded")
+    (batch, _, *sizes), (outputs, inputs, *taps) = image.shape, filters.shape
+    rc, ry, rx = (te.reduce_axis((0, extent), name) for extent, name in zip((inputs, *taps), ("rc", "ry", "rx")))
+
+    def element(n: Any, f: Any, y: Any, x: Any) -> Any:
+        pixel = image[n, rc, y * strides[0] + ry * dilation[0], x * strides[1] + rx * dilation[1]]
+        return te.sum(pixel * filters[f, rc, ry, rx], [rc, ry, rx])
+
+    return te.compute((batch, outputs, *_sizes(sizes, taps, geometry)), element, "convolution")
 
 
 def product(first: Any, second: Any, transposed: bool = False) -> Any:
@@ -55,7 +73,7 @@ def product(first: Any, second: Any, transposed: bool = False) -> Any:
         return te.sum(first(*at[:-1], k) * (second(*batch, at[-1], k) if transposed else second(*batch, k, at[-1])), k)
 
     shape = *first.shape[:-1], second.shape[-2 if transposed else -1]
-    return te.compute(shape, element, "product", attrs={_NOTE: json.dumps(Geometry())})
+    return te.compute(shape, element, "product", attrs={_NOTE: json.dumps(Geometry((), (), ()))})
 
 
 def _is_plain(call: Any) -> bool:
@@ -69,7 +87,7 @@ def _legalize_convolution(builder: Any, call: Any) -> Any:
         return call.op.get_attr("FLegalize")(builder, call)
     if attributes.groups > 1 and not depthwise:
         return call.op.get_attr("FLegalize")(builder, call)
-    geometry = Geometry(*([int(n) for n in getattr(attributes, name)] for name in Geometry._fields))
+    geometry = Geometry(*(tuple(map(int, getattr(attributes, name))) for name in Geometry._fields))
     name = "depthwise_conv2d" if depthwise else "conv2d"
     return builder.call_te(lambda x, w: convolution(x, w, geometry, depthwise), *call.args, primfunc_name_hint=name)
 

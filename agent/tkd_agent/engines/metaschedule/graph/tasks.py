@@ -11,8 +11,7 @@ import tvm_ffi
 
 from tkd_agent.engines.metaschedule.functions import as_argument, blocks_of, position_of, reductions_of, saved
 from tkd_agent.engines.metaschedule.traces import workload_of
-from tkd_agent.engines.protocol import UNTILED_FILL, Task
-from tkd_agent.search.spaces.cpu.tilings import Tilings, main_operation
+from tkd_agent.graph.fused import TaskDefinition
 from tkd_core.hardware.device import Device
 
 
@@ -38,8 +37,8 @@ def _packable(function: Any, main: Any, constants: Sequence[bool]) -> Optional[i
     )
 
 
-def make_task(function: Any, name: str, constants: Sequence[bool], device: Device) -> Optional[Task]:
-    """None if it has no reduction to tile. On a CPU, one with several, such as a softmax, has a fixed schedule."""
+def define_task(function: Any, name: str, constants: Sequence[bool], device: Device) -> Optional[TaskDefinition]:
+    """A function with no reduction has no task. Nor, on a CPU, does one with several, such as a softmax."""
     reducing, on_gpu = [block for block in blocks_of(function) if reductions_of(block)], device.kind == "gpu"
     if not reducing or (len(reducing) > 1 and not on_gpu):
         return None
@@ -49,21 +48,13 @@ def make_task(function: Any, name: str, constants: Sequence[bool], device: Devic
     if workload is None:
         return None
     fixed = all(isinstance(axis.dom.extent, tvm.tirx.IntImm) for axis in main.iter_vars)
-    regular = fixed and [as_argument(written.source).dtype for written in main.writes] == ["float32"]
-    tiled = (
-        not on_gpu
-        and regular
-        and len(function.params) == len(constants) + 1
-        and main_operation(workload.computation) is not None
-    )
-    return Task(
+    return TaskDefinition(
         key=f"metaschedule-{digest(function)}",
         name=re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", name),
         computation=workload.computation,
         arguments=tuple(
             as_argument(each, n < len(constants) and constants[n]) for n, each in enumerate(function.params)
         ),
-        tiled=tiled,
-        fill=Tilings(workload.computation, device).fill if tiled else UNTILED_FILL,
-        definition=saved(function),
+        saved=saved(function),
+        may_tile=fixed and len(main.writes) == 1 and len(function.params) == len(constants) + 1,
     )

@@ -19,7 +19,7 @@ _PER_SOURCE = 8
 
 
 class Descent:
-    """Of one round. Scores are kept, and a tiling is offered only if none like it was measured or offered."""
+    """One round of descent. It remembers scores, and offers a tiling only if none like it was measured or offered."""
 
     def __init__(
         self, space: Tilings, scorer: Scorer, measured: Iterable[Tiling], prune: bool, rng: np.random.Generator
@@ -32,7 +32,7 @@ class Descent:
         return self._space.canonical_key(tiling) if self._prune else tiling
 
     def ranked(self, tilings: Iterable[Tiling], most: int = 4 * _A_STEP) -> List[Tiling]:
-        """Best first, less the near-duplicates. Of more than `most`, a random few are scored."""
+        """Sorts the tilings best first, less the near-duplicates. Of more than `most`, a random few are scored."""
         wanted = (tiling for tiling in tilings if not self._prune or self._space.survives_pruning(tiling))
         distinct = list({self._identity(tiling): tiling for tiling in wanted}.values())
         distinct = [distinct[n] for n in self._rng.permutation(len(distinct))[:most]]
@@ -42,7 +42,7 @@ class Descent:
         return [distinct[n] for n in np.argsort(-noisy)]
 
     def walk(self, starts: Sequence[Tiling]) -> List[Tiling]:
-        """Several moves deep, by the student alone."""
+        """Walks several moves from `starts` by the student's scores alone, and returns the best that it saw."""
         seen = self.ranked(starts)
         for _ in range(_STEPS):
             around = [near for t in seen[:_BEAM] for kind in self._space.neighbours(t).values() for near in kind]
@@ -50,11 +50,12 @@ class Descent:
         return seen
 
     def around(self, fastest: Tiling) -> List[List[Tiling]]:
-        """One move from a measured tiling. Each kind of move gets a list, because the student is blind to some."""
+        """Ranks a measured tiling's neighbours. Each kind of move gets a list, because the student is blind to some."""
         kinds = [self.ranked(self._untried(kind), _A_STEP) for kind in self._space.neighbours(fastest).values()]
         return sorted(filter(None, (self.hopeful(kind, fastest) for kind in kinds)), key=lambda k: -self.scores[k[0]])
 
     def hopeful(self, scored: Iterable[Tiling], fastest: Tiling) -> List[Tiling]:
+        """Keeps those that do not score far below the fastest measured tiling."""
         if fastest not in self.scores:
             self.scores[fastest] = float(self._scorer([fastest])[0])
         return [tiling for tiling in scored if self.scores[tiling] > self.scores[fastest] - _HOPELESS]
@@ -63,7 +64,7 @@ class Descent:
         return [tiling for tiling in tilings if self._identity(tiling) not in self._taken]
 
     def in_turn(self, sources: Sequence[Sequence[Tiling]]) -> List[Tiling]:
-        """The best untried tiling of each source, then the second best, and so on."""
+        """Offers the best untried tiling of each list, then the second best, and so on."""
         offered = []
         for turn in itertools.zip_longest(*(self._untried(source)[:_PER_SOURCE] for source in sources)):
             for tiling in filter(None, turn):

@@ -15,7 +15,7 @@ _COPY_LANES = 16
 
 
 def write_steps(space: Tilings, tiling: Tiling) -> Steps:
-    """In the order of Ansor's own sketches, which its mutations rely on."""
+    """Writes the steps in the order of Ansor's own sketches, which its mutations rely on."""
     main, output, rank = space.position, len(space.computation) - 1, space.rank
     reductions = len(space.extents) - rank
     staged = [] if tiling.staging == Staging.INLINE else space.padded
@@ -75,7 +75,7 @@ def _staging_steps(space: Tilings, tiling: Tiling, read: Read) -> Steps:
 
 
 def read_tiling(steps: Sequence[Step], computation: Computation) -> Optional[Tiling]:
-    """The nearest to any program whose main nest has Ansor's levels, whoever wrote it."""
+    """Finds the nearest tiling to any program whose main nest has Ansor's levels, whoever wrote it."""
     main = main_operation(computation)
     if main is None:
         return None

@@ -38,6 +38,8 @@ class Staging(IntEnum):
 
 
 class Tiling(NamedTuple):
+    """The choices that make one program: each axis's factors, where to pad, and how many statements to unroll."""
+
     factors: Tuple[Factors, ...]
     staging: Staging
     unroll: int
@@ -100,6 +102,8 @@ def kernel_class(computation: Computation) -> Optional[Hashable]:
 
 
 class Tilings:
+    """All the tilings that one task can have on one CPU, and the moves between them."""
+
     def __init__(self, computation: Computation, device: Device) -> None:
         position = main_operation(computation)
         assert position is not None, "the task has no tilings"
@@ -131,7 +135,7 @@ class Tilings:
 
     @property
     def fill(self) -> float:
-        """Of the multiply-add units, by the best register tile: it needs eight sums in flight, and few loads."""
+        """The best register tile keeps this share of the multiply-add units busy. It needs 8 sums, and few loads."""
 
         def filled(tile: Factors) -> float:
             rows, vectors = math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)
@@ -147,12 +151,12 @@ class Tilings:
         return tuple(factors[-1] for factors in tiling.factors[: self.rank])
 
     def with_tile(self, tiling: Tiling, tile: Factors) -> Tiling:
-        """`tiling` may be of any task of this class."""
+        """Gives `tiling`, which may be of any task of this class, this task's extents and the register tile `tile`."""
         factors = [_refit(*axis) for axis in itertools.zip_longest(tiling.factors, self.extents, tile)]
         return Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll)
 
     def fit(self, source: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
-        """With the register tiles that are most like the source schedule's, counted in vectors."""
+        """Fits another task's tiling to this one, with the register tiles that are most like it, counted in vectors."""
         *rows, width = self.register_tile(source)
         width_here = width * 4 * self.lanes / vector_bytes
 
@@ -163,7 +167,7 @@ class Tilings:
         return [self.with_tile(source, tile) for tile in sorted(self.register_tiles, key=distance)[:count]]
 
     def plain(self) -> List[Tiling]:
-        """For a task with no source schedule: each full register tile, with the last axis outermost or innermost."""
+        """A task with no source schedule starts from each full register tile, with the last axis outermost or not."""
         reductions = [(1, extent) for extent in self.main.reduction]
         rows_first, columns_first = [(2, 1, 1, 1)] * (self.rank - 1), [(1, 2, 1, 1)] * (self.rank - 1)
         orders = [*rows_first, (1, 2, 1, 1)], [*columns_first, (2, 1, 1, 1)]
@@ -171,6 +175,7 @@ class Tilings:
         return [self.with_tile(tiling, tile) for tile in self._full_tiles for tiling in tilings]
 
     def draw(self, rng: np.random.Generator) -> Tiling:
+        """Draws a random tiling with a full register tile."""
         tile, factors = self._full_tiles[rng.integers(len(self._full_tiles))], []
         for axis, extent in enumerate(self.extents):
             inner = tile[axis : axis + 1]
@@ -184,7 +189,7 @@ class Tilings:
         return Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2])))
 
     def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
-        """One move away, by the kind of move."""
+        """Returns the tilings that are one move away, by the kind of move."""
         tile = self.register_tile(tiling)
         close = [other for other in self.register_tiles if sum(a != b for a, b in zip(other, tile)) == 1]
         return {
@@ -211,7 +216,7 @@ class Tilings:
         return self._level(tiling, 0, True) + self._level(tiling, 2) + self._level(tiling, 1, True)
 
     def parallel(self, tiling: Tiling) -> Tuple[int, float]:
-        """How many outer loops the cores share, and how evenly."""
+        """Returns how many outer loops the cores share, and how evenly."""
         loops = self._level(tiling, 0) + ([] if tiling.staging == Staging.FIRST_LEVEL else self._level(tiling, 1))
         best, iterations = (0, 0.0), 1
         for count, (_, extent) in enumerate(loops, 1):
@@ -245,7 +250,7 @@ class Tilings:
         return self._body(tiling) <= _LONGEST_BODY
 
     def canonical_key(self, tiling: Tiling) -> Hashable:
-        """Equal for tilings that run the same loops in the same order, and so are not both worth building."""
+        """The key is equal for tilings that run the same loops in the same order, so that only one is built."""
         first, second = self._level(tiling, 0), self._level(tiling, 1)
         runs = [first, second] if tiling.staging == Staging.FIRST_LEVEL else [first + second]
         merged = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tkd_agent.engines.common.dialect import dtype_of, tir
+from tkd_agent.engines.common.dialect import PREFIX, dtype_of, tir
 
 _EXP = [1 / math.factorial(power) for power in range(8)]
 _ERF_SCALE, _ERF = 0.3275911, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]  # A&S 7.1.26
@@ -48,8 +48,13 @@ def tanh(x: Any) -> Any:
 
 
 def erf(x: Any) -> Any:
-    """Of a scalar."""
+    """This one takes a scalar, since it is put in before the loops become vectors."""
     one = _like(x, 1)
     size = one - _polynomial(one / (one + _like(x, _ERF_SCALE) * tir.abs(x)), _ERF) * tir.exp(-x * x)
     small = x * _polynomial(x * x, [2 / math.sqrt(math.pi), -2 / math.sqrt(math.pi) / 3])
     return tir.Select(tir.abs(x) < _like(x, _SMALL), small, size * tir.Select(x < _like(x, 0), -one, one))
+
+
+# What replaces each of TVM's intrinsics. TVM would not vectorise a loop that still called erf.
+BEFORE_VECTORS = {f"{PREFIX}.erf": erf}
+AFTER_VECTORS = {f"{PREFIX}.exp": exp, f"{PREFIX}.sigmoid": sigmoid, f"{PREFIX}.tanh": tanh}

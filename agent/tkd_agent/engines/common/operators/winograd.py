@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from functools import reduce
 from operator import add
-from typing import Any, Callable, List, NamedTuple, Sequence
+from typing import Any, Callable, List, Sequence
 
 from tvm import te
 
 from tkd_agent.engines.common.dialect import tir
+from tkd_agent.graph.winograd import Grid
 
 LANES = 16  # a cache line: all the planes that a transform touches may fall in one set
 
@@ -27,27 +28,6 @@ _OF_OUTPUT = {
 }
 
 
-class Grid(NamedTuple):
-    """Of output tiles."""
-
-    tile: int
-    batch: int
-    rows: int
-    columns: int
-    top: int  # the convolution's padding
-    left: int
-
-    @classmethod
-    def over(cls, output: Sequence[int], tile: int, top: int, left: int) -> Grid:
-        return cls(tile, output[0], -(-output[1] // tile), -(-output[2] // tile), top, left)
-
-    @property
-    def places(self) -> int:
-        """The product's rows. A few idle ones cost less than a count, such as 49, that no good tile divides."""
-        places = self.batch * self.rows * self.columns
-        return places if places < 7 else min(-(-places // tile) * tile for tile in (4, 5, 6))
-
-
 def _transform(matrix: List[List[int]], source: Any) -> Any:
     """M X M^T over the first two axes, by rows and then by columns."""
 
@@ -62,7 +42,7 @@ def _transform(matrix: List[List[int]], source: Any) -> Any:
 
 
 def transform_input(data: Any, grid: Grid) -> Any:
-    """To [plane, place, channel]."""
+    """Takes an NHWC image to [plane, place, channel]."""
     (tile, batch, rows, columns, top, left), side, sizes = grid, grid.tile + 2, (grid.places, data.shape[3])
 
     def element(i: Any, j: Any, place: Any, c: Any) -> Any:
@@ -77,6 +57,7 @@ def transform_input(data: Any, grid: Grid) -> Any:
 
 
 def transform_output(products: Any, shape: Sequence[int], grid: Grid) -> Any:
+    """Takes [plane, place, channel] to an NHWC image of that shape."""
     (tile, batch, rows, columns, _, _), side = grid, grid.tile + 2
 
     def element(i: Any, j: Any, n: Any, y: Any, x: Any, c: Any) -> Any:

@@ -1,0 +1,116 @@
+"""The half of the Compiler protocol that is the same for both engines, on the few steps that each must supply."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+
+from tkd_agent.engines.common.code import Build, generate
+from tkd_agent.engines.common.devices import choose_device
+from tkd_agent.engines.common.executor import can_drive
+from tkd_agent.engines.common.operators import probes
+from tkd_agent.engines.common.targets import platform_of
+from tkd_agent.engines.protocol import ENTRY, FixedKernel, Lowered, Probes, Proposal, SearchRequest, Task, TrialLibrary
+from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.progress import announce
+from tkd_agent.graph.emit import write_trial
+from tkd_agent.graph.executable import Argument, Code, Executable, Platform, Step
+from tkd_agent.graph.fused import Graph
+from tkd_agent.runtime.binding import Limits
+from tkd_agent.search import cost_model
+from tkd_agent.search.spaces import space_of
+from tkd_agent.search.strategy import Evolution
+from tkd_core.hardware.device import Device
+from tkd_core.records.program import Program
+from tkd_core.system.garbage import without_collection
+
+
+class Untuned(NamedTuple):
+    """A network after TVM's own passes and schedules."""
+
+    graph: Graph[Optional[str]]  # each call names a function of the module, or none for a reshape
+    build: Build  # builds that module
+
+
+class TvmCompiler(ABC):
+    """An engine adds import and lowering to this. `Compiler` says what each public method does."""
+
+    @abstractmethod
+    def parse_target(self, text: str) -> Any:
+        """Returns TVM's target for text such as `llvm -mcpu=znver4`."""
+
+    @abstractmethod
+    def write_target(self, target: Any) -> str:
+        """Returns the text of a target, as records hold it."""
+
+    @abstractmethod
+    def evolution(self, task: Task, device: Device) -> Evolution:
+        """Returns the engine's own search on one task."""
+
+    @abstractmethod
+    def lower(
+        self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
+    ) -> Lowered: ...
+
+    @abstractmethod
+    def lower_trial(self, task: Task, program: Program, device: Device, stem: str) -> Code:
+        """Compiles one program as the kernel ENTRY, through the same passes as `lower`."""
+
+    @abstractmethod
+    def lower_probe(self, tensors: List[Any], device: Device, stem: str) -> Code:
+        """Schedules a probe's input and result, and compiles them as the kernel ENTRY."""
+
+    @abstractmethod
+    def schedule_untuned(self, network: Network, device: Device) -> Untuned:
+        """Runs TVM's own passes on the whole network, up to where it would pack the result for its executor."""
+
+    def describe_device(self, target: str, threads: int, gpu: Optional[Limits] = None) -> Device:
+        return choose_device(target, threads, gpu, self.parse_target, self.write_target)
+
+    def platform(self, device: Device) -> Platform:
+        return platform_of(device)
+
+    def runs_by_itself(self, device: Device) -> bool:
+        return can_drive(device)
+
+    def sample(self, task: Task, device: Device, count: int, seed: int) -> List[Program]:
+        np.random.seed(seed)  # for the scores of chance
+        return space_of(task.computation, device, task.tiled).sample(self.evolution(task, device), count, seed)
+
+    @without_collection()
+    def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
+        np.random.seed(request.seed)
+        space = space_of(task.computation, device, task.tiled)
+        return space.propose(self.evolution(task, device), cost_model.student_model(task, device, student), request)
+
+    def build(self, task: Task, device: Device, program: Program, path: str) -> TrialLibrary:
+        """A packed weight has another shape and the same size, and a kernel does not look at its arguments' shapes."""
+        return _link_trial(self.lower_trial(task, program, device, path), task.arguments, device, path)
+
+    def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary:
+        return _link_trial(self.lower(fixed.definition, None, device, ENTRY, path).code, fixed.arguments, device, path)
+
+    def build_probes(self, device: Device, path: str) -> Probes:
+        def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> TrialLibrary:
+            return _link_trial(self.lower_probe(tensors, device, path), arguments, device, path)
+
+        return probes.build_probes(device, path, build)
+
+    def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
+        graph, build = self.schedule_untuned(network, device)
+        names = list(dict.fromkeys(name for name, _, _ in graph.calls if name))
+        announce(f"compiling {len(names)} kernels")
+        codes = dict(zip(names, generate(build, names, device, stem))) if names else {}
+        steps = [Step(codes[name] if name else None, inputs, outputs) for name, inputs, outputs in graph.calls]
+        return network.executable(graph.tensors, graph.inputs, graph.outputs, steps, lambda n: graph.weights[n]())
+
+
+def _link_trial(code: Code, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
+    """The library takes the place of the code's own file."""
+    write_trial(code, arguments, platform_of(device), Path(path))
+    os.unlink(code.path)
+    return TrialLibrary(path, tuple(arguments), gpu=device.kind == "gpu")

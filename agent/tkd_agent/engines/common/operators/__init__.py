@@ -1,0 +1,1 @@
+"""What TKD computes in its own way, as tensor expressions that either generation of TVM takes."""

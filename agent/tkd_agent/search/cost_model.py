@@ -1,0 +1,75 @@
+"""How a search scores programs: by the student, or by chance. Both engines' adapters are built on this."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Callable, Optional, Protocol, Sequence
+
+import numpy as np
+
+from tkd_agent.engines.protocol import Task
+from tkd_agent.predictor import Predictor, wants_cuda
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.hardware.device import Device
+from tkd_core.ir.ansor import parse_steps
+from tkd_core.ir.computation import Computation
+from tkd_core.ir.schedule import Step
+
+_SHARPNESS = 4  # how strongly evolution favours high scores; at 1 it hardly climbs
+_LARGEST_EXPONENT = 75  # Ansor sums the values in single precision
+
+
+class CostModel(Protocol):
+    def __call__(self, programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        """Scores some programs of one task from their steps, on the scale of twice the logarithm of speed."""
+
+
+def breeding_odds(scores: np.ndarray) -> np.ndarray:
+    """The odds are positive and rise with the score, because both engines pick parents in proportion to them.
+
+    The map is the same in every call, because they compare scores across calls.
+    """
+    return np.exp(_LARGEST_EXPONENT * np.tanh(_SHARPNESS * scores.astype(float) / _LARGEST_EXPONENT))
+
+
+@lru_cache(maxsize=1)
+def _predictor(student: str) -> Predictor:
+    return Predictor(student, cuda=wants_cuda())
+
+
+def student_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
+    """Returns the cost model of the bundle at the path `student`. With none, the scores are random."""
+
+    def cost_model(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        if student is None:
+            return np.random.random(len(programs))
+        return _predictor(student).score([parse_steps(steps, task.computation) for steps in programs], device)
+
+    return cost_model
+
+
+class StudentAdapter:
+    """Scores the candidates of a user's own TVM script. Each engine's public `StudentModel` holds one.
+
+    With no predictor, it takes the shipped student for whichever kind of device it is asked about.
+    """
+
+    def __init__(self, predictor: Optional[Predictor]) -> None:
+        self.predictor = predictor or Predictor()
+        self._shipped = predictor is None
+
+    def odds(
+        self, candidates: Sequence[Callable[[], Sequence[Step]]], computation: Optional[Computation], device: Device
+    ) -> np.ndarray:
+        """Each candidate gives its steps when called. One whose steps cannot be read gets NaN."""
+        if self._shipped and self.predictor.info.kind != device.kind:
+            self.predictor = Predictor(SHIPPED_STUDENTS[device.kind])
+        schedules = {}
+        for position, steps in enumerate(candidates):
+            try:
+                schedules[position] = parse_steps(steps(), computation)
+            except ValueError:
+                continue
+        odds = np.full(len(candidates), np.nan)
+        odds[list(schedules)] = breeding_odds(self.predictor.score(list(schedules.values()), device))
+        return odds
