@@ -5,6 +5,7 @@ A tuned network's kernels are built one by one, so that builders share the work 
 
 from __future__ import annotations
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Dict, List, Optional, Tuple
@@ -64,6 +65,8 @@ def build_order(artifacts: Artifacts, device: Device, order: Order, folder: str)
     tuned = (plan.tasks[str(order.task)], order.program) if order.program else None
     lowered = compiler.lower(plan.functions[call.function], tuned, device, name, str(stem))
     positions = list(range(len(call.inputs))) if lowered.positions is None else lowered.positions
+    for position, layout in lowered.layouts.items():  # now, while a failure costs only this task
+        layout.validate(math.prod(plan.tensors[call.inputs[positions[position]]].shape))
     alone = None
     if tuned and device.kind == "gpu":
         arguments = [plan.tensors[tensor] for tensor in [call.inputs[n] for n in positions] + call.outputs]
@@ -99,7 +102,7 @@ def tuned_executable(network: Network, artifacts: Artifacts, decision: Decision,
         if tensor not in sources:
             return artifacts.read_weight(tensor)
         source, layout = sources[tensor]
-        return layout.pack(artifacts.read_weight(source))
+        return layout.packed(artifacts.read_weight(source))
 
     return network.executable(tensors, plan.inputs, plan.outputs, steps, weight)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Tuple
+from typing import List, NamedTuple, Tuple
 
 import numpy as np
 
@@ -14,12 +14,18 @@ class Layout(NamedTuple):
     shape: Tuple[int, ...]
     strides: Tuple[int, ...]  # in elements of the weight as it was, for a step along each axis
 
-    def pack(self, weights: np.ndarray) -> np.ndarray:
-        """Raises ValueError unless the layout takes each element exactly once."""
-        axes = [axis for axis, extent in enumerate(self.shape) if extent > 1]
-        stored = sorted(axes, key=lambda axis: -self.strides[axis])
-        extents = [self.shape[axis] for axis in stored]
-        if [self.strides[axis] for axis in stored] != [math.prod(extents[n + 1 :]) for n in range(len(extents))]:
-            raise ValueError(f"{self} is no reordering of a weight")
-        moved = weights.reshape(extents).transpose([stored.index(axis) for axis in axes])
-        return np.ascontiguousarray(moved).reshape(self.shape)
+    def validate(self, elements: int) -> None:
+        """Raises ValueError unless the layout takes each of so many elements exactly once."""
+        extents = [self.shape[axis] for axis in self._stored]
+        whole = [math.prod(extents[n + 1 :]) for n in range(len(extents))]
+        if math.prod(extents) != elements or [self.strides[axis] for axis in self._stored] != whole:
+            raise ValueError(f"{self} is no reordering of {elements} elements")
+
+    def packed(self, weights: np.ndarray) -> np.ndarray:
+        """Returns a view whose elements come in the packed order. It lacks the axes that have only one."""
+        return weights.reshape([self.shape[axis] for axis in self._stored]).transpose(np.argsort(self._stored))
+
+    @property
+    def _stored(self) -> List[int]:
+        """These are the axes in the order that they have in the weight as it was."""
+        return sorted((axis for axis, extent in enumerate(self.shape) if extent > 1), key=lambda a: -self.strides[a])

@@ -4,7 +4,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from samples import onnx_model
+from samples import onnx_model, planned
 from tkd_agent.engines.protocol import load_compiler
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.jobs.preparing import store_networks
@@ -75,7 +75,7 @@ def test_an_operator_gives_onnx_runtimes_outputs(tmp_path, opset, nodes):
 def test_a_convolution_of_one_channel_has_a_task(tmp_path):
     model = onnx_model([node("Conv", ["x", "w"], ["y"])], {"x": (1, 1, 9, 9)}, {"w": (1, 1, 3, 3)})
     engine, (network,) = load_compiler(), store_networks(["net"], [model], {}, tmp_path)
-    assert engine.extract(network, engine.describe_device("cpu", 1)).tasks
+    assert planned(network, engine.describe_device("cpu", 1))[1].tasks
 
 
 def test_a_local_function_is_inlined(tmp_path):
