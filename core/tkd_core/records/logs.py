@@ -29,6 +29,7 @@ from tkd_core.ir.ansor.inference import VOTERS, infer_computation
 from tkd_core.ir.computation import Computation, fingerprint
 from tkd_core.ir.metaschedule.traces import Untranslatable
 from tkd_core.ir.schedule import Step
+from tkd_core.records.peak import PeakFilter
 from tkd_core.records.program import Heading, Program
 from tkd_core.records.text import text_lines
 from tkd_core.system.files import PathLike
@@ -48,6 +49,7 @@ _SEAMS = re.compile(
 
 # Why a line is skipped. Each completes "lines that are".
 _DAMAGED, REPEATED = "not tuning records", "repeats"
+_FALSE = "impossibly fast, or timed against one that is"
 _AUTOTVM = re.compile(r'\{"input": ?\[|\{"i": ?\["')
 
 
@@ -163,7 +165,8 @@ def make_record(
     device: Device, computation: Optional[Computation], program: Program, costs: Sequence[float], outcome: Outcome
 ) -> Record:
     costs = [float(f"{cost:.5g}") for cost in costs] or [_FAILED_COST]
-    result = [costs, int(outcome), sum(costs), int(time.time())]
+    # Ansor's `all_cost` must not be the sum of the costs, by which `peak` knows the records of earlier releases.
+    result = [costs, int(outcome), 0, int(time.time())]
     return record_from_line(device, computation, f'{{"i": {program.text}, "r": {json.dumps(result)}, "v": "v0.6"}}')
 
 
@@ -214,6 +217,7 @@ class _Parser:
         self._devices: Dict[str, Device] = {}
         self._computations: Dict[str, Optional[Computation]] = {}
         self._skipped: Counter[str] = Counter()
+        self._peak = PeakFilter()
 
     def parts(self, lines: Iterable[str], size: Optional[int]) -> Iterator[Log]:
         """At least one. A part's size is in records, so that no comment changes which of them describe a task."""
@@ -222,9 +226,12 @@ class _Parser:
             with without_collection():
                 part = self._describe(list(islice(records, size)))
                 sound = list(filter(_is_sound, part))
+                true = self._peak.true_records(sound)
             # Only now, because an earlier file's records help to describe their task in this one too.
-            new = [record for record in sound if not (self._repeats and self._repeats.in_earlier_file(record))]
-            dropped = Counter({_DAMAGED: len(part) - len(sound), REPEATED: len(sound) - len(new)})
+            new = [record for record in true if not (self._repeats and self._repeats.in_earlier_file(record))]
+            dropped = Counter(
+                {_DAMAGED: len(part) - len(sound), _FALSE: len(sound) - len(true), REPEATED: len(true) - len(new)}
+            )
             log, self._skipped = Log(new, self._skipped + dropped), Counter()
             full = len(part) == size
             yield log

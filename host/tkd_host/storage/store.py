@@ -13,6 +13,7 @@ from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
 from tkd_core.protocol.messages import DeviceStatus, File
 from tkd_core.records.logs import Record, record_from_line
+from tkd_core.records.peak import PeakFilter, shortest_latency
 from tkd_host.storage.database import Database, as_text, line_digest
 
 _OF_A_TASK, _OTHER_TASKS = 400, 2000  # the most records in a job's warm start
@@ -23,6 +24,8 @@ _DESCRIBED = (
     "SELECT description, computation, line FROM records "
     "JOIN devices ON devices.id = device LEFT JOIN tasks ON key = task "
 )
+# It takes a device's number, and the ids of its false records as JSON.
+_TRUE_OF_DEVICE = "device = ? AND records.id NOT IN (SELECT value FROM json_each(?))"
 
 
 class Students(NamedTuple):
@@ -68,22 +71,44 @@ class Store:
 
     def newest(self, device: Device, limit: int) -> List[Record]:
         """Return a device's last records, oldest first."""
-        rows = self._run(_DESCRIBED + "WHERE device = ? ORDER BY records.id DESC LIMIT ?", self._number(device), limit)
+        last = f"WHERE {_TRUE_OF_DEVICE} ORDER BY records.id DESC LIMIT ?"
+        rows = self._run(_DESCRIBED + last, self._number(device), self._false_records(device), limit)
         return _records(rows[::-1], device)
 
     def source_schedules(self, device: Device, tasks: Sequence[str]) -> List[Record]:
         """Return a job's warm start: the fastest record of each other task, and then the history of `tasks`."""
         described, number = _DESCRIBED + "WHERE records.id IN ({}) ORDER BY records.id", self._number(device)
         fastest = (
-            "SELECT id FROM (SELECT id, MIN(latency) AS best FROM records WHERE device = ? GROUP BY task) "
+            f"SELECT id FROM (SELECT id, MIN(latency) AS best FROM records WHERE {_TRUE_OF_DEVICE} GROUP BY task) "
             "WHERE best IS NOT NULL ORDER BY id DESC LIMIT ?"
         )
-        history = "SELECT id FROM records WHERE device = ? AND task = ? ORDER BY latency IS NULL, latency LIMIT ?"
-        best = self._run(described.format(fastest), number, _OTHER_TASKS)
-        own = [row for task in tasks for row in self._run(described.format(history), number, task, _OF_A_TASK)]
+        history = (
+            f"SELECT id FROM records WHERE {_TRUE_OF_DEVICE} AND task = ? ORDER BY latency IS NULL, latency LIMIT ?"
+        )
+        false = self._false_records(device)
+        best = self._run(described.format(fastest), number, false, _OTHER_TASKS)
+        own = [row for task in tasks for row in self._run(described.format(history), number, false, task, _OF_A_TASK)]
         lines = {line for *_, line in own}
         others = [(stored, computation, line) for stored, computation, line in best if line not in lines]
         return _records(others + own, device)
+
+    def _false_records(self, device: Device) -> str:
+        """List, as JSON, the ids of the false records that an earlier release stored. Newer ones never get in."""
+        number = self._number(device)
+        fastest = self._run(
+            "SELECT task, computation, best FROM (SELECT task, MIN(latency) AS best FROM records WHERE device = ? "
+            "GROUP BY task) LEFT JOIN tasks ON key = task WHERE best IS NOT NULL",
+            number,
+        )
+        false = []
+        for task, described, best in fastest:
+            computation = _computation(described)
+            if best < shortest_latency(computation, device):
+                rows = self._run("SELECT id, line FROM records WHERE device = ? AND task = ?", number, task)
+                records = [record_from_line(device, computation, line) for _, line in rows]
+                true = {record.line for record in PeakFilter().true_records(records)}
+                false += [row for row, line in rows if line not in true]
+        return as_text(false)
 
     def note_budget(
         self, device: Device, tasks: Sequence[str], seconds: float, trials: int, without: Collection[str] = ()
