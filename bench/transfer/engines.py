@@ -24,10 +24,12 @@ Method = Callable[[List[Record], int], metrics.Scorer]  # from the other folds' 
 
 
 def scorer(model: CostModel) -> metrics.Scorer:
+    """Make a scoring function of a model."""
     return lambda pool: score_records(model, pool)
 
 
 def by_chance(seed: int) -> metrics.Scorer:
+    """Make a scoring function that knows nothing."""
     rng = np.random.default_rng(seed)
     return lambda pool: rng.random(len(pool))
 

@@ -26,16 +26,19 @@ THREADS = choose_threads(None)
 
 
 def convolution(size: int, inputs: int, outputs: int, window: int, stride: int) -> List[Any]:
+    """Define a convolution for MetaSchedule to sample."""
     image, filters = te.placeholder((1, size, size, inputs)), te.placeholder((window, window, inputs, outputs))
     return [image, filters, topi.nn.relu(topi.nn.conv2d_nhwc(image, filters, stride, window // 2, 1))]
 
 
 def depthwise(size: int, channels: int, window: int) -> List[Any]:
+    """Define a depthwise convolution for MetaSchedule to sample."""
     image, filters = te.placeholder((1, size, size, channels)), te.placeholder((window, window, channels, 1))
     return [image, filters, topi.nn.depthwise_conv2d_nhwc(image, filters, 1, window // 2, 1)]
 
 
 def product(rows: int, inner: int, columns: int) -> List[Any]:
+    """Define a matrix product for MetaSchedule to sample."""
     data, weights = te.placeholder((rows, inner)), te.placeholder((inner, columns))
     return [data, weights, topi.matmul(data, weights)]
 

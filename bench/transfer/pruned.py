@@ -18,6 +18,8 @@ from tkd_host.learning import transfer
 
 
 class Run(NamedTuple):
+    """A run trains one teacher, with `share` of the records left out as `how` says."""
+
     how: str
     share: float
     seed: int

@@ -19,6 +19,8 @@ Stages = List[Tuple[int, List[float]]]  # after each device: the model's weights
 
 
 class Run(NamedTuple):
+    """A run takes one teacher through all the devices, by one method."""
+
     model: str
     method: str
     seed: int

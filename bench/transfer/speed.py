@@ -24,6 +24,8 @@ _TURNS = 5
 
 
 class Speed(NamedTuple):
+    """These figures say what one model costs a board."""
+
     parameters: int
     whole: float  # programs a second, from their steps
     network: float  # the same, from their features
