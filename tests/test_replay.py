@@ -116,8 +116,9 @@ def test_a_pool_shows_no_result(made_up_gpus):
     replay = Replay(read_logs([made_up_gpus / "slim"]).records)
     pool = replay.pools()[0]
     assert all(program.latency is None and json.loads(program.line)["r"] == [[0], 0, 0, 0] for program in pool)
-    (measured,) = replay.measure(pool[3:4], math.inf)
-    assert (measured.steps, measured.latency > 0) == (pool[3].steps, True)
+    measured = []
+    replay.measure(pool[3:4], measured.append, math.inf)
+    assert [(record.steps, record.latency > 0) for record in measured] == [(pool[3].steps, True)]
 
 
 def test_the_default_teacher_fits_the_logs_and_a_cpu_teacher_is_refused(made_up_gpus, tmp_path):
