@@ -107,8 +107,8 @@ def test_a_released_host_state_gives_its_finished_job_and_the_folder_gets_its_re
         jobs = client.status().jobs
         assert [job.state for job in jobs] == ["done", "done", "running"]
         assert client.collect(jobs[0].job, "again") == read_result(released / "finished")
-    for name in ("model.so", "records.json"):
-        assert (released / "again" / name).read_bytes() == (released / "finished" / name).read_bytes()
+    assert (released / "again" / "model.so").read_bytes() == (released / "finished" / "model.so").read_bytes()
+    assert read_logs(["again"]).records == read_logs(["finished"]).records
     assert "finished.onnx" in tkd_host.report("finished").read_text()
 
 
