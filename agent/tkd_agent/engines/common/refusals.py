@@ -12,7 +12,8 @@ from tkd_core.errors import InputError, gist
 _DATA_DEPENDENT = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
 
 
-def failed_import(network: Network, error: Exception, node: Optional[Any]) -> InputError:
+def failed_import(network: Network, error: BaseException, node: Optional[Any]) -> InputError:
+    """Returns the refusal for an importer's error. `node` is the ONNX node at fault, if that is known."""
     if "not supported for frontend ONNX: " in str(error):
         operators = ", ".join(sorted(gist(error).rpartition(": ")[2].split(", ")))
         return InputError(

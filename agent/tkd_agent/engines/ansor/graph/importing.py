@@ -13,9 +13,9 @@ from tvm.relay import transform
 from tvm.relay.op.nn._nn import convert_conv2d
 
 from tkd_agent.engines.ansor import codegen
-from tkd_agent.engines.ansor.graph import converters
+from tkd_agent.engines.ansor.graph import converters, nodes
 from tkd_agent.engines.ansor.graph.folding import fold_constants
-from tkd_agent.engines.ansor.graph.refusals import culprit, dependence_on_data
+from tkd_agent.engines.ansor.graph.refusals import dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import dense, softmax, winograd
 from tkd_agent.engines.common.refusals import failed_import
@@ -35,6 +35,7 @@ def set_up() -> None:
     tvm.runtime.Object.__getattr__ = _refusing_numpy(tvm.runtime.Object.__getattr__)
     codegen.register()
     converters.register()
+    nodes.register()
     relay.op.op.register_convert_op_layout("nn.conv2d", _convert_convolution, level=11)
     dense.register()
     softmax.register()
@@ -76,8 +77,10 @@ def _import(network: Network, transposed_products: bool) -> Any:
     try:
         module, _ = relay.frontend.from_onnx(onnx.load(network.path), shapes, convert_config=options)
         module = transform.InferType()(transform.DynamicToStatic()(module))
-    except Exception as error:  # the importer raises whatever its converters happen to
-        raise failed_import(network, error, culprit(error)) from None
+    except nodes.NodeFailed as failure:
+        raise failed_import(network, failure.__cause__ or failure, failure.node) from None
+    except Exception as error:  # TVM's errors share no base class
+        raise failed_import(network, error, None) from None
     if refusal := dependence_on_data(network, module):
         raise refusal
     return _in_half_precision(module) if network.dtype else module
