@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-limits bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -82,6 +82,11 @@ bench-fleet: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
 	PYTHONPATH=bench/rigs $(BIN)/python bench/fleet/faults.py
 	PYTHONPATH=bench/rigs $(BIN)/python bench/fleet/load.py
 	PYTHONPATH=bench/rigs $(BIN)/python bench/fleet/idle.py $(filter %.onnx,$^)
+
+bench-limits: build/resnet18.onnx $(INSTALLED)
+	$(BIN)/python bench/limits/memory.py
+	$(BIN)/python bench/limits/import_time.py
+	$(BIN)/python bench/limits/busy_records.py $<
 
 # OpenVINO's dependencies include usage reporting, and it runs without them.
 bench-native: $(INSTALLED)

@@ -23,6 +23,7 @@ NEED = {
         "agent/graph/test_assembly.py",
         "agent/measure/test_measurer.py",
         "agent/runtime/test_gpu_text.py",
+        "agent/verify/test_planted_faults.py",
     ],
 }
 collect_ignore = [

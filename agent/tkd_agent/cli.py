@@ -65,18 +65,7 @@ def _tune(arguments: Namespace) -> None:
     from tkd_agent.jobs.standalone import tune_alone
 
     with progress_line() as progress:
-        result = tune_alone(
-            arguments.network,
-            arguments.out,
-            trials=arguments.trials,
-            model=arguments.model,
-            without=arguments.without,
-            dtype=arguments.dtype,
-            name=arguments.name,
-            inputs=dict(arguments.input),
-            progress=progress,
-            **options.job_options(arguments),
-        )
+        result = tune_alone(arguments.network, arguments.out, progress=progress, **options.tune_options(arguments))
     print_tuned(result, arguments.out)
 
 

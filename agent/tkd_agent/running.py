@@ -6,7 +6,6 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -28,6 +27,7 @@ from tkd_core.jobs.results import LIBRARY, RECORDS, RESULT, read_result
 from tkd_core.jobs.specs import TuneResult
 from tkd_core.system import lock
 from tkd_core.system.files import PathLike, check_output_file, read_file, refuse_overwriting, unreadable, write_file
+from tkd_core.system.folders import scratch_folder
 from tkd_core.system.limits import NETWORK_BYTES
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def run_library(
     environment = tvm_environment(_threads(result))
     if name := native_name(library):
         _open_native(library, name, result).close()  # it says why, if it cannot run here
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         arrays = Path(scratch, "arrays.npz")
         np.savez(arrays, *inputs.values())
         with closing(Worker(environment, Path(scratch, "log"), threading.Event())) as worker, lock.timing():

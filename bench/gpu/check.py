@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -30,6 +31,7 @@ from tkd_agent.graph.executable import CUDA, OPENCL, Argument, Code, Executable,
 from tkd_agent.runtime.binding import Library, Limits, LoadedTrial
 from tkd_agent.runtime.cuda_text import compile_for_cuda
 from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.verify.tolerance import Expected, Finding, judge
 from tkd_core.errors import InputError, gist
 
 HERE = Path(__file__).resolve().parent
@@ -47,16 +49,17 @@ def _arguments(stored: List[Any]) -> List[Argument]:
     return [Argument(dtype, tuple(shape), constant) for dtype, shape, constant in stored]
 
 
-def run_network(path: Path, network: Dict[str, Any]) -> Tuple[float, List[float]]:
-    """The error, and the seconds of whole calls, copies included."""
+def run_network(path: Path, network: Dict[str, Any]) -> Tuple[Finding, List[float]]:
+    """Returns the verdict on its outputs, and the seconds of whole calls, copies included."""
     inputs = {name: _arrays()[stored] for name, stored in network["given"].items()}
     with closing(Library(path)) as library:
-        error = max(error_of(found, _arrays()[name]) for found, name in zip(library(inputs), network["expected"]))
+        expected = [Expected(_arrays()[values], _arrays()[allowed]) for values, allowed in network["expected"]]
+        finding = judge([name for name, _ in network["outputs"]], library(inputs), expected)
         ends = [time.perf_counter()]
         while len(ends) < 3 or (len(ends) < 200 and ends[-1] < ends[0] + 1):
             library(inputs)
             ends.append(time.perf_counter())
-    return error, list(np.diff(ends))
+    return finding, list(np.diff(ends))
 
 
 def run_kernel(path: Path, program: Dict[str, Any], expected: str) -> Tuple[float, List[float]]:
@@ -148,14 +151,15 @@ class Check:
         path = self._work / "network.so"
         try:
             self._link_network(network, path)
-            error, costs = self._runner.call(max(self._left() / 2, _KERNEL_SECONDS), run_network, path, network)
+            finding, costs = self._runner.call(max(self._left() / 2, _KERNEL_SECONDS), run_network, path, network)
         except (RuntimeError, TimeoutError) as failure:
             self.faults += 1
             return f" | | FAILED: {gist(failure)}"
         finally:
             path.unlink(missing_ok=True)
-        self.faults += error > network["tolerance"]
-        verdict = "WRONG" if error > network["tolerance"] else "right"
+        self.faults += finding.fault is not None
+        error = math.inf if finding.largest_error is None else finding.largest_error
+        verdict = f"WRONG: {finding.fault}" if finding.fault else "right"
         return f"{statistics.median(costs) * 1e3:.3f} | {error:.1e} | {verdict}"
 
     def _link_kernel(self, numbered: Tuple[int, Dict[str, Any]]) -> Optional[Path]:
@@ -210,7 +214,7 @@ class Check:
 
 def table(check: Check, pack: Dict[str, Any]) -> Iterator[str]:
     yield from (f"{check.gpu.name}, as `{check.target}`", "")
-    yield from ("| Network | Precision | ms | Error | Verdict |", "|---|---|---|---|---|")
+    yield from ("| Network | Precision | ms | Largest difference | Verdict |", "|---|---|---|---|---|")
     for network in pack["networks"]:
         yield f"| {network['name']} | {network['dtype']} | {check.network(network)} |"
     outcomes: Counter[int] = Counter()

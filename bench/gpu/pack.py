@@ -31,16 +31,24 @@ from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import tuned_executable
 from tkd_agent.graph.emit import write_trial
-from tkd_agent.graph.executable import Argument, Code
+from tkd_agent.graph.executable import Argument, Code, Executable
 from tkd_agent.graph.plan import Call
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime.binding import Library
-from tkd_agent.verify.compare import CONVERTED_TOLERANCE, TOLERANCE, run_reference
+from tkd_agent.verify.compare import reference_of
+from tkd_agent.verify.tolerance import SINGLE
 from tkd_core.system.sessions import write_simplified
 
 MOST_BYTES = 60_000_000
 _CARRIED = {
-    tkd_agent: ["graph/emit.py", "graph/executable.py", "graph/memory.py", "runtime"],
+    tkd_agent: [
+        "frontend/weights.py",
+        "graph/emit.py",
+        "graph/executable.py",
+        "graph/memory.py",
+        "runtime",
+        "verify/tolerance.py",
+    ],
     tkd_core: ["errors.py", "jobs/native.py", "system/limits.py"],
 }
 
@@ -57,6 +65,10 @@ def coarsened(model: Path) -> bytes:
         if values.dtype == np.float32 and values.size > 1024 and (step := np.float32(values.std() / 2)):
             weight.CopyFrom(numpy_helper.from_array(np.clip(np.round(values / step), -7, 7) * step + 0, weight.name))
     return bytes(parsed.SerializeToString())
+
+
+def _whole(executable: Executable, tensor: int) -> np.ndarray:
+    return executable.weight(tensor).reshape(executable.tensors[tensor].shape)
 
 
 class Packer:
@@ -90,18 +102,18 @@ class Packer:
         extraction, decision, kernels = first_picks(self._pool, network, PORTABLE, self._work, self._programs)
         executable = tuned_executable(network, Artifacts.beside(network, PORTABLE), decision, kernels)
         used = {tensor for step in executable.steps for tensor in step.inputs} | {t for _, t in executable.outputs}
-        inputs, _, outputs = run_reference(network, 1, 0)
+        reference = reference_of(network, 0)
+        inputs, outputs = reference.inputs[0], reference.expected[0]
         self.networks.append({
             "name": network.name,
             "dtype": network.dtype or "float32",
-            "tolerance": CONVERTED_TOLERANCE if network.dtype else TOLERANCE,
             "tensors": executable.tensors,
             "inputs": executable.inputs,
             "outputs": executable.outputs,
             "steps": [step._replace(code=self._carry(step.code)) for step in executable.steps],
-            "weights": {t: self._store_weight(executable.weight(t)) for t in used if executable.tensors[t].constant},
+            "weights": {t: self._store_weight(_whole(executable, t)) for t in used if executable.tensors[t].constant},
             "given": {name: self._store(array) for name, array in inputs.items()},
-            "expected": list(map(self._store, outputs)),
+            "expected": [[self._store(each.values), self._store(each.allowed.astype("f4"))] for each in outputs],
         })  # fmt: skip
         if network.dtype is None:
             self._add_tasks(network, [task for task in extraction.tasks if task.key not in self.tasks])
@@ -118,7 +130,7 @@ class Packer:
                 "name": task.name,
                 "computation": msgspec.to_builtins(task.computation),
                 "operations": task.operations,
-                "tolerance": TOLERANCE,
+                "tolerance": SINGLE.share,
                 "expected": self._store(answer),
                 "programs": [{**each, "code": self._carry(each["code"])} for each in programs],
             }

@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Dict, List, NamedTuple
+from typing import Dict, List, NamedTuple, Optional
 
 import numpy as np
 import onnx
@@ -45,9 +45,18 @@ def write_dense_model(path: Path, layers: int, width: int) -> None:
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7), str(path))
 
 
+def environment_of(baseline: Optional[Path]) -> Dict[str, Dict[str, str]]:
+    """Returns the variables under which each version runs: this one, and that of the checkout `baseline`."""
+    versions = {"this one": dict(os.environ)}
+    if baseline:
+        parts = (str(baseline.resolve() / part) for part in ("core", "agent", "export", "host"))
+        versions["baseline"] = {**os.environ, "PYTHONPATH": os.pathsep.join(parts)}
+    return versions
+
+
 def _role(process: psutil.Process) -> str:
     line = " ".join(process.cmdline())
-    roles = {"measure.serve": "workers", "tkd_agent": "agent", "trainer": "trainer", "tkd_host": "command"}
+    roles = {"tkd_agent.": "workers", "tkd_agent": "agent", "trainer": "trainer", "tkd_host": "command"}
     return next((role for word, role in roles.items() if word in line), "compiler")
 
 
@@ -55,9 +64,11 @@ def watch(command: List[str], environment: Dict[str, str]) -> Dict[str, Peak]:
     """Runs the command, and returns the peak of each phase that its progress lines name."""
     peaks: Dict[str, Peak] = {}
     lines = ["starting"]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as run:
         assert run.stderr
-        threading.Thread(target=lambda: [lines.append(line) for line in run.stderr or ()], daemon=True).start()
+        threading.Thread(target=lines.extend, args=[run.stderr], daemon=True).start()
         while run.poll() is None:
             sizes: Counter[str] = Counter()
             with suppress(psutil.Error):
@@ -76,17 +87,13 @@ def watch(command: List[str], environment: Dict[str, str]) -> Dict[str, Peak]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["build/resnet18.onnx", *LARGE_MODELS], help="names, or files")
-    parser.add_argument("--trials", type=int, default=60)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--baseline", type=Path, help="a checkout of another commit, which is measured too")
     parser.add_argument("--phases", action="store_true", help="show each phase, and who holds the memory")
     parser.add_argument("--work", type=Path, default=Path("build/limits"))
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
-    versions = {"this one": dict(os.environ)}
-    if given.baseline:
-        parts = (str(given.baseline.resolve() / part) for part in ("core", "agent", "export", "host"))
-        versions["baseline"] = {**os.environ, "PYTHONPATH": os.pathsep.join(parts)}
-
+    versions = environment_of(given.baseline)
     print("| Model | Version | Peak, GB | While | Tasks tuned | Seconds |\n|---|---|---|---|---|---|")
     for name in given.models:
         model = given.work / f"{name}.onnx" if name in LARGE_MODELS else Path(name)

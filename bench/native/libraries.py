@@ -21,7 +21,7 @@ from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.search.tuner import Tuner
-from tkd_agent.verify.compare import run_reference
+from tkd_agent.verify.compare import first_case
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.jobs.specs import Shapes
 
@@ -46,7 +46,7 @@ def make_libraries(model: Path, shapes: Shapes, folder: Path) -> None:
             )
         link_tuned(network, artifacts, device, decision, kernels, str(folder.resolve() / NATIVE))
         _export_for_executor(tuned_executable(network, artifacts, decision, kernels), folder / FOR_EXECUTOR)
-        inputs, _, outputs = run_reference(network, 1, 0)
+        inputs, outputs = first_case(network, 0)
     save_arrays(folder / ARRAYS, {**inputs, "": outputs[0]})
 
 
@@ -78,7 +78,8 @@ def _export_for_executor(executable: Executable, path: Path) -> None:
             "storage_id": ["list_int", [memory.homes[tensor] for tensor in places]],
         },
     }
-    values = [part for name, tensor in weights.items() for part in (name, tvm.nd.array(executable.weight(tensor)))]
+    arrays = {name: executable.weight(tensor).reshape(tensors[tensor].shape) for name, tensor in weights.items()}
+    values = [part for name, array in arrays.items() for part in (name, tvm.nd.array(array))]
     empty = tvm.get_global_func("codegen.LLVMModuleCreate")("llvm", "empty")
     factory = tvm.get_global_func("tvm.graph_executor_factory.create")(json.dumps(graph), empty, "default", *values)
     factory.export_library(str(path), addons=list({step.code.path for step in steps if step.code}))

@@ -105,7 +105,7 @@ class Benchmark:
     def unguided(self, trials: int, seed: int, library: Path) -> Figures:
         job = TuneJob(names=(self._model.name,), trials=trials, seed=seed)
         link = StandaloneLink(None, lambda _: None)
-        result, content, _ = tune(job, [self._model.read_bytes()], [], link, self._work)
+        result, content, _ = tune(job, [self._model], [], link, self._work)
         library.write_bytes(content)
         return {"trials": result.trials, "tasks_tuned": result.tasks_tuned}
 

@@ -92,11 +92,12 @@ class Client:
         threads: Optional[int] = None,
         seed: int = 0,
         name: str = DEFAULT_NAME,
+        tolerance: Optional[float] = None,
     ) -> str:
         """Queue a tuning job, and return its id."""
         spec = tuning_job(
             network, minutes=minutes, trials=trials, shapes=shapes, inputs=inputs,
-            target=target, dtype=dtype, threads=threads, seed=seed, name=name,
+            target=target, dtype=dtype, threads=threads, seed=seed, name=name, tolerance=tolerance,
         )  # fmt: skip
         files = tuning_files(network, inputs)
         return self.submit(spec, files, cost_model=read_cost_model(model), device=device, alone=alone)

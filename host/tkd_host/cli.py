@@ -34,10 +34,9 @@ def _job_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _tune(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("trials", "model", "without", "alone", "dtype", "name")}
-    chosen["inputs"] = dict(arguments.input)
+    chosen = {**_job_options(arguments), **options.tune_options(arguments), "alone": arguments.alone}
     with progress_line() as progress:
-        result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen, **_job_options(arguments))
+        result = tkd_host.tune(arguments.network, arguments.out, progress=progress, **chosen)
     print_tuned(result, arguments.out)
 
 

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
+from pathlib import Path
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 from msgspec import Struct
 
 from tkd_agent.frontend.shapes import Declared
+from tkd_agent.frontend.weights import move_out
 from tkd_agent.graph.executable import Argument, Executable, Step
 from tkd_core.errors import InputError, gist
 from tkd_core.jobs.native import DEFAULT_NAME
 from tkd_core.jobs.networks import external_tensors, parse_network
+from tkd_core.system.files import write_file
 
 _OLDEST_OPSET, _CONVERTED_OPSET = 7, 13  # ONNX Runtime promises nothing for an older one
+_WEIGHTS_APART = 4  # the first IR version in which a weight need not be an input
 _DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
     10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
@@ -35,6 +40,14 @@ class Network(Struct, frozen=True):
     sized: Tuple[str, ...] = ()  # the inputs whose shapes the model leaves open
     samples: Optional[str] = None  # a file of the user's data for some inputs
     library: str = DEFAULT_NAME  # the name of its library's files and functions
+    tolerance: Optional[float] = None  # of the check, if the user gave one
+    weight_bytes: int = 0  # in the file of large weights beside it
+
+    def graph(self) -> Any:
+        """Returns the ONNX model, in which a large weight only says where it lies."""
+        import onnx
+
+        return onnx.load(self.path, load_external_data=False)
 
     def executable(
         self,
@@ -56,10 +69,10 @@ class Network(Struct, frozen=True):
 
 
 class Model:
-    """A parsed file. `content` is that file, or a form of it that ONNX Runtime and TVM both read."""
+    """A user's file, parsed and brought to a form that ONNX Runtime and TVM both read."""
 
     def __init__(self, name: str, content: bytes) -> None:
-        self.name, self.content = name, content
+        self.name, self.digest = name, hashlib.sha256(content).digest()
         model = parse_network(content, name)
         if next(external_tensors(model), None) is not None:
             raise InputError(f"{name} keeps its weights in other files; send it as one, as `tkd tune` does")
@@ -70,8 +83,20 @@ class Model:
         self.outputs = tuple(value.name for value in model.graph.output)
         self._dtypes = {value.name: self._dtype("input", value) for value in inputs}
         self.declared: Declared = {value.name: _dimensions(value.type.tensor_type) for value in inputs}
-        if (plain := self._plain(model)) is not model:
-            self.content = plain.SerializeToString()
+        # A weight that is listed as an input could change at any run, so ONNX Runtime would not fold it as TVM does.
+        del model.graph.input[:]
+        model.graph.input.extend(inputs)
+        model.ir_version = max(model.ir_version, _WEIGHTS_APART)
+        self._model = self._plain(model)
+
+    def write(self, path: Path) -> int:
+        """Writes the model, with its large weights in a file beside it, and returns that file's size."""
+        try:
+            size = move_out(self._model, path.with_suffix(".weights"))
+        except ValueError as error:
+            raise InputError(f"{self.name} has a damaged weight ({gist(error)}); export it again") from None
+        write_file(path, self._model.SerializeToString())
+        return size
 
     def _dtype(self, role: str, value: Any) -> str:
         import onnx
@@ -108,6 +133,7 @@ class Model:
         return model
 
     def inputs(self, shapes: Mapping[str, Tuple[int, ...]]) -> Inputs:
+        """Returns the type and the settled shape of each input, unless they are too large for this machine."""
         inputs = {name: (dtype, shapes[name]) for name, dtype in self._dtypes.items()}
         needed = sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in inputs.values())
         if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):

@@ -15,6 +15,7 @@ import tkd_agent
 import tkd_core
 from tkd_agent.engines.installed import tvm_version
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.weights import write_array
 from tkd_agent.graph.algorithms import transform_weights
 from tkd_agent.graph.plan import Plan
 from tkd_core.hardware.device import Device
@@ -45,7 +46,7 @@ class Artifacts(Struct, frozen=True):
         with self.path("weights").open("wb") as file:
             for tensor, read in weights.items():
                 plan.stored[tensor] = file.tell()
-                np.ascontiguousarray(read()).tofile(file)
+                write_array(file, read())
         write_file(self.plan, msgspec.json.encode(plan))
 
     def read_plan(self) -> Plan:
@@ -53,14 +54,16 @@ class Artifacts(Struct, frozen=True):
         return _decode_plan(self.plan, self.plan.stat().st_mtime_ns)
 
     def read_weight(self, tensor: int) -> np.ndarray:
-        """Reads one constant tensor of the plan, or makes it from the weight that an algorithm transforms."""
+        """Maps one constant tensor of the plan, or makes it from the weight that an algorithm transforms."""
         plan = self.read_plan()
         wanted = plan.tensors[tensor]
         if tensor in plan.transformed:
             source, algorithm = plan.transformed[tensor]
             return transform_weights(self.read_weight(source), algorithm, wanted.shape)
-        content = np.fromfile(self.path("weights"), np.uint8, wanted.size, offset=plan.stored[tensor])
-        return content.view(wanted.dtype).reshape(wanted.shape)
+        if not wanted.size:  # which cannot be mapped
+            return np.zeros(wanted.shape, wanted.dtype)
+        content = np.memmap(self.path("weights"), np.uint8, "r", plan.stored[tensor], wanted.size)
+        return np.asarray(content).view(wanted.dtype).reshape(wanted.shape)
 
 
 @lru_cache(maxsize=1)

@@ -11,6 +11,7 @@ from typing import Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from tkd_agent.frontend.weights import write_array
 from tkd_agent.graph.executable import CPU, Argument, Code, Executable, Operand, Platform, Step
 from tkd_agent.graph.memory import MemoryPlan, plan_memory
 from tkd_agent.runtime import toolchain
@@ -106,11 +107,11 @@ def _write_weights(executable: Executable, memory: MemoryPlan, path: Path) -> No
     with path.open("wb") as file:
         for buffer in memory.buffers:
             if buffer.weight is not None:
-                values = np.ascontiguousarray(executable.weight(buffer.weight))
+                values = np.asarray(executable.weight(buffer.weight))
                 if values.nbytes != buffer.size:
                     raise ValueError(f"a weight has {values.nbytes} bytes, and its kernel takes {buffer.size}")
                 file.seek(buffer.offset)
-                file.write(values.reshape(-1).view(np.uint8).data)
+                write_array(file, values)
         file.truncate(memory.weight_bytes + 1)  # the assembler warns of an empty file
 
 

@@ -56,7 +56,7 @@ class Executable(NamedTuple):
     inputs: Dict[str, int]  # in the model's order
     outputs: List[Tuple[str, int]]
     steps: List[Step]
-    weight: Callable[[int], np.ndarray]  # reads a constant tensor, so that only one is in memory at a time
+    weight: Callable[[int], np.ndarray]  # gives a constant's elements in order, so only one is in memory at a time
 
 
 class Platform(NamedTuple):

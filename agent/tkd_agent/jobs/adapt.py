@@ -11,7 +11,7 @@ from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 import numpy as np
 
 from tkd_agent.jobs.link import Link, reported_batch
-from tkd_agent.jobs.preparing import store_networks
+from tkd_agent.jobs.preparing import read_models, store_networks
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.jobs.rounds import Rounds
 from tkd_agent.jobs.testbeds import Testbed
@@ -32,7 +32,7 @@ _LAST_TRAINING = 0.05  # of the time budget
 
 
 def adapt(
-    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
+    job: AdaptJob, files: Sequence[Path], history: Sequence[Record], link: Link, folder: Path
 ) -> Tuple[AdaptResult, bytes, Profile]:
     """Run an adapting job, and return its result, its last student's bundle and its profile.
 
@@ -54,20 +54,21 @@ def adapt(
 
 @contextmanager
 def _testbed(
-    job: AdaptJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path, profiler: Profiler
+    job: AdaptJob, files: Sequence[Path], history: Sequence[Record], link: Link, folder: Path, profiler: Profiler
 ) -> Iterator[Testbed]:
     if job.replay:
-        replay = Replay(decode_records(b"".join(files)))
+        replay = Replay(decode_records(b"".join(map(Path.read_bytes, files))))
         link.begin(replay.device)
         yield replay
         return
-    names = job.names
-    if not files:
+    if files:
+        networks = store_networks(job.names, read_models(job.names, files), job.shapes, folder)
+    else:
         from tkd_agent.jobs.workloads import training_model
 
-        names, files = ("the training workloads",), [training_model()]
-    networks = store_networks(names, files, job.shapes, folder)
-    with WorkerPool(folder, job.target, job.threads, link.stop, profiler) as workers:
+        networks = store_networks(["the training workloads"], [training_model()], job.shapes, folder)
+    weight_bytes = sum(network.weight_bytes for network in networks)
+    with WorkerPool(folder, job.target, job.threads, link.stop, profiler, weight_bytes) as workers:
         link.begin(workers.device)
         yield Machine(workers, networks, history, job.seed)
 

@@ -18,13 +18,13 @@ from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.graph.plan import Plan
 from tkd_agent.graph.planner import make_plan
+from tkd_agent.hardware.memory import require_room
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Worker
 from tkd_agent.verify.isolate import Broken
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.specs import Shapes, TuneJob
-from tkd_core.system.files import write_file
 
 OnStep = Callable[[str], None]
 
@@ -38,9 +38,17 @@ def store_networks(names: Sequence[str], contents: Sequence[bytes], shapes: Shap
     return [_store(model, shapes, folder) for model in models]
 
 
-def store_to_tune(job: TuneJob, files: Sequence[bytes], folder: Path) -> Network:
-    """Does the same for a tuning job's model and sample inputs. An input's data also gives its shape."""
-    model, samples = Model(job.names[0], files[0]), dict(zip(job.samples, map(parse_array, job.samples, files[1:])))
+def read_models(names: Sequence[str], files: Sequence[Path]) -> List[bytes]:
+    """Reads the models, unless one of them is too large to tune in the agent's memory."""
+    for name, file in zip(names, files):
+        require_room(name, file.stat().st_size)
+    return [file.read_bytes() for file in files]
+
+
+def store_to_tune(job: TuneJob, files: Sequence[Path], folder: Path) -> Network:
+    """Stores a tuning job's model, which is the first file, and its sample inputs. An input's data gives its shape."""
+    model = Model(job.names[0], *read_models(job.names, files[:1]))
+    samples = {name: parse_array(name, file.read_bytes()) for name, file in zip(job.samples, files[1:])}
     check_names(job.shapes, [model.declared])
     require_inputs(samples, model.declared)
     for name, array in samples.items():
@@ -50,17 +58,15 @@ def store_to_tune(job: TuneJob, files: Sequence[bytes], folder: Path) -> Network
     path = f"{network.path}.samples.npz" if samples else None
     if path:
         save_arrays(Path(path), fit(samples, network.inputs))
-    return replace(network, dtype=job.dtype, samples=path, library=job.name)
+    return replace(network, dtype=job.dtype, samples=path, library=job.name, tolerance=job.tolerance)
 
 
 def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
     inputs = model.inputs(settle(model.declared, shapes))
-    digest = hashlib.sha256(model.content)
-    digest.update(msgspec.json.encode(inputs))
+    digest = hashlib.sha256(model.digest + msgspec.json.encode(inputs))
     path = folder.resolve() / f"{digest.hexdigest()[:16]}.onnx"
-    write_file(path, model.content)
     sized = tuple(name for name in inputs if is_open(model.declared[name]))
-    return Network(model.name, str(path), inputs, model.outputs, sized=sized)
+    return Network(model.name, str(path), inputs, model.outputs, sized=sized, weight_bytes=model.write(path))
 
 
 def extract(

@@ -105,7 +105,7 @@ def check(workers: WorkerPool, network: Network, libraries: Sequence[Path], seed
         except CallFailed as failure:
             for sound, broken in ((1, "untuned"), (0, "tuned")) if len(libraries) > 1 else ():
                 with suppress(CallFailed):
-                    alone, verdicts = run([libraries[sound]]), [Verdict(0, None, False)] * 2
+                    alone, verdicts = run([libraries[sound]]), [Verdict(0, None, "it does not run")] * 2
                     verdicts[sound] = alone.libraries[0]
                     tell(f"the {broken} library does not run ({failure})")
                     return replace(alone, libraries=verdicts)
@@ -113,19 +113,18 @@ def check(workers: WorkerPool, network: Network, libraries: Sequence[Path], seed
 
 
 def choose_library(network: Network, comparison: Comparison, tell: Tell, converged: bool = False) -> int:
-    """The faster of those that are correct. The first is the untuned one."""
+    """Returns the number of the faster of those that are correct. The first is the untuned one."""
     verdicts = comparison.libraries
     correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
     if not correct:
-        error = verdicts[-1].max_abs_error
-        how = "in its shapes or NaNs" if error is None else f"by {error:.3g}"
+        remedy = "leave out --dtype" if network.dtype else "if that is close enough, give --tolerance"
         raise Misread(
-            f"TVM's build of {network.name} differs from ONNX Runtime {how}, even untuned; nothing is shipped"
-            + "; leave out --dtype" * bool(network.dtype)
+            f"TVM's build of {network.name} differs from ONNX Runtime, even untuned ({verdicts[0].fault}); "
+            f"nothing is shipped; {remedy}"
         )
-    shipped = min(correct, key=lambda number: verdicts[number].ms)
-    if shipped != len(verdicts) - 1 and verdicts[-1].ms:
+    shipped, tuned = min(correct, key=lambda number: verdicts[number].ms), verdicts[-1]
+    if shipped != len(verdicts) - 1 and tuned.ms:
         slower = "is slower" if converged else "is slower; give it more --minutes"
-        why = slower if verdicts[-1].correct else "differs from ONNX Runtime"
+        why = slower if tuned.correct else f"differs from ONNX Runtime ({tuned.fault})"
         tell(f"the untuned library is shipped, because the tuned one {why}")
     return shipped

@@ -18,7 +18,7 @@ from tkd_core.jobs.networks import tuning_files
 from tkd_core.jobs.specs import Progress, Shapes, TuneResult, less_spent, tuning_job
 from tkd_core.jobs.workspace import Workspace
 from tkd_core.records.logs import Record
-from tkd_core.system.files import PathLike, make_writable_folder, read_file
+from tkd_core.system.files import PathLike, make_writable_folder, read_file, write_file
 
 
 class StandaloneLink(Link):
@@ -68,6 +68,7 @@ def tune_alone(
     dtype: Optional[str] = None,
     inputs: Optional[Mapping[str, PathLike]] = None,
     name: str = DEFAULT_NAME,
+    tolerance: Optional[float] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
@@ -83,6 +84,7 @@ def tune_alone(
         dtype=dtype,
         inputs=inputs,
         name=name,
+        tolerance=tolerance,
     )
     workspace, kind = Workspace.for_tuning(Path(out), job.name), kind_of(target)
     files, student = tuning_files(network, inputs), model or SHIPPED_STUDENTS[kind]
@@ -91,6 +93,9 @@ def tune_alone(
         workspace.resume(job, files)
         link, folder = StandaloneLink(read_file(student), workspace.add, progress, stop), workspace.state / "work"
         make_writable_folder(folder)
-        result = workspace.ship(*tune(less_spent(job, workspace.seconds), files, workspace.history, link, folder))
+        paths = [folder / f"given-{number}" for number in range(len(files))]
+        for path in paths:
+            write_file(path, files.pop(0))  # so that the job does not run with the model in memory
+        result = workspace.ship(*tune(less_spent(job, workspace.seconds), paths, workspace.history, link, folder))
         shutil.rmtree(folder)
     return result

@@ -13,6 +13,7 @@ from tkd_agent.engines.protocol import Decision, Extraction
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.executable import CUDA
+from tkd_agent.hardware.memory import release_memory
 from tkd_agent.jobs.link import Link
 from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
 from tkd_agent.jobs.profiler import Profiler
@@ -21,7 +22,7 @@ from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
 from tkd_agent.search.tuner import Tuner
-from tkd_agent.verify.compare import Comparison, try_reference
+from tkd_agent.verify.compare import Comparison, try_reference, weak_check
 from tkd_agent.verify.isolate import naming_the_operator
 from tkd_agent.verify.tensorrt import find_trtexec, time_tensorrt
 from tkd_core.errors import InputError, Interrupted, TkdError
@@ -34,6 +35,7 @@ from tkd_core.records.logs import Record
 from tkd_core.system import lock
 
 _IMPORT_STEPS = 5
+_TOO_LARGE_FOR_TWO = 128 << 20  # bytes of weights, which two builders should not import at the same time
 _REMEASURING_SECONDS = 0.1  # for each task's finalists
 _CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
 _BYTES_A_BUILD = 1.5e6  # of weights that are packed, linked, loaded and sent in the time that one kernel builds
@@ -41,7 +43,7 @@ _LONG_SECONDS, _LONG_TRIALS = 120, 200  # a search that is worth a rehearsal of 
 
 
 def tune(
-    job: TuneJob, files: Sequence[bytes], history: Sequence[Record], link: Link, folder: Path
+    job: TuneJob, files: Sequence[Path], history: Sequence[Record], link: Link, folder: Path
 ) -> Tuple[TuneResult, bytes, Profile]:
     """Runs a tuning job in `folder`, and returns its result, its library and its profile.
 
@@ -50,8 +52,9 @@ def tune(
     run = _Tuning(job, link)
     run.importing(1, "checking the model")
     network = store_to_tune(job, files, folder)
+    release_memory()
     run.importing(2, "starting TVM")
-    workers = WorkerPool(folder, job.target, job.threads, link.stop, run.profiler)
+    workers = WorkerPool(folder, job.target, job.threads, link.stop, run.profiler, network.weight_bytes)
     with workers, naming_the_operator(workers, network, job.seed, link):
         run.prepare(workers, network, history)
         run.search()
@@ -67,6 +70,7 @@ class _Tuning:
     _network: Network
     _artifacts: Artifacts
     _extraction: Extraction
+    _weak_outputs: List[str]
     _tuner: Tuner
     _ended_early: bool  # so that more minutes would not help
     _decision: Decision
@@ -99,9 +103,13 @@ class _Tuning:
         link.begin(workers.device)
         self.importing(3, "running the model in ONNX Runtime")
         with workers.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
-            runner.call(try_reference, network, job.seed, timeout=GRAPH_SECONDS)
+            self._weak_outputs = runner.call(try_reference, network, job.seed, timeout=GRAPH_SECONDS)
+        if self._weak_outputs:
+            self.tell(weak_check(self._weak_outputs, network.samples is not None))
         if link.leads:
             self._start_untuned()
+            if network.weight_bytes > _TOO_LARGE_FOR_TWO:
+                self._wait_for_untuned(4)
         self._extraction = self._extract()
         self._tuner = Tuner(workers, self._extraction, link, history, job.seed, job.techniques)
 
@@ -110,8 +118,7 @@ class _Tuning:
         job, tuner = self._job, self._tuner
         is_long = self._end - self._start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS)
         if self._untuned and is_long:
-            while wait([self._untuned], timeout=1).not_done:
-                self.importing(5, f"the untuned library, {self._untuned_step}")
+            self._wait_for_untuned(5)
             first_picks = partial(tuner.decide, -math.inf)
             rehearse(self._workers, self._network, self._artifacts, self._untuned.result(), first_picks, job.seed)
         if time.monotonic() + self._closing_seconds() > self._end and self._link.leads:
@@ -171,6 +178,7 @@ class _Tuning:
             dtype=job.dtype,
             tensorrt_ms=tensorrt_ms,
             outputs=verdict.outputs,
+            weakly_checked=tuple(self._weak_outputs),
         )
         self.profiler.mark(tuner.trials, tuner.latency_ms)
         parts, peak = tuner.parts(self._decision), self._workers.peak.operations
@@ -185,6 +193,10 @@ class _Tuning:
         facts = self._network, self._workers.device, self._artifacts
         self._untuned = self._workers.meanwhile(lambda builder: compile_untuned(builder, *facts, note))
         return self._untuned
+
+    def _wait_for_untuned(self, number: int) -> None:
+        while self._untuned and wait([self._untuned], timeout=1).not_done:
+            self.importing(number, f"the untuned library, {self._untuned_step}")
 
     def _extract(self) -> Extraction:
         facts = self._network, self._workers.device, self._artifacts

@@ -18,6 +18,7 @@ from tkd_agent.engines.protocol import Compiler, Probes
 from tkd_agent.graph.executable import CPU, CUDA, OPENCL
 from tkd_agent.hardware.board import read_board
 from tkd_agent.hardware.cpu import choose_threads, tvm_environment
+from tkd_agent.hardware.memory import builders_that_fit
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.measure.stopwatch import time_kernels
 from tkd_agent.measure.worker import CallFailed, Worker
@@ -38,7 +39,10 @@ _FAR = 64 << 20  # bytes of weights that no cache holds
 
 
 class WorkerPool:
-    """Entering it starts the workers, describes the device and measures its peak. Leaving it kills them."""
+    """Entering it starts the workers, describes the device and measures its peak. Leaving it kills them.
+
+    It has a builder for each core, as far as they fit in memory beside a model with `weight_bytes`.
+    """
 
     device: Device
     engine: str
@@ -53,13 +57,14 @@ class WorkerPool:
         threads: Optional[int],
         stop: threading.Event,
         profiler: Optional[Profiler] = None,
+        weight_bytes: int = 0,
     ) -> None:
         self.profiler = profiler or Profiler()
         self.folder = folder.resolve()
         self.stop = stop
         self._target, self._backend = target, backend_of(target)
         self._threads = choose_threads(threads)
-        count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+        count = builders_that_fit(min(len(os.sched_getaffinity(0)), _MOST_BUILDERS), weight_bytes)
         environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder)}
         log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
         self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import queue
 import sys
@@ -16,6 +15,7 @@ from tkd_agent.engines.protocol import Compiler, load_compiler
 from tkd_agent.frontend import progress
 from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
 from tkd_agent.graph.planner import make_plan
+from tkd_agent.hardware.memory import release_memory
 from tkd_agent.measure.stopwatch import time_kernels, try_kernel
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
 from tkd_agent.runtime.gpus import find_gpu
@@ -83,11 +83,9 @@ def main() -> None:
 
     progress.listeners.append(lambda step: send(msgspec.json.encode(Reply(step=step))))
     threading.Thread(target=listen, daemon=True).start()
-    # glibc keeps what a compile freed, which would look like a leak.
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
     while True:
         reply = _answer(msgspec.json.decode(requests.get(), type=Request))
-        trim(0)
+        release_memory()  # or what a compile freed would look like a leak
         send(reply)
 
 

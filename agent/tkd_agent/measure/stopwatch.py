@@ -44,11 +44,11 @@ class _Ring:
     """Stands for all of a network's weights. Each call reads the next part, so the caches forget the first."""
 
     def __init__(self, footprint: int) -> None:
-        self._memory = _filled("float32", 2 * footprint)  # the last part may begin just before the end
+        self._memory = _filled("float32", footprint)
         self._address, self._footprint, self._next = self._memory.ctypes.data, footprint, 0
 
     def take(self, size: int) -> int:
-        start = self._next if self._next < self._footprint else 0
+        start = self._next if self._next + size <= self._footprint else 0
         self._next = start + size + -size % _ALIGNMENT
         return int(self._address + start)
 

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections import deque
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Callable, Deque, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
 from tkd_core.protocol.frames import Refused
 from tkd_core.records.logs import Record, decode_records, encode_records
-from tkd_core.system.files import read_file
+from tkd_core.system.files import read_file, write_pieces
 
 Dial = Callable[[Callable[[], None]], Connection]  # given what to call while it waits
 _NOT_NOW = "unknown", "forbidden", "unavailable"  # the job is no longer this board's, or the host is in trouble
@@ -33,7 +34,7 @@ class Inputs(NamedTuple):
     """A job starts from these, which it has downloaded from the host."""
 
     spec: AnyJob  # with what is left of its budget
-    models: List[bytes]
+    models: List[Path]  # in the job's folder
     history: List[Record]  # the client's, and all that the job has measured so far
 
 
@@ -100,18 +101,31 @@ class HostLink:
             connection.persist = persist
             yield connection
 
-    def inputs(self) -> Inputs:
-        """Take the job from the host, waiting while that is away, and start the job's clock. It is called first."""
+    @contextmanager
+    def _starting(self) -> Iterator[Connection]:
         with self._connected(persist=True) as host:
             try:
-                given = host.ask(m.Take(board=self._board, job=self.job, token=uuid.uuid4().hex), m.Assignment)
-                self._began = time.monotonic() - given.seconds
-                models, earlier = list(map(host.download, given.models)), host.download(given.history)
-                measured, self.records_read = host.records(self.job)
+                yield host
             except Refused as refusal:
                 if refusal.code in _NOT_NOW:
                     raise Interrupted from None
                 raise  # which fails the job, since it would else be begun again and again
+
+    def take(self) -> m.Assignment:
+        """Take the job from the host, waiting while that is away, and start the job's clock. It is called first."""
+        with self._starting() as host:
+            given = host.ask(m.Take(board=self._board, job=self.job, token=uuid.uuid4().hex), m.Assignment)
+        self._began = time.monotonic() - given.seconds
+        return given
+
+    def inputs(self, given: m.Assignment, folder: Path) -> Inputs:
+        """Download the job's models into `folder`, a chunk at a time, and its records."""
+        with self._starting() as host:
+            models = [folder / f"given-{number}" for number in range(len(given.models))]
+            for path, file in zip(models, given.models):
+                write_pieces(path, host.chunks(file))
+            earlier = host.download(given.history)
+            measured, self.records_read = host.records(self.job)
         return Inputs(less_spent(given.spec, self._seconds), models, self._unseen(earlier) + self._unseen(measured))
 
     def _unseen(self, log: bytes) -> List[Record]:

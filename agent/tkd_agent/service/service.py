@@ -16,9 +16,10 @@ from typing import Callable, Optional
 from msgspec.structs import replace
 
 from tkd_agent.hardware.board import read_board, read_conditions
+from tkd_agent.hardware.memory import release_memory
 from tkd_agent.service.host_link import HostLink
 from tkd_agent.service.spool import Entry, Spool
-from tkd_agent.service.work import Perform, release_memory, tune_or_adapt, work
+from tkd_agent.service.work import Perform, tune_or_adapt, work
 from tkd_core.cli.console import describe_progress
 from tkd_core.errors import Interrupted, TkdError
 from tkd_core.protocol import frames

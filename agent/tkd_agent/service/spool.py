@@ -8,14 +8,14 @@ import threading
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Deque, NamedTuple, Optional, Union
+from typing import Deque, List, NamedTuple, Optional, Union
 
 import msgspec
 
 from tkd_core.errors import TkdError, check_version
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
-from tkd_core.system.files import make_writable_folder, write_file
+from tkd_core.system.files import make_writable_folder, write_pieces
 
 SPOOL_VERSION = 1
 _SUFFIX = ".spooled"
@@ -39,18 +39,21 @@ class _Heading(_Versioned):
     sha256: str
 
 
-def _encode(entry: Entry) -> bytes:
-    return (
-        msgspec.json.encode(_Heading(SPOOL_VERSION, entry.message, frames.digest(entry.content)))
-        + b"\n"
-        + entry.content
-    )
+def _encode(entry: Entry) -> List[bytes]:
+    """The content may be a library of a gigabyte, so it is not copied."""
+    return [
+        msgspec.json.encode(_Heading(SPOOL_VERSION, entry.message, frames.digest(entry.content))),
+        b"\n",
+        entry.content,
+    ]
 
 
 def read_entry(path: Path) -> Entry:
     """Return the entry in a spool's file. It raises TkdError, and nothing else, for a file that is not one."""
     try:
-        line, _, content = path.read_bytes().partition(b"\n")
+        with path.open("rb") as file:
+            line = file.readline()
+            content = file.read(os.fstat(file.fileno()).st_size - len(line))
         check_version(str(path), msgspec.json.decode(line, type=_Versioned).version, SPOOL_VERSION)
         heading = msgspec.json.decode(line, type=_Heading)
     except (OSError, RecursionError, UnicodeError, msgspec.DecodeError) as error:
@@ -91,7 +94,7 @@ class Spool:
         path = self._folder / f"{self._last:012}{_SUFFIX}"
         queued: Union[Path, Entry] = entry
         try:
-            write_file(path, _encode(entry), durable=True)
+            write_pieces(path, _encode(entry), durable=True)
             queued = path
         finally:
             self._queue.append(queued)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import shutil
 from contextlib import ExitStack, closing, suppress
@@ -45,12 +44,12 @@ def work(perform: Perform, link: HostLink, folder: Path) -> None:
     with ExitStack() as watching:
         watch = None
         try:
-            inputs = link.inputs()  # first, so that the start counts
+            assignment = link.take()  # first, so that the start counts
             if full := lack_of_room(folder.parent, "agent"):
                 raise TkdError(full)
             make_writable_folder(folder)
             watch = watching.enter_context(closing(Watch(folder)))
-            result, content = perform(inputs, link, folder)
+            result, content = perform(link.inputs(assignment, folder), link, folder)
         except Exception as error:  # the service outlives any job
             if watch and watch.is_gone:
                 with suppress(TkdError):  # it is then sent from memory
@@ -76,8 +75,3 @@ def _explain(error: Exception, job: str) -> TkdError:
         return error
     _log.exception("job %s failed", job)
     return TkdError(f"the agent failed: {gist(error)}")
-
-
-def release_memory() -> None:
-    """Give back to the system the memory that a job freed, which glibc would keep."""
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)

@@ -2,94 +2,111 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from functools import partial
-from typing import Callable, List, Optional, Tuple
+from typing import Any, List, Optional, Sequence
 
 import numpy as np
 from msgspec import Struct
 
-from tkd_agent.frontend.inputs import Arrays, load_arrays, sample_inputs
 from tkd_agent.frontend.network import Inputs, Network
 from tkd_agent.measure.libraries import open_library
 from tkd_agent.measure.timing import time_in_turn
-from tkd_core.errors import InputError, gist
+from tkd_agent.verify import tolerance
+from tkd_agent.verify.reference import Case, Reference, make_reference, refusing, run_cases
+from tkd_core.errors import InputError
 from tkd_core.system.sessions import CPU_PROVIDER, CUDA_PROVIDER, open_session
 
-# Of an output's largest value. Winograd and reordered sums round differently.
-TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 2e-2
-CONVERTED_TOLERANCE = 5e-2  # against float32, with sums in half precision
+_NAMED = 3  # outputs, in a message
 
 
 class Verdict(Struct, frozen=True):
+    """How fast one library is, and whether it is right."""
+
     ms: float
     max_abs_error: Optional[float]  # None if the outputs have other shapes, or NaN in other places
-    correct: bool
+    fault: Optional[str]  # says what is wrong with it
     outputs: Inputs = {}
+
+    @property
+    def correct(self) -> bool:
+        return self.fault is None
 
 
 class Comparison(Struct, frozen=True):
+    """Some libraries and ONNX Runtime, timed in turn."""
+
     onnxruntime_ms: float
     onnxruntime_provider: str
     libraries: List[Verdict]
 
 
-def run_reference(network: Network, threads: int, seed: int) -> Tuple[Arrays, Callable, List[np.ndarray]]:
-    """Inputs, a call that runs ONNX Runtime on them, and its outputs. A NaN proves nothing, so they are avoided."""
-    signed, given = sample_inputs(network.inputs, seed), load_arrays(network.samples) if network.samples else {}
-    small = {name: np.asarray(abs(np.tanh(x)), x.dtype) if x.dtype.kind == "f" else x for name, x in signed.items()}
-    remedy = "check --shape, give real data with --input, or export it with standard operators"
-    try:
-        session = open_session(network.path, threads)
-        for inputs in ({**signed, **given}, {**small, **given}):  # for a logarithm or a root, perhaps
-            outputs = session.run(None, inputs)
-            if all(np.isfinite(output).all() for output in outputs):
-                break
-    except InputError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        cause = gist(error).replace(network.path, network.name)
-        raise InputError(f"ONNX Runtime cannot run {network.name} ({cause}); {remedy}") from None
-    if all(output.size and not np.isfinite(output).any() for output in outputs):
-        raise InputError(
-            f"{network.name} gives no finite output to check against; check its weights, or give data with --input"
-        )
-    return inputs, partial(session.run, None, inputs), outputs
+def _session(network: Network, threads: int) -> Any:
+    with refusing(network):
+        return open_session(network.path, threads)
 
 
-def try_reference(network: Network, seed: int) -> None:
-    """A model that cannot be checked at the end is refused at the start."""
-    _, again, outputs = run_reference(network, 1, seed)
-    if not compare_outputs(again(), outputs)[1]:
+def first_case(network: Network, seed: int) -> Case:
+    """Returns one input on which the network gives numbers, with ONNX Runtime's outputs."""
+    return run_cases(network, _session(network, 1), seed, count=1)[0]
+
+
+def reference_of(network: Network, seed: int) -> Reference:
+    return make_reference(network, _session(network, 1), seed)
+
+
+def try_reference(network: Network, seed: int) -> List[str]:
+    """Refuses at the start a model that could not be checked at the end. Returns the outputs whose check is weak."""
+    session = _session(network, 1)
+    reference = make_reference(network, session, seed)
+    # The noise of a random model would excuse anything, so this is judged without it.
+    first = [each.values for each in reference.expected[0]]
+    if not all(map(_agree, session.run(None, reference.inputs[0]), first)):
         raise InputError(
             f"{network.name} gives other outputs at every run, so no library can be checked; "
             "export it with no Random, Bernoulli or Multinomial operator, and with Dropout switched off"
         )
+    return reference.flat_outputs
+
+
+def _agree(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.shape == other.shape and np.allclose(one, other, tolerance.SINGLE.share, equal_nan=True)
+
+
+def weak_check(outputs: Sequence[str], has_samples: bool) -> str:
+    """Returns the notice for outputs that are the same everywhere, as a detector's are when it finds nothing."""
+    named = ", ".join(map(repr, outputs[:_NAMED]))
+    if len(outputs) > _NAMED:
+        named += f" and {len(outputs) - _NAMED} more"
+    remedy = "give --input data in which the model finds something" if has_samples else "give real data with --input"
+    return f"the check of {named} is weak, because ONNX Runtime gives one value everywhere on every input; {remedy}"
 
 
 def is_correct(network: Network, library: str, seed: int) -> bool:
-    inputs, _, expected = run_reference(network, 1, seed)
-    return compare_outputs(open_library(library)(inputs), expected, network.dtype is not None)[1]
+    """Checks the library at that path, and does not time it."""
+    reference = reference_of(network, seed)
+    return reference.judge(list(map(open_library(library), reference.inputs))).fault is None
 
 
 def compare(network: Network, libraries: List[str], threads: int, seed: int, cuda: bool = False) -> Comparison:
     """The expected outputs are always the CPU provider's. With `cuda`, that provider is timed, if it works."""
-    (inputs, reference, expected), provider = run_reference(network, threads, seed), CPU_PROVIDER
+    session, provider = _session(network, threads), CPU_PROVIDER
+    reference = make_reference(network, session, seed)
+    inputs = reference.inputs[0]
     if cuda:
         with suppress(Exception):
-            on_gpu = partial(open_session(network.path, threads, cuda=True).run, None, inputs)
-            on_gpu()
-            reference, provider = on_gpu, CUDA_PROVIDER
-    calls = {path: partial(open_library(path), inputs) for path in libraries}
-    found = {path: call() for path, call in calls.items()}  # first, since a driver may compile at a first launch
-    seconds = time_in_turn({**calls, "": reference})
+            on_gpu = open_session(network.path, threads, cuda=True)
+            on_gpu.run(None, inputs)
+            session, provider = on_gpu, CUDA_PROVIDER
+    loaded = {path: open_library(path) for path in libraries}
+    # First, since a driver may compile at a first launch.
+    found = {path: list(map(library, reference.inputs)) for path, library in loaded.items()}
+    calls = {path: partial(library, inputs) for path, library in loaded.items()}
+    seconds = time_in_turn({**calls, "": partial(session.run, None, inputs)})
     verdicts = []
-    for path, arrays in found.items():
-        outputs = {name: (array.dtype.name, array.shape) for name, array in zip(network.outputs, arrays)}
-        verdicts.append(
-            Verdict(seconds[path] * 1e3, *compare_outputs(arrays, expected, network.dtype is not None), outputs)
-        )
+    for path, runs in found.items():
+        outputs = {name: (array.dtype.name, array.shape) for name, array in zip(network.outputs, runs[0])}
+        verdicts.append(Verdict(seconds[path] * 1e3, *reference.judge(runs), outputs))
     return Comparison(seconds[""] * 1e3, provider, verdicts)
 
 
@@ -99,23 +116,3 @@ def run_and_time(library: str, names: List[str], arrays: str) -> float:
         call = partial(open_library(library), dict(zip(names, stored.values())))
     np.savez(arrays, *call())
     return time_in_turn({library: call}, seconds=2.0)[library] * 1e3
-
-
-def compare_outputs(
-    found: List[np.ndarray], expected: List[np.ndarray], converted: bool = False
-) -> Tuple[Optional[float], bool]:
-    """The largest error, and whether every output is within the tolerance."""
-    if [output.shape for output in found] != [output.shape for output in expected]:
-        return None, False
-    largest, correct = 0.0, True
-    for ours, theirs in zip(found, expected):
-        tolerance = HALF_PRECISION_TOLERANCE if theirs.dtype == np.float16 else TOLERANCE
-        tolerance = CONVERTED_TOLERANCE if converted else tolerance
-        ours, theirs = ours.astype(float), theirs.astype(float)
-        finite = np.isfinite(theirs)
-        error = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))
-        if not math.isfinite(error) or not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-            return None, False
-        largest = max(largest, error)
-        correct = correct and bool(error <= tolerance * np.abs(theirs[finite]).max(initial=1e-3))
-    return largest, correct

@@ -10,14 +10,14 @@ import numpy as np
 
 from tkd_agent.frontend.inputs import Arrays, save_arrays
 from tkd_agent.frontend.network import Network
-from tkd_agent.verify.compare import run_reference
+from tkd_agent.verify.compare import first_case
 from tkd_core.system.sessions import open_session
 
 _MOST = 48
 
 
 def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
-    """A control that any working TVM passes, then the network's own, each named for its operator."""
+    """Returns a control that any working TVM passes, and then the network's own operators, each as a model."""
     import onnx
 
     model = onnx.load(network.path)
@@ -25,7 +25,7 @@ def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
     candidates = [node for node in _live(model.graph) if varying.intersection(node.output) and not _branches(node)]
     nodes = _by_rarity(candidates)[:_MOST]
     names = sorted({name for node in nodes for name in (*node.input, *node.output) if name} - set(network.inputs))
-    inputs, _, _ = run_reference(network, 1, seed)
+    inputs = first_case(network, seed).inputs
     del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     values = {**inputs, **dict(zip(names, open_session(model.SerializeToString(), 1).run(names, inputs)))}
@@ -38,8 +38,8 @@ def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
         name = f"the {node.op_type} operator {node.name or node.output[0]!r}"
         types = {name: (array.dtype.name, array.shape) for name, array in given.items()}
         # With no `dtype`: a value may overflow it and do the network no harm, as an attention mask's does.
-        outputs = tuple(filter(None, node.output))
-        operators.append(Network(name, str(path), types, outputs, samples=str(path.with_suffix(".npz"))))
+        outputs, samples = tuple(filter(None, node.output)), str(path.with_suffix(".npz"))
+        operators.append(Network(name, str(path), types, outputs, samples=samples, tolerance=network.tolerance))
 
     ones = np.ones(4, np.float32)
     add(onnx.helper.make_node("Neg", ["x"], ["y"]), {"x": ones, "y": -ones}, {"x": ones})

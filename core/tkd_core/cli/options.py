@@ -81,4 +81,16 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         help="switch off one technique, to see its worth; repeats",
     )
     add_input(parser, "real data to check the library on; repeats (default: seeded data)")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the share by which an output may differ from ONNX Runtime's (default: 0.001, or its own noise)",
+    )
     add_job_options(parser, "5, or no limit with --trials")
+
+
+def tune_options(arguments: argparse.Namespace) -> Dict[str, Any]:
+    """Return the keywords of a tuning call, from the options that `add_tune_options` added."""
+    plain = {name: getattr(arguments, name) for name in ("trials", "model", "without", "dtype", "name", "tolerance")}
+    return {**plain, "inputs": dict(arguments.input), **job_options(arguments)}

@@ -76,6 +76,7 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
     dtype: Optional[str] = None  # None: the model's own
     samples: Tuple[str, ...] = ()  # the inputs whose .npy files follow the model
     name: str = DEFAULT_NAME  # of the library's files and functions
+    tolerance: Optional[float] = None  # of the check; None takes it from ONNX Runtime's own noise
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +86,8 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
             raise InputError(f"--trials is {self.trials}; give 0 or more")
         if self.dtype not in (None, "float16"):
             raise InputError(f"--dtype is {self.dtype!r}; give float16, or leave it out for the model's own")
+        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
+            raise InputError(f"--tolerance is {self.tolerance}; give a share of 0 or more, such as 0.01")
         check_name(self.name)
         for name in self.without:
             if name not in TECHNIQUES:
@@ -195,6 +198,7 @@ class TuneResult(Struct, frozen=True):
     library: Optional[str] = None  # the name of its file
     library_bytes: Optional[int] = None
     library_sha256: Optional[str] = None
+    weakly_checked: Tuple[str, ...] = ()  # the outputs that had one value everywhere, on all of the check's inputs
 
 
 class AdaptResult(Struct, frozen=True):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import time
 import uuid
 from contextlib import suppress
-from typing import Callable, Dict, List, Optional, Tuple, Type, TypeVar
+from typing import Callable, Dict, Iterator, List, Optional, Tuple, Type, TypeVar
 
 import zmq
 from msgspec.structs import replace
@@ -173,15 +174,20 @@ class Connection:
                     raise
         raise AssertionError
 
-    def download(self, file: m.File) -> bytes:
-        """Return a file's content, after checking each chunk's hash."""
-        chunks: List[bytes] = []
+    def chunks(self, file: m.File) -> Iterator[bytes]:
+        """Yield a file's chunks, after checking each one's hash."""
         for name in file:
-            chunks.append(self.exchange(m.Get(name), m.Chunk)[1])
-            if frames.digest(chunks[-1]) != name:
+            _, chunk = self.exchange(m.Get(name), m.Chunk)
+            if frames.digest(chunk) != name:
                 raise TkdError(f"the host at {self.address} sent a damaged file; check its disk")
             self._waiting()
-        return b"".join(chunks)
+            yield chunk
+
+    def download(self, file: m.File) -> bytes:
+        """Return a file's content. Joining a list of its chunks would hold it twice."""
+        content = io.BytesIO()
+        content.writelines(self.chunks(file))
+        return content.getvalue()
 
     def records(self, job: str, after: int = 0) -> Tuple[bytes, int]:
         """Return a log of a job's measurements but the first `after`, and how many the job now has."""

@@ -82,10 +82,15 @@ def refuse_overwriting(output: PathLike, inputs: Iterable[Optional[PathLike]]) -
 
 def write_file(path: Path, content: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
     """Replace the file whole or not at all. A `durable` one outlasts a power cut."""
+    write_pieces(path, [content], durable=durable, mode=mode)
+
+
+def write_pieces(path: Path, pieces: Iterable[bytes], *, durable: bool = False, mode: int = 0o666) -> None:
+    """Do as `write_file` does, with content that need never be in memory whole."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
+            file.writelines(pieces)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -97,9 +102,10 @@ def write_file(path: Path, content: bytes, *, durable: bool = False, mode: int =
             finally:
                 os.close(folder)
     except OSError as error:
+        raise unwritable(path, error) from None
+    finally:
         with suppress(OSError):
             draft.unlink()
-        raise unwritable(path, error) from None
 
 
 def lack_of_room(folder: Path, whose: str) -> Optional[str]:

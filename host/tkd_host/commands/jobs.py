@@ -5,8 +5,9 @@ from __future__ import annotations
 import shutil
 import threading
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from tkd_core.cli.console import stop_on_signals
 from tkd_core.client import read_cost_model
@@ -56,6 +57,7 @@ def tune(
     dtype: Optional[str] = None,
     inputs: Optional[Mapping[str, PathLike]] = None,
     name: str = DEFAULT_NAME,
+    tolerance: Optional[float] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Tune an ONNX model, and write its library, its records, its result and its report in the folder `out`."""
@@ -71,10 +73,14 @@ def tune(
         dtype=dtype,
         inputs=inputs,
         name=name,
+        tolerance=tolerance,
     )
     with Workspace.for_tuning(Path(out), name) as workspace:
         where = _Where(host, device, key, alone)
-        with _finished(job, tuning_files(network, inputs), model, workspace, where, progress) as (outcome, library):
+        with _finished(job, partial(tuning_files, network, inputs), model, workspace, where, progress) as (
+            outcome,
+            library,
+        ):
             assert outcome.tuned
             return workspace.ship(outcome.tuned, library, outcome.account)
 
@@ -126,11 +132,14 @@ def adapt(
         refuse_overwriting(output, inputs)
     if set(folders_of(logs)) & set(workspace.log.resolve().parents):
         raise InputError(f"{workspace.log} would become one of the replayed logs; choose an --out outside their folder")
-    with workspace:
-        files = [_pools_to_replay(logs, workspace)] if logs else list(map(read_network, networks))
-        with _finished(job, files, teacher, workspace, _Where(host, device, key), progress) as (outcome, bundle):
-            assert outcome.adapted
-            return workspace.ship_student(outcome.adapted, bundle, outcome.account)
+
+    def read_files() -> List[bytes]:
+        return [_pools_to_replay(logs, workspace)] if logs else list(map(read_network, networks))
+
+    where = _Where(host, device, key)
+    with workspace, _finished(job, read_files, teacher, workspace, where, progress) as (outcome, bundle):
+        assert outcome.adapted
+        return workspace.ship_student(outcome.adapted, bundle, outcome.account)
 
 
 def _pools_to_replay(logs: Paths, workspace: Workspace) -> bytes:
@@ -169,7 +178,7 @@ class _Where(NamedTuple):
 @contextmanager
 def _finished(
     job: AnyJob,
-    files: Sequence[bytes],
+    read_files: Callable[[], List[bytes]],
     cost_model: Optional[PathLike],
     workspace: Workspace,
     where: _Where,
@@ -179,7 +188,7 @@ def _finished(
     for option, given in (("--device", where.device), ("--key", where.key)):
         if given is not None and where.host is None:
             raise InputError(f"{option} is for a running host; add --host, or leave it out to use this machine")
-    weights = read_cost_model(cost_model)
+    files, weights = read_files(), read_cost_model(cost_model)
     workspace.resume(job, files)
     with stop_on_signals() as stop:
         hosting = nullcontext(where.host) if where.host else _private_host(job, workspace, stop)
@@ -190,5 +199,6 @@ def _finished(
                 wish = wish_for(job, workspace.digest, frames.digest(weights), where.device, where.alone)
             if not attendant.rejoin(wish):
                 attendant.submit(wish, less_spent(job, workspace.seconds), files, weights, where.device, where.alone)
+            del files  # the agent may need that memory
             yield attendant.wait()
             attendant.release()

@@ -70,8 +70,11 @@ class Host:
     def run(self, stop: threading.Event, notifier: Optional[Notifier] = None, private: bool = False) -> None:
         """Answer requests until `stop` is set, and then close the host. It can be called once.
 
-        A `private` host has no upload to wait for when it stops, and so deletes all that no job needs.
+        A `private` host has no upload to wait for when it stops, and so deletes all that no job needs. It has no next
+        job either, so its trainer gives its memory back as soon as the search is over.
         """
+        if private:
+            self._training.idle_seconds = 0
         fleet, last = self._state.fleet, time.monotonic()
         with self._opened:
             while not stop.is_set():

@@ -178,4 +178,7 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    try:
+        main(Path(sys.argv[1]))
+    except TkdError as error:  # such as for a folder that was deleted
+        sys.exit(f"the trainer ends: {error}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,7 @@ class Training:
     """This starts the trainer's process when a job needs it, and ends it when none has for a while."""
 
     def __init__(self, folder: Path, job_store: JobStore, fleet: Fleet) -> None:
+        self.idle_seconds = _IDLE_SECONDS  # for which a trainer that no job needs is kept for the next one
         self._folder, self._job_store, self._fleet = folder.resolve(), job_store, fleet
         self._process: Optional[subprocess.Popen[bytes]] = None
         self._needed = self._crashed = 0.0
@@ -55,7 +57,7 @@ class Training:
                     fleet.fail(job, TkdError.exit_code, cause)
                 else:
                     self._job_store.notify(job, cause, f"trainer of {job.id}")
-        if any(waits_for_trainer(job) or job.history or (job.records and gets_updates(job)) for job in running):
+        if any(map(self._needs_trainer, running)):
             self._needed = fleet.clock
             if not self._process and (self._crashes < _CRASHES or fleet.clock > self._crashed + _RETRY_SECONDS):
                 self._process = subprocess.Popen(
@@ -63,10 +65,17 @@ class Training:
                     stdin=subprocess.PIPE,  # it ends when that does
                     stdout=subprocess.DEVNULL,
                     cwd=self._folder,  # `-m` imports from the current folder, which may hold anything
+                    env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(self._folder)},  # or torch leaves one in TMPDIR
                     start_new_session=True,
                 )
-        elif fleet.clock > self._needed + _IDLE_SECONDS:
+        elif fleet.clock > self._needed + self.idle_seconds:
             self.close()
+
+    def _needs_trainer(self, job: StoredJob) -> bool:
+        progress = self._fleet.progress(job)
+        if progress and progress.closing:
+            return False
+        return bool(waits_for_trainer(job) or job.history or (job.records and gets_updates(job)))
 
     def close(self) -> None:
         """End the trainer, if it is running."""

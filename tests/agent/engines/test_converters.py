@@ -4,7 +4,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from samples import onnx_model, planned
+from samples import ENGINE, onnx_model, planned
 from tkd_agent.engines.protocol import load_compiler
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.jobs.preparing import store_networks
@@ -101,3 +101,18 @@ TO_INTEGERS = node("Cast", ["x"], ["n"], to=onnx.TensorProto.INT64)
 def test_a_refusal_names_the_operator(tmp_path, nodes, words):
     with pytest.raises(InputError, match=words):
         check(tmp_path, onnx_model(nodes, {"x": (1,)}))
+
+
+@pytest.mark.skipif(ENGINE != "ansor", reason="Relax's importer types each node as it goes")
+def test_the_work_of_reading_a_node_does_not_grow_with_the_nodes_before_it(tmp_path, monkeypatch):
+    from tvm.relay.frontend import onnx as importer
+
+    from tkd_agent.engines.ansor.graph.importing import untuned_module
+    from tkd_agent.engines.ansor.graph.rewriting import in_order
+
+    sizes, fold = [], importer.fold_constant
+    monkeypatch.setattr(importer, "fold_constant", lambda graph: sizes.append(len(in_order(graph))) or fold(graph))
+    nodes = [helper.make_node("Tanh", [f"x{n}"], [f"x{n + 1}"]) for n in range(40)]
+    (network,) = store_networks(["chain"], [onnx_model(nodes, {"x0": (4,)})], {}, tmp_path)
+    whole = len(in_order(untuned_module(network)["main"].body))
+    assert (len(sizes), sizes[-1] == sizes[0], whole > 40) == (40, True, True)

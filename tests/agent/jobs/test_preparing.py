@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from samples import onnx_model, tiny_network
 from tkd_agent.jobs.preparing import store_to_tune
-from tkd_agent.verify.compare import run_reference, try_reference
+from tkd_agent.verify.compare import first_case, try_reference
 from tkd_core.errors import InputError
 from tkd_core.jobs.specs import TuneJob
 
@@ -24,7 +24,10 @@ def npy(array):
 
 def store(folder, model, shapes=None, **samples):
     job = TuneJob(names=("net",), shapes=shapes or {}, samples=tuple(samples))
-    return store_to_tune(job, [model, *map(npy, samples.values())], folder)
+    paths = [folder / f"given-{number}" for number in range(1 + len(samples))]
+    for path, content in zip(paths, [model, *map(npy, samples.values())]):
+        path.write_bytes(content)
+    return store_to_tune(job, paths, folder)
 
 
 @pytest.mark.parametrize("shapes", [{"a:0": (2, 5), "b": (2, 5)}, {"b": (2, 5)}, {"": (2, 5)}, {"n": (2,), "t": (5,)}])
@@ -36,7 +39,7 @@ def test_shapes_come_by_input_by_dimension_or_for_all(tmp_path, shapes):
 
 def test_real_data_gives_its_shape_and_is_what_the_check_runs(tmp_path):
     data = np.arange(6.0).reshape(2, 3)
-    inputs, _, (output,) = run_reference(store(tmp_path, TEXT, b=data), 1, 0)
+    inputs, (output,) = first_case(store(tmp_path, TEXT, b=data), 0)
     np.testing.assert_allclose(output, inputs["a:0"] + data + inputs["c"], atol=1e-5)
 
 
@@ -60,7 +63,7 @@ def test_a_wrong_shape_or_sample_is_named(tmp_path, shapes, samples, words):
 
 def test_an_opset_that_onnx_runtime_lacks_is_converted(tmp_path):
     old = onnx_model([helper.make_node("Add", ["x", "x"], ["y"], broadcast=1)], {"x": (4,)}, opset=6)
-    inputs, _, (output,) = run_reference(store(tmp_path, old), 1, 0)
+    inputs, (output,) = first_case(store(tmp_path, old), 0)
     np.testing.assert_allclose(output, 2 * inputs["x"])
 
 

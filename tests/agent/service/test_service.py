@@ -85,7 +85,8 @@ def test_a_restarted_agent_goes_on_with_the_jobs_records_and_what_is_left_of_its
     again = Agent(site, tmp_path / "agent")
     with running(again.service):
         inputs, _ = again.take()
-    assert (inputs.models, inputs.history) == ([b"model"], few_records[:3])
+        models = [path.read_bytes() for path in inputs.models]
+    assert (models, inputs.history) == ([b"model"], few_records[:3])
     assert inputs.spec.seconds <= JOB.seconds - 1
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Optional
 
-import onnx
-
 from tkd_agent.frontend.network import Network
 from tkd_core.errors import InputError, gist
 
@@ -27,7 +25,7 @@ def failed_import(network: Network, error: BaseException, node: Optional[Any]) -
 
 def depends_on_data(network: Network, operator: str) -> InputError:
     """`operator` is TVM's name for the one at fault."""
-    suspects = sorted({each.op_type for each in onnx.load(network.path).graph.node} & _DATA_DEPENDENT)
+    suspects = sorted({each.op_type for each in network.graph().graph.node} & _DATA_DEPENDENT)
     operators = ", ".join(suspects) or operator.rpartition(".")[2].title()
     return InputError(
         f"{network.name} has sizes or branches that depend on its data, through {operators}; "

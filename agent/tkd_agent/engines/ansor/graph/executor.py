@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any, Dict, List, Optional
 
 import tvm
@@ -12,6 +13,7 @@ from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
+from tkd_agent.engines.common.constants import as_array
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.targets import host_target
 from tkd_agent.frontend.progress import announce
@@ -55,7 +57,7 @@ def _read_graph(written: Dict[str, Any], weights: Dict[str, Any]) -> Graph[Optio
             name = node["attrs"]["func_name"]
             graph.call(None if name == _RESHAPE else name, entries(node["inputs"]), tensors[first:end])
         elif node["name"] in weights:
-            graph.add_weight(tensors[first], weights[node["name"]].numpy)
+            graph.add_weight(tensors[first], partial(as_array, weights[node["name"]]))
         else:
             graph.inputs[node["name"]] = graph.add(tensors[first])
     graph.outputs = entries(written["heads"])

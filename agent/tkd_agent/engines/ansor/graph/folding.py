@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any, List, Optional
 
-import numpy as np
 import tvm
 from tvm import relay
+from tvm.relay.frontend.common import infer_type
 
-from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
+from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
+from tkd_agent.engines.common.constants import as_array, as_tensor, is_large
 from tkd_agent.engines.common.folding import FOLDED, TRANSPOSE, folded
 
 
@@ -24,9 +25,19 @@ def _fold(call: Any, arguments: List[Any]) -> Optional[Any]:
             name, axes = TRANSPOSE, [source.index(axis) for axis in target]
     if name not in FOLDED:
         return None
-    values, kind = [argument.data.numpy() for argument in arguments], call.checked_type
+    values, kind = [as_array(argument.data) for argument in arguments], call.checked_type
     value = folded(name, values, kind.dtype, kind.concrete_shape, axes)
-    return None if value is None else relay.Constant(tvm.nd.array(np.asarray(value, order="C")))
+    return None if value is None else relay.Constant(as_tensor(value))
+
+
+def fold_large(expression: Any) -> Any:
+    """Folds what NumPy can of an expression that holds a large constant, so that the result lies in a file."""
+    if not any(isinstance(node, relay.Constant) and is_large(node.data) for node in in_order(expression)):
+        return expression
+    # Inference copies the variables, so they are put back.
+    variables = relay.analysis.free_vars(expression)
+    typed = infer_type(relay.Function(variables, expression))
+    return relay.bind(rewrite_calls(typed.body, _fold), dict(zip(typed.params, variables)))
 
 
 @tvm.transform.module_pass(opt_level=0, required=["InferType"])

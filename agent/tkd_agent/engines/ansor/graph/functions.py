@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Dict, List, Optional, Sequence
 
 import tvm
@@ -10,6 +11,7 @@ from tvm import relay
 from tkd_agent.engines.ansor.graph import algorithms
 from tkd_agent.engines.ansor.graph.rewriting import in_order
 from tkd_agent.engines.ansor.graph.tasks import define_task
+from tkd_agent.engines.common.constants import as_array
 from tkd_agent.graph.algorithms import Product, Recipe
 from tkd_agent.graph.executable import Argument
 from tkd_agent.graph.fused import Function, Graph, TaskDefinition
@@ -50,7 +52,7 @@ def read_graph(main: Any, device: Device, dtype: Optional[str]) -> Graph[Functio
             start = sum(sizes[: node.index])
             return value(node.tuple_value)[start : start + sizes[node.index]]
         if isinstance(node, relay.Constant) and node not in values:
-            values[node] = [graph.add_weight(_tensors(node.checked_type)[0], node.data.numpy)]
+            values[node] = [graph.add_weight(_tensors(node.checked_type)[0], partial(as_array, node.data))]
         if node not in values:
             raise NotImplementedError("the graph has branches or loops")
         return values[node]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional
 
-import onnx
 import tvm
 from tvm import relay
 from tvm.relay import transform
+from tvm.relay.frontend.onnx import GraphProto
 from tvm.relay.op.nn._nn import convert_conv2d
 
 from tkd_agent.engines.ansor import codegen
@@ -18,6 +19,7 @@ from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.ansor.graph.refusals import dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import dense, softmax, winograd
+from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.refusals import failed_import
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
@@ -75,7 +77,8 @@ def _import(network: Network, transposed_products: bool) -> Any:
     options = {"use_nt_batch_matmul": transposed_products}
     announce("reading the model")
     try:
-        module, _ = relay.frontend.from_onnx(onnx.load(network.path), shapes, convert_config=options)
+        with mapping_weights(GraphProto, Path(network.path).parent):
+            module, _ = relay.frontend.from_onnx(network.graph(), shapes, convert_config=options)
         module = transform.InferType()(transform.DynamicToStatic()(module))
     except nodes.NodeFailed as failure:
         raise failed_import(network, failure.__cause__ or failure, failure.node) from None

@@ -11,9 +11,11 @@ from types import SimpleNamespace
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from tvm import relay
+from tvm.relay.frontend import onnx
 from tvm.relay.frontend.common import infer_type
 from tvm.relay.frontend.onnx import GraphProto
 
+from tkd_agent.engines.ansor.graph.folding import fold_large
 from tkd_agent.frontend.progress import counted
 
 _SPAN = relay.Span(relay.SourceName("tkd"), 0, 0, 0, 0)  # the importer would replace a variable that has none
@@ -27,6 +29,8 @@ class NodeFailed(Exception):
 
 
 def register() -> None:
+    stock_fold = onnx.fold_constant
+    onnx.fold_constant = lambda expression, module=None: stock_fold(fold_large(expression), module)
     GraphProto._construct_nodes = partialmethod(_construct_nodes, GraphProto._construct_nodes)
 
 

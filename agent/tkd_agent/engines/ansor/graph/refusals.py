@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import traceback
 from typing import Any, Optional
 
 from tvm import relay
-from tvm.relay.frontend.common import infer_type
 
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name
 from tkd_agent.engines.common.refusals import depends_on_data

@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tkd_agent.engines.common.constants import as_array, as_tensor
 from tkd_agent.engines.common.folding import FOLDED, TRANSPOSE, folded
 
 
@@ -20,7 +21,7 @@ def _value(call: Any, arguments: List[Any]) -> Optional[np.ndarray]:
     operands = arguments[:1] if name == "reshape" else arguments  # its second is the shape
     if name not in FOLDED or not all(isinstance(operand, tvm.ir.GenericConst) for operand in operands):
         return None
-    values, shape = [operand.value.numpy() for operand in operands], [int(size) for size in call.ty.shape.values]
+    values, shape = [as_array(operand.value) for operand in operands], [int(size) for size in call.ty.shape.values]
     return folded(name, values, str(call.ty.dtype.dtype), shape, axes)
 
 
@@ -30,7 +31,7 @@ class _Folder(relax.PyExprMutator):
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         bound = [self.lookup_binding(each) if isinstance(each, relax.Var) else each for each in call.args]
         value = _value(call, bound)
-        return call if value is None else relax.const(tvm.runtime.tensor(np.array(value, order="C")), value.dtype.name)
+        return call if value is None else relax.const(as_tensor(value), value.dtype.name)
 
 
 @tvm.transform.module_pass(opt_level=0)

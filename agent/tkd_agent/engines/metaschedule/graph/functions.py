@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import tvm
 from tvm import relax
 
+from tkd_agent.engines.common.constants import as_array
 from tkd_agent.engines.metaschedule.functions import as_argument, saved
 from tkd_agent.engines.metaschedule.graph import algorithms
 from tkd_agent.engines.metaschedule.graph.importing import INPUT
@@ -59,7 +61,7 @@ def read_graph(module: Any, network: Network, callee: Callable[[Any, str], Calle
         if isinstance(node, relax.TupleGetItem):
             return [value(node.tuple_value)[node.index]]
         if isinstance(node, tvm.ir.GenericConst) and node not in values:
-            values[node] = [graph.add_weight(_tensor(node), node.value.numpy)]
+            values[node] = [graph.add_weight(_tensor(node), partial(as_array, node.value))]
         if node not in values:
             name = getattr(getattr(node, "op", None), "name", type(node).__name__)
             raise NeedsTvm(f"the graph has a step that is no kernel: {name}")
