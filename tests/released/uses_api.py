@@ -44,7 +44,7 @@ def commands_with_a_board():
     result = tkd_host.tune(
         MODEL, "out", minutes=10, trials=6, shapes={"": X.shape}, inputs={"x": "x.npy"}, target="cpu", dtype="float16",
         threads=1, name="det", model=BUNDLE, host=HOST, key=KEY, device="board", alone=True, seed=1,
-        without=["updates"], progress=progress,
+        without=["updates"], tolerance=0.01, progress=progress,
     )  # fmt: skip
     assert 0 < result.latency_ms < result.untuned_ms
     assert Path(tkd_host.report("out")).samefile("out/report.html")
@@ -55,6 +55,7 @@ def commands_with_a_board():
         device="board", seed=1, progress=progress,
     )  # fmt: skip
     assert (adapted.tasks, adapted.pool, adapted.trials, adapted.students, adapted.replayed) == (1, 2, 3, 4, False)
+    assert adapted.comparison is None
 
 
 def commands_on_logs():
@@ -78,7 +79,7 @@ def a_hosts_client():
     with Client(HOST, key=KEY, persist=False) as client:
         job = client.tune(
             MODEL, minutes=10, trials=6, shapes={"x": X.shape}, inputs={"x": "x.npy"}, model=BUNDLE, device="board",
-            alone=True, target="cpu", dtype="float16", threads=1, name="det", seed=1,
+            alone=True, target="cpu", dtype="float16", threads=1, name="det", seed=1, tolerance=0.01,
         )  # fmt: skip
         assert client.collect(job, "collected", progress=progress).latency_ms > 0
         client.release(job)
