@@ -56,7 +56,8 @@ def _doctor(arguments: Namespace) -> None:
     with progress_line() as progress:
         for finding in doctor.examine(arguments.full, progress):
             print(f"{finding.verdict:9}{finding.subject:12}{finding.text}", flush=True)
-            failed += [finding.subject] * (finding.verdict == FAILED)
+            if finding.verdict == FAILED:
+                failed.append(finding.subject)
     if failed:
         raise TkdError(f"the board is not ready: see {', '.join(failed)}")
 
@@ -120,4 +121,5 @@ def _parser() -> Parser:
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
+    """Runs the `tkd-agent` command, and returns its exit code."""
     return run_command(_parser(), argv)

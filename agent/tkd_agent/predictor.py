@@ -19,7 +19,7 @@ _BATCH = 256  # keeps the activations in cache
 
 
 def wants_cuda() -> bool:
-    """Only builders ask. They never work while a kernel is timed."""
+    """Says whether the student should run on the GPU. Only builders ask, and they rest while a kernel is timed."""
     wanted = os.environ.get("TKD_PREDICTOR", "cpu")
     if wanted not in ("cpu", "cuda"):
         raise InputError(f"TKD_PREDICTOR is {wanted!r}; set it to cpu or cuda")
@@ -48,7 +48,7 @@ class Predictor:
             raise InputError(f"{name} does not reproduce its check scores; export it again with `tkd export`")
 
     def score(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
-        """Higher is faster. Scores compare within one task only."""
+        """Returns a score for each schedule, where higher is faster. Scores compare within one task only."""
         batches = (schedules[start : start + _BATCH] for start in range(0, len(schedules), _BATCH))
         scores = [self._run(self.info.featurize(batch, device)) for batch in batches]
         return np.concatenate(scores) if scores else np.zeros(0, np.float32)

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 def run_library(
     folder: Path, files: Mapping[str, PathLike], seed: int = 0, save: Optional[Path] = None
 ) -> Tuple[float, List[np.ndarray]]:
-    """The latency in milliseconds, and the outputs. An input with no file gets seeded data."""
+    """Runs a library, and returns its milliseconds and its outputs. An input with no file gets seeded data."""
     result = read_result(folder)
     library = _sound_library(folder, result)
     given = {name: parse_array(name, read_file(path, NETWORK_BYTES)) for name, path in files.items()}

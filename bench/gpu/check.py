@@ -31,7 +31,7 @@ from tkd_agent.graph.executable import CUDA, OPENCL, Argument, Code, Executable,
 from tkd_agent.runtime.binding import Library, Limits, LoadedTrial
 from tkd_agent.runtime.cuda_text import compile_for_cuda
 from tkd_agent.runtime.gpus import find_gpu
-from tkd_agent.verify.tolerance import Expected, Finding, judge
+from tkd_agent.verify.tolerance import Expected, Finding, assess
 from tkd_core.errors import InputError, gist
 
 HERE = Path(__file__).resolve().parent
@@ -54,7 +54,7 @@ def run_network(path: Path, network: Dict[str, Any]) -> Tuple[Finding, List[floa
     inputs = {name: _arrays()[stored] for name, stored in network["given"].items()}
     with closing(Library(path)) as library:
         expected = [Expected(_arrays()[values], _arrays()[allowed]) for values, allowed in network["expected"]]
-        finding = judge([name for name, _ in network["outputs"]], library(inputs), expected)
+        finding = assess([name for name, _ in network["outputs"]], library(inputs), expected)
         ends = [time.perf_counter()]
         while len(ends) < 3 or (len(ends) < 200 and ends[-1] < ends[0] + 1):
             library(inputs)
@@ -87,7 +87,7 @@ class Runner:
     def __init__(self) -> None:
         self._process: Any = None
 
-    def call(self, seconds: float, function: Callable[..., Tuple[float, List[float]]], *arguments: Any) -> Any:
+    def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
         """Raises TimeoutError or RuntimeError."""
         if self._process is None:
             context = multiprocessing.get_context("spawn")

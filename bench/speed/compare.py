@@ -53,9 +53,9 @@ def publish(outcomes: List[Outcome]) -> None:
     """A network takes hours, so the docs' plot keeps the last outcomes of the others."""
     path = STORED / "outcomes.json"
     newest = {each.name: each for each in (*msgspec.json.decode(path.read_bytes(), type=List[Outcome]), *outcomes)}
-    kept = [newest[name] for name in NETWORKS]
-    path.write_bytes(msgspec.json.encode(kept) + b"\n")
-    draw(kept, STORED.parents[2] / "docs" / "speed.svg")
+    outcomes = [newest[name] for name in NETWORKS]
+    path.write_bytes(msgspec.json.encode(outcomes) + b"\n")
+    draw(outcomes, STORED.parents[2] / "docs" / "speed.svg")
 
 
 def network_arms(contest: Contest, given: argparse.Namespace) -> List[Arm]:

@@ -1,6 +1,6 @@
 """The TKD paper's end-to-end comparison: one search and equal trials, with TenSet-MLP, TLP or our student.
 
-All three learn from the same records. No library lends schedules, no model is retrained, and near-duplicates are not
+All three learn from the same records. No task gets a warm start, no model is retrained, and near-duplicates are not
 pruned by score, so only the cost model differs. Keep the machine idle; a stopped run resumes.
 """
 

@@ -27,7 +27,7 @@ def _folder() -> Optional[Path]:
 
 @lru_cache(maxsize=1)
 def tvm_version() -> str:
-    """Empty without a TVM."""
+    """Returns the installed TVM's version, or an empty one without a TVM."""
     folder = _folder()
     for file in (folder / "_version.py", folder / "_ffi/libinfo.py") if folder else ():
         with suppress(OSError):
@@ -37,7 +37,7 @@ def tvm_version() -> str:
 
 
 def installed_engine() -> str:
-    """Raises InputError for a TVM that neither engine can run on."""
+    """Returns the engine's name. It raises InputError for a TVM that neither engine can run on."""
     folder, remedy = _folder(), f"run: {install_command(METASCHEDULE)}, or the same with {ANSOR}"
     if folder is None:
         raise InputError(f"TVM is not installed for the agent; {remedy}")

@@ -16,7 +16,7 @@ Arrays = Dict[str, np.ndarray]
 
 
 def sample_inputs(inputs: Inputs, seed: int) -> Arrays:
-    """Integers are 0 or 1, which suits indices, masks and token types alike."""
+    """Draws data for each input. Integers are 0 or 1, which suits indices, masks and token types alike."""
     rng = np.random.default_rng(seed)
     return {
         name: np.asarray(rng.normal(size=shape) if "float" in dtype else rng.integers(2, size=shape), dtype)
@@ -25,6 +25,7 @@ def sample_inputs(inputs: Inputs, seed: int) -> Arrays:
 
 
 def parse_array(name: str, content: bytes) -> np.ndarray:
+    """Reads the content of a .npy file for the input `name`. It unpickles nothing."""
     try:
         return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     except Exception as error:  # a damaged header raises whatever Python's tokenizer does
@@ -34,13 +35,14 @@ def parse_array(name: str, content: bytes) -> np.ndarray:
 
 
 def require_inputs(names: Iterable[str], inputs: Mapping[str, object]) -> None:
+    """Refuses a name that is not one of the model's inputs."""
     for name in names:
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, inputs))}")
 
 
 def fit(arrays: Mapping[str, np.ndarray], inputs: Inputs) -> Arrays:
-    """In the types that the model takes."""
+    """Returns the arrays in the types that the model takes, or refuses one that does not fit its input."""
     require_inputs(arrays, inputs)
     fitted = {}
     for name, array in arrays.items():
@@ -52,13 +54,14 @@ def fit(arrays: Mapping[str, np.ndarray], inputs: Inputs) -> Arrays:
 
 
 def save_arrays(path: Path, arrays: Arrays) -> None:
-    """By number, because a model's names are not fit for a zip's members."""
+    """Writes named arrays to one file. They are numbered, because a model's names are not fit for a zip's members."""
     content = io.BytesIO()
     np.savez(content, np.array(list(arrays), str), *arrays.values())
     write_file(path, content.getvalue())
 
 
 def load_arrays(path: str) -> Arrays:
+    """Reads what `save_arrays` wrote."""
     with np.load(path) as stored:
         names, *arrays = stored.values()
     return dict(zip(names.tolist(), arrays))

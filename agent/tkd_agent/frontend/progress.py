@@ -13,6 +13,7 @@ _PAUSE_SECONDS = 2.0  # between two counts, each of which is a line in a log
 
 
 def announce(step: str) -> None:
+    """Tells the listeners which step has begun."""
     for listener in listeners:
         listener(step)
 

@@ -14,10 +14,12 @@ _UNNAMED = "?"
 
 
 def is_open(dimensions: Dimensions) -> bool:
+    """Says whether a declared shape leaves any size for the user to give."""
     return dimensions is None or any(isinstance(size, str) for size in dimensions)
 
 
 def check_names(given: Shapes, models: Iterable[Declared]) -> None:
+    """Refuses a --shape that names neither an input nor a dimension of the models."""
     inputs = {name: dimensions for declared in models for name, dimensions in declared.items()}
     named = {size for dimensions in inputs.values() for size in dimensions or () if isinstance(size, str)}
     for name, shape in given.items():

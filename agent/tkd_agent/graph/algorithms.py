@@ -67,11 +67,15 @@ class Relayout(NamedTuple):
 
 
 class WinogradInput(NamedTuple):
+    """Cuts an image into overlapping tiles, and transforms each. `shape` is the result's."""
+
     grid: winograd.Grid
     shape: Shape
 
 
 class WinogradOutput(NamedTuple):
+    """Transforms the tiles' products, and joins them into an image of that shape."""
+
     grid: winograd.Grid
     shape: Shape
 

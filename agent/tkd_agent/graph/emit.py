@@ -40,7 +40,7 @@ _FUNCTIONS = "inputs", "outputs", "create", "run", "destroy", "error", "time", "
 def write_library(
     executable: Executable, platform: Platform, path: Path, name: str = DEFAULT_NAME, tvm_objects: Sequence[str] = ()
 ) -> None:
-    """With `tvm_objects`, which describe the network to TVM's executor, plain TVM loads the same file.
+    """Links a network's library. Plain TVM loads it too if it has `tvm_objects`, which describe it to TVM.
 
     The header travels in a zip archive at the library's end.
     """
@@ -52,7 +52,7 @@ def write_library(
 def write_trial(
     code: Optional[Code], arguments: Sequence[Argument], platform: Platform, path: Path, results: int = 0
 ) -> None:
-    """A library of one kernel, or of none, that can be timed. Its inputs are all of the kernel's tensors.
+    """Links a library of one kernel, or of none, that can be timed. Its inputs are all of the kernel's tensors.
 
     The last `results` of them are its outputs too.
     """
@@ -116,7 +116,7 @@ def _write_weights(executable: Executable, memory: MemoryPlan, path: Path) -> No
 
 
 def quoted(text: str) -> str:
-    """As a C string that could end no comment. Octal escapes, unlike hexadecimal ones, stop after three digits."""
+    """Returns a C string that could end no comment. Octal escapes, unlike hexadecimal ones, stop after three digits."""
     plain = re.compile(r"[A-Za-z0-9_ .,:/-]")
     return '"' + "".join(chr(byte) if plain.match(chr(byte)) else f"\\{byte:03o}" for byte in text.encode()) + '"'
 

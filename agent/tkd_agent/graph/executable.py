@@ -11,13 +11,15 @@ CPU, OPENCL, CUDA = "cpu", "opencl", "cuda"  # the runtime's back ends
 
 
 class Argument(NamedTuple):
+    """The type and the shape of a tensor, and whether it is a weight."""
+
     dtype: str
     shape: Tuple[int, ...]
     constant: bool = False
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """This counts its bytes."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
@@ -30,6 +32,8 @@ class Operand(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One call of a GPU kernel."""
+
     function: str
     grid: Tuple[int, ...]  # blocks along x, y and z
     block: Tuple[int, ...]  # threads
@@ -46,12 +50,16 @@ class Code(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One call of a compiled kernel."""
+
     code: Optional[Code]  # None for a reshape, whose output is its input's memory
     inputs: List[int]  # tensors, by number
     outputs: List[int]
 
 
 class Executable(NamedTuple):
+    """All that the emitter needs to write a library."""
+
     tensors: List[Argument]
     inputs: Dict[str, int]  # in the model's order
     outputs: List[Tuple[str, int]]

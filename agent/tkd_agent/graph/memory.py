@@ -10,12 +10,16 @@ _ALIGNMENT = 256  # bytes: a CPU's kernels assume 64, and a GPU's transfers are 
 
 
 class Buffer(NamedTuple):
+    """A stretch of the arena or of the weights, in which tensors live."""
+
     offset: int  # among the weights if it has one, and else in the arena
     size: int
     weight: Optional[int]  # the constant tensor that fills it
 
 
 class MemoryPlan(NamedTuple):
+    """Where each of a network's tensors lives while it runs."""
+
     buffers: List[Buffer]
     homes: Dict[int, int]  # the buffer of each tensor
     arena_bytes: int

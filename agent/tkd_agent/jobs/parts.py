@@ -17,6 +17,7 @@ _LONGEST = 120  # characters
 def list_parts(
     extraction: Extraction, decision: Decision, scheduler: TaskScheduler, states: Mapping[str, TaskState]
 ) -> List[Part]:
+    """Returns a part for each task and fixed kernel of the decided algorithms."""
     calls: Counter[str] = Counter()
     algorithms: Dict[str, str] = {}
     for group, rivals in extraction.groups.items():

@@ -22,6 +22,8 @@ _PATH = re.compile(r"/\S+/\S+")  # differs between two failures of one cause
 
 
 class Profiler:
+    """Notes where a job's time goes, how its estimate falls, and what fails."""
+
     def __init__(self) -> None:
         self.rounds: List[Round] = []
         self.notices: List[str] = []
@@ -44,13 +46,13 @@ class Profiler:
         self._moments.append(Moment(seconds, trials, latency_ms, conditions.celsius, conditions.throttled))
 
     def compare(self, outcomes: Sequence[Tuple[float, float]]) -> None:
-        """The scores and latencies of some programs of one task. A score is twice the logarithm of speed."""
+        """Notes the scores and latencies of some programs of one task. A score is twice the logarithm of speed."""
         speeds = np.array([(score / 2, -math.log(latency)) for score, latency in outcomes if math.isfinite(score)])
         if len(speeds) > 1:
             self._predictions += map(tuple, (speeds - speeds.mean(axis=0)).round(3).tolist())
 
     def fail(self, stage: str, cause: str) -> None:
-        """From any thread."""
+        """Notes a failure at some stage. Any thread may call this."""
         self._failures.append(f"{stage}: {_PATH.sub('...', cause)}"[:_LONGEST])
 
     def profile(

@@ -22,6 +22,8 @@ from tkd_core.system.files import PathLike, make_writable_folder, read_file, wri
 
 
 class StandaloneLink(Link):
+    """The Link of a job with no host. It has one student throughout, and no warm start."""
+
     def __init__(
         self,
         bundle: Optional[bytes],
@@ -71,7 +73,7 @@ def tune_alone(
     tolerance: Optional[float] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
-    """As `tkd_host.tune`, but `model` must be a bundle, and nothing retrains it."""
+    """Does what `tkd_host.tune` does, but `model` must be a bundle, and nothing retrains it."""
     job = tuning_job(
         network,
         minutes=minutes,

@@ -16,11 +16,12 @@ LoadedNetwork = Callable[[Dict[str, np.ndarray]], List[np.ndarray]]
 
 
 def native_name(path: PathLike) -> Optional[str]:
-    """None for a library that only TVM runs."""
+    """Returns the library's --name, or None for one that only TVM runs."""
     return name_among(attachments(Path(path)))
 
 
 def open_library(path: PathLike) -> LoadedNetwork:
+    """Loads a library, and returns a function from its named inputs to its outputs."""
     if name := native_name(path):
         return Library(Path(path), name)
     import_tvm()

@@ -163,7 +163,7 @@ class WorkerPool:
     def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
         """Does `work` on each item, with whichever builder is free."""
 
-        def lend(item: Item) -> Result:
+        def with_builder(item: Item) -> Result:
             builder = self._idle.get()
             try:
                 return work(builder, item)
@@ -171,7 +171,7 @@ class WorkerPool:
                 self._idle.put(builder)
 
         with lock.working(self.stop), ThreadPoolExecutor(self.builders) as pool:
-            return list(pool.map(lend, items))
+            return list(pool.map(with_builder, items))
 
     def build(self, work: Callable[[Worker], Result]) -> Result:
         """Does `work` with one builder."""
@@ -184,12 +184,12 @@ class WorkerPool:
         builder = self._idle.get()
         held.callback(self._idle.put, builder)
 
-        def lend() -> Result:
+        def with_builder() -> Result:
             with held:
                 return work(builder)
 
         pool = ThreadPoolExecutor(1)
-        self._background.append((builder, pool.submit(lend)))
+        self._background.append((builder, pool.submit(with_builder)))
         pool.shutdown(wait=False)
         return self._background[-1][1]
 

@@ -25,6 +25,7 @@ from tkd_core.errors import TkdError, gist
 
 
 def is_ready() -> bool:
+    """Answers once the worker has started."""
     return True
 
 
@@ -38,11 +39,15 @@ _FUNCTIONS: Dict[str, Callable[..., Any]] = {
 
 
 class Request(msgspec.Struct):
+    """One call that the agent asks of a worker."""
+
     function: str  # one of the functions above, or a method of the compiler, which is loaded when it is first needed
     arguments: List[Any]
 
 
 class Reply(msgspec.Struct):
+    """A call's value or its error."""
+
     value: Any = None
     error: Optional[str] = None
     exit_code: Optional[int] = None  # set if the error is one for the user, not a failed trial

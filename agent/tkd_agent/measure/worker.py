@@ -50,7 +50,7 @@ class Worker:
         compiles: bool = False,
     ) -> None:
         self._compiles = compiles
-        self._leak_bytes = LEAK_BYTES + gpu * _CONTEXT_BYTES
+        self._leak_bytes = LEAK_BYTES + (_CONTEXT_BYTES if gpu else 0)
         self._environment = {**os.environ, **environment}
         self._log = log
         self._stop = stop

@@ -28,6 +28,8 @@ class RuntimeFailure(Exception):
 
 
 class Tensor(NamedTuple):
+    """An input or an output, as the library describes it."""
+
     name: str
     dtype: np.dtype
     shape: Tuple[int, ...]
@@ -50,7 +52,7 @@ class Limits(NamedTuple):
 
     @property
     def model(self) -> str:
-        """Its name as one word, for a target."""
+        """This is its name as one word, for a target."""
         return re.sub("[^a-z0-9]+", "-", self.name.lower()).strip("-") or "unnamed"
 
 
@@ -112,7 +114,7 @@ class Library:
         return True
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> List[np.ndarray]:
-        """On inputs that it `takes`."""
+        """Runs the network on inputs that it `takes`, and returns its outputs."""
         outputs = [np.empty(shape, dtype) for _, dtype, shape in self.outputs]
         with self._lock:
             self._given[:] = [inputs[tensor.name].ctypes.data for tensor in self.inputs]
@@ -149,7 +151,7 @@ class LoadedTrial(Library):
         self._time, self._seconds = self._function("time"), ctypes.c_double()
 
     def time(self, addresses: Optional[List[Any]], repeats: int = 1) -> float:
-        """Seconds a call, by the device's own clock. With no `addresses`, it uses the last tensors again."""
+        """Returns the seconds of a call, by the device's clock. With no `addresses`, it uses the last tensors again."""
         if addresses is not None:
             self._given[:] = addresses
         given = None if addresses is None else self._given

@@ -47,4 +47,5 @@ def cuda_text(opencl: str, launches: Sequence[Launch]) -> str:
 
 
 def compile_for_cuda(opencl: str, launches: Sequence[Launch], architecture: int) -> bytes:
+    """Translates a module's OpenCL C to CUDA, and returns what NVRTC makes of it for that architecture."""
     return compile_cuda(cuda_text(opencl, launches), architecture)

@@ -20,6 +20,8 @@ _LARGEST_EXPONENT = 75  # Ansor sums the values in single precision
 
 
 class CostModel(Protocol):
+    """A search calls this with many programs at once. A higher score means a faster program."""
+
     def __call__(self, programs: Sequence[Sequence[Step]]) -> np.ndarray:
         """Scores some programs of one task from their steps, on the scale of twice the logarithm of speed."""
 

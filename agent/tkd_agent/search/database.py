@@ -55,8 +55,8 @@ class ScheduleDatabase:
         """Returns the schedules of the tasks of its class that are nearest in shape. `winners` are this job's."""
 
         def distance(record: Record) -> float:
-            foreign = not record.device.may_be(self._device)
-            return _distance(task.computation, record.computation or ()) + _OTHER_DEVICE * foreign
+            abroad = 0 if record.device.may_be(self._device) else _OTHER_DEVICE
+            return _distance(task.computation, record.computation or ()) + abroad
 
         fastest = {**self._fastest, **{self._owner(winner): winner for winner in winners}}
         fastest.pop((self._device, task.key), None)

@@ -52,6 +52,7 @@ def first_case(network: Network, seed: int) -> Case:
 
 
 def reference_of(network: Network, seed: int) -> Reference:
+    """Returns what any library of the network must give."""
     return make_reference(network, _session(network, 1), seed)
 
 
@@ -85,7 +86,7 @@ def weak_check(outputs: Sequence[str], has_samples: bool) -> str:
 def is_correct(network: Network, library: str, seed: int) -> bool:
     """Checks the library at that path, and does not time it."""
     reference = reference_of(network, seed)
-    return reference.judge(list(map(open_library(library), reference.inputs))).fault is None
+    return reference.assess(list(map(open_library(library), reference.inputs))).fault is None
 
 
 def compare(network: Network, libraries: List[str], threads: int, seed: int, cuda: bool = False) -> Comparison:
@@ -106,7 +107,7 @@ def compare(network: Network, libraries: List[str], threads: int, seed: int, cud
     verdicts = []
     for path, runs in found.items():
         outputs = {name: (array.dtype.name, array.shape) for name, array in zip(network.outputs, runs[0])}
-        verdicts.append(Verdict(seconds[path] * 1e3, *reference.judge(runs), outputs))
+        verdicts.append(Verdict(seconds[path] * 1e3, *reference.assess(runs), outputs))
     return Comparison(seconds[""] * 1e3, provider, verdicts)
 
 

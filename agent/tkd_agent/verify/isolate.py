@@ -30,6 +30,7 @@ class Misread(TkdError):
 
 @contextmanager
 def naming_the_operator(workers: WorkerPool, network: Network, seed: int, link: Link) -> Iterator[None]:
+    """If the body finds that TVM fails on the network, this adds the operator at fault to the error."""
     try:
         yield
     except (Broken, Misread) as fault:

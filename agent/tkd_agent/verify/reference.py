@@ -24,6 +24,8 @@ _PIXELS = 255
 
 
 class Case(NamedTuple):
+    """Some inputs, and ONNX Runtime's outputs for them."""
+
     inputs: Arrays
     outputs: List[np.ndarray]
 
@@ -41,9 +43,9 @@ class Reference(NamedTuple):
         by_output = zip(*self.expected)
         return [name for name, some in zip(self.names, by_output) if _is_flat([each.values for each in some])]
 
-    def judge(self, found: Sequence[Sequence[np.ndarray]]) -> Finding:
+    def assess(self, found: Sequence[Sequence[np.ndarray]]) -> Finding:
         """Judges a library by its outputs on each of the inputs."""
-        findings = [tolerance.judge(self.names, ours, theirs) for ours, theirs in zip(found, self.expected)]
+        findings = [tolerance.assess(self.names, ours, theirs) for ours, theirs in zip(found, self.expected)]
         errors = [finding.largest_error for finding in findings]
         largest = None if None in errors else max(filter(None, errors), default=0.0)
         return Finding(largest, next((finding.fault for finding in findings if finding.fault), None))

@@ -22,6 +22,7 @@ _MEDIAN = re.compile(r"\] Latency: .*?median = ([0-9]+\.?[0-9]*) ms")  # with th
 
 
 def find_trtexec() -> Optional[str]:
+    """Returns the path of `trtexec`, from the PATH or from where JetPack puts it."""
     return shutil.which(
         "trtexec", path=os.pathsep.join([*os.get_exec_path(), str(system_path("usr/src/tensorrt/bin"))])
     )
@@ -34,13 +35,17 @@ def _workspace(trtexec: str) -> List[str]:
 
 
 def _command(trtexec: str, network: Network, shapes: Shapes) -> List[str]:
-    sized = ",".join(f"'{name}':{'x'.join(map(str, shape))}" for name, shape in shapes.items())
-    half = ["--fp16"] * (network.dtype == "float16")
-    return [trtexec, f"--onnx={network.path}", *_workspace(trtexec), *half, *[f"--shapes={sized}"] * bool(sized)]
+    command = [trtexec, f"--onnx={network.path}", *_workspace(trtexec)]
+    if network.dtype == "float16":
+        command.append("--fp16")
+    if shapes:
+        sized = (f"'{name}':{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+        command.append(f"--shapes={','.join(sized)}")
+    return command
 
 
 def time_tensorrt(trtexec: str, network: Network, shapes: Shapes, stop: threading.Event) -> float:
-    """In milliseconds. `shapes` are those that the user gave."""
+    """Returns TensorRT's milliseconds for the network. `shapes` are those that the user gave."""
     end = time.monotonic() + _LIMIT_SECONDS
     with tempfile.TemporaryFile() as log:
         try:

@@ -93,7 +93,7 @@ class Finding(NamedTuple):
     fault: Optional[str]  # says where the worst wrong element is, or None if all are right
 
 
-def judge(names: Sequence[str], found: Sequence[np.ndarray], expected: Sequence[Expected]) -> Finding:
+def assess(names: Sequence[str], found: Sequence[np.ndarray], expected: Sequence[Expected]) -> Finding:
     """Judges every element of a library's outputs on one input."""
     if len(found) != len(expected):
         return Finding(None, f"it has {len(found)} outputs, not {len(expected)}")

@@ -23,6 +23,8 @@ _LOG_SECONDS = 10  # between two lines of one phase, when standard error is not 
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose complaints are one line, like every other error."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
@@ -110,6 +112,7 @@ def stop_on_signals() -> Iterator[threading.Event]:
 
 
 def describe_progress(progress: Progress) -> str:
+    """Returns the text of the progress line."""
     parts = [progress.phase]
     if progress.trials:
         parts.append(f"{progress.trials} trials")
@@ -122,7 +125,7 @@ def describe_progress(progress: Progress) -> str:
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[Progress], None]]:
-    """One line that is rewritten on a terminal, and a line now and then in a log."""
+    """Gives a function that shows progress: one line that a terminal rewrites, or a line now and then in a log."""
     from tqdm import tqdm
 
     phase, printed = "", 0.0
@@ -146,6 +149,7 @@ def _compared(ms: float, other_ms: float) -> str:
 
 
 def print_tuned(result: TuneResult, folder: object) -> None:
+    """Prints a tuning job's latency beside the others', and says where its files are."""
     from tkd_core.hardware.device import kind_of  # with msgspec, which --help would wait for
 
     shipped, on_gpu = "tuned" if result.tasks_tuned else "shipped", kind_of(result.target) == "gpu"

@@ -30,6 +30,7 @@ def _input(text: str) -> Tuple[str, str]:
 
 
 def add_input(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """Adds `--input`, with `purpose` as its help."""
     parser.add_argument("--input", type=_input, action="append", default=[], metavar="x=FILE.npy", help=purpose)
 
 
@@ -40,10 +41,12 @@ def _seed(text: str) -> int:
 
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
+    """Adds `--seed`."""
     parser.add_argument("--seed", type=_seed, default=0, help="for all random draws (default: 0)")
 
 
 def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> None:
+    """Adds the options that tuning and adapting share."""
     add = parser.add_argument
     add("--minutes", type=float, metavar="M", help=f"the time for the whole command (default: {minutes_default})")
     add("--shape", type=_shape, action="append", default=[], metavar="x=1,3,224,224", help="an input's sizes; repeats")
@@ -53,15 +56,18 @@ def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> No
 
 
 def job_options(arguments: argparse.Namespace) -> Dict[str, Any]:
+    """Returns the keywords of a job, from the options that `add_job_options` added."""
     plain = {name: getattr(arguments, name) for name in ("minutes", "target", "threads", "seed")}
     return {**plain, "shapes": dict(arguments.shape)}
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
+    """Adds `--config`."""
     parser.add_argument("--config", metavar="FILE", help="more options, a line each, such as: name = board")
 
 
 def add_tune_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the model and the options of `tune`."""
     parser.add_argument("network", metavar="MODEL.onnx")
     parser.add_argument("--out", required=True, metavar="DIR", help="for the library, its records and its report")
     parser.add_argument("--name", default="model", help="det gives libdet.so, det.h and det_run (default: model)")

@@ -16,6 +16,8 @@ Index = Tuple[Tuple[int, float], ...]
 
 
 class Read(Struct, frozen=True, array_like=True):
+    """How a loop nest indexes one buffer that it reads."""
+
     source: int  # the operation that produces the buffer
     shape: Tuple[int, ...]
     indices: Tuple[Index, ...]
@@ -49,11 +51,11 @@ def _arithmetic(operation: Operation) -> int:
 
 
 def arithmetic(computation: Optional[Computation]) -> int:
-    """Roughly its FLOPs, or 0 if it is not described."""
+    """Returns roughly a task's FLOPs, or 0 if it is not described."""
     return sum(map(_arithmetic, computation or ()))
 
 
 def operator_kind(computation: Optional[Computation]) -> str:
-    """By the heaviest nest's axes, which tell a convolution from a depthwise one, a matrix product or a pooling."""
+    """Names a task's kind by its heaviest nest's axes, which tell a convolution from a matrix product or a pool."""
     heaviest = max(computation or (), key=_arithmetic, default=None)
     return f"{len(heaviest.spatial)} {len(heaviest.reduction)} {len(heaviest.reads)}" if heaviest else ""

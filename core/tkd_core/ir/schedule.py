@@ -51,6 +51,8 @@ class Kernel(NamedTuple):
 
 
 class Schedule(Protocol):
+    """Features are made from this: from `nests` on a CPU, from `kernels` on a GPU, or from the raw `steps`."""
+
     @property
     def steps(self) -> Sequence[Step]: ...
 

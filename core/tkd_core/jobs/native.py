@@ -25,6 +25,7 @@ _TAKEN = {
 
 
 def check_name(name: str) -> None:
+    """Refuses a --name from which no C names and file names can be made."""
     if not _NAME.fullmatch(name):
         raise InputError(f"--name is {name!r}; give up to 40 letters, digits and underscores, with a letter first")
     if name in _TAKEN:
@@ -32,19 +33,22 @@ def check_name(name: str) -> None:
 
 
 def prefix_of(name: str) -> str:
+    """Returns what the library's C functions begin with."""
     return "tkd" if name == DEFAULT_NAME else name
 
 
 def library_file(name: str) -> str:
+    """Returns the file name of the library with this --name."""
     return f"lib{name}.so"
 
 
 def header_file(name: str) -> str:
+    """Returns the file name of its header."""
     return f"{name}.h"
 
 
 def attachments(library: Union[Path, IO[bytes]]) -> Dict[str, bytes]:
-    """The files in the zip archive at a library's end, if it has a sound one."""
+    """Returns the files in the zip archive at a library's end, if it has a sound one."""
     with suppress(*_DAMAGE), zipfile.ZipFile(library) as end:
         wanted = [member for member in end.infolist()[:8] if member.file_size <= DATABASE_BYTES]
         return {member.filename: end.open(member).read(DATABASE_BYTES) for member in wanted}
@@ -52,5 +56,5 @@ def attachments(library: Union[Path, IO[bytes]]) -> Dict[str, bytes]:
 
 
 def name_among(files: Dict[str, bytes]) -> Optional[str]:
-    """The library's name, by its header. None for a library that only TVM runs."""
+    """Returns the library's name, by its header, or None for a library that only TVM runs."""
     return next((file[:-2] for file in files if file.endswith(".h") and _NAME.fullmatch(file[:-2])), None)

@@ -12,12 +12,12 @@ from tkd_core.system.limits import NETWORK_BYTES
 
 
 def tuning_files(network: PathLike, inputs: Optional[Mapping[str, PathLike]]) -> List[bytes]:
-    """In the order of a TuneJob's `names` and `samples`."""
+    """Reads a job's files, in the order of a TuneJob's `names` and `samples`."""
     return [read_network(network), *(read_file(path, NETWORK_BYTES) for path in (inputs or {}).values())]
 
 
 def read_network(path: PathLike) -> bytes:
-    """With its external weights, so that neither host nor board opens a path that a model names."""
+    """Reads a model with its external weights inside, so that neither host nor board opens a path that it names."""
     content = read_file(path, NETWORK_BYTES)
     if b"location" not in content:  # the key of an external tensor's file
         return content
@@ -32,6 +32,7 @@ def read_network(path: PathLike) -> bytes:
 
 
 def parse_network(content: bytes, name: str) -> Any:
+    """Parses an ONNX file's content, or refuses it by `name`."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -47,7 +48,7 @@ def parse_network(content: bytes, name: str) -> Any:
 
 
 def external_tensors(message: Any) -> Iterator[Any]:
-    """Wherever they are: among the initializers, in a Constant, in a branch or in a function."""
+    """Yields them wherever they are: among the initializers, in a Constant, in a branch or in a function."""
     if message.DESCRIPTOR.name == "TensorProto":
         if message.data_location == message.EXTERNAL:
             yield message

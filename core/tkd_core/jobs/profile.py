@@ -8,6 +8,8 @@ from msgspec import Struct
 
 
 class Moment(Struct, frozen=True, array_like=True):
+    """The state of a job at the end of one round."""
+
     seconds: float  # since the job began
     trials: int
     latency_ms: Optional[float]  # the estimate of the progress line
@@ -38,6 +40,8 @@ class Round(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True):
+    """All that a job has noted of itself for its report."""
+
     names: List[str] = []  # of the models
     device: str = ""
     earlier_trials: int = 0  # that it went on from

@@ -40,12 +40,13 @@ class _Versioned(Struct):
 
 
 def report_paths(out: Path, tuning: bool) -> Tuple[Path, Path]:
-    """Of the facts and of the page, for a command's --out."""
+    """Returns the paths of the facts and of the page, for a command's --out."""
     folder, stem = (out, "report") if tuning else (out.parent, f"{out.stem}.report")
     return folder / f"{stem}.json", folder / f"{stem}.html"
 
 
 def with_library(result: TuneResult, library: bytes) -> TuneResult:
+    """Returns the result with the name, the size and the hash of its library."""
     name = name_among(attachments(io.BytesIO(library)))
     return msgspec.structs.replace(
         result,
@@ -56,12 +57,14 @@ def with_library(result: TuneResult, library: bytes) -> TuneResult:
 
 
 def read_result(folder: Path) -> TuneResult:
+    """Reads the `result.json` of a job's folder."""
     if os.path.isfile(folder):
         raise InputError(f"{folder} is a file; give the folder that `tkd tune` wrote")
     return _read(folder / RESULT, TuneResult, RESULT_VERSION, "a tuning result")
 
 
 def read_report(path: Path) -> Report:
+    """Reads the facts that a report's page shows."""
     return _read(path, Report, REPORT_VERSION, "a report's facts")
 
 

@@ -47,6 +47,8 @@ class Techniques(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """What every job says. It is checked as it is made, so a bad option is refused before any work."""
+
     names: Tuple[str, ...]  # of the ONNX models, for messages
     shapes: Shapes = {}
     target: str = "cpu"
@@ -71,6 +73,8 @@ class Job(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
+    """A job that turns one model into a library."""
+
     trials: Optional[int] = None  # in all, those of earlier runs included
     without: Tuple[str, ...] = ()
     dtype: Optional[str] = None  # None: the model's own
@@ -103,6 +107,8 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
 
 
 class AdaptJob(Job, frozen=True, kw_only=True, tag="adapt"):
+    """A job that measures some programs on a device, and makes a student for it."""
+
     ratio: float = 0.09  # alpha of algorithm 1
     sampler: str = "tkd"
     transfer: str = "distill"
@@ -125,7 +131,7 @@ SomeJob = TypeVar("SomeJob", bound=Job)
 
 
 def make_job(kind: Type[SomeJob], **fields: object) -> SomeJob:
-    """From a caller's values, which may be NumPy's numbers, lists for tuples, or wrong."""
+    """Makes a job from a caller's values, which may be NumPy's numbers, lists for tuples, or wrong."""
     try:
         plain = msgspec.to_builtins(fields, enc_hook=lambda value: value.tolist())
         return msgspec.convert(plain, kind, strict=False)
@@ -134,6 +140,7 @@ def make_job(kind: Type[SomeJob], **fields: object) -> SomeJob:
 
 
 def budget_seconds(minutes: Optional[float]) -> Optional[float]:
+    """Turns --minutes into seconds, or refuses it."""
     if minutes is not None and not 0 < minutes * 60 < math.inf:
         raise InputError(f"--minutes is {minutes}; give a number above 0")
     return minutes and minutes * 60
@@ -148,17 +155,19 @@ def tuning_job(
     inputs: Optional[Iterable[str]] = None,
     **fields: object,
 ) -> TuneJob:
+    """Returns the job for a tuning call's keywords. With no limit given, it has the default minutes."""
     seconds = budget_seconds(DEFAULT_MINUTES if minutes is None and trials is None else minutes)
     fields["samples"] = list(inputs or ())
     return make_job(TuneJob, names=[model_name(network)], seconds=seconds, trials=trials, shapes=shapes or {}, **fields)
 
 
 def less_spent(job: SomeJob, seconds: float) -> SomeJob:
+    """Returns the job with so many seconds taken off its budget."""
     return job if job.seconds is None else replace(job, seconds=max(job.seconds - seconds, 0.0))
 
 
 def model_name(path: PathLike) -> str:
-    """For messages. A file's name need not be valid text."""
+    """Returns a model's name for messages. A file's name need not be valid text."""
     return os.fsencode(path).decode(errors="replace")
 
 

@@ -80,17 +80,17 @@ class Record:
 
     @property
     def identity(self) -> bytes:
-        """Equal for two records of one task if they are of the same program."""
+        """This is equal for two records of one task if they are of the same program."""
         return msgspec.json.encode(self.steps)
 
     @property
     def fingerprint(self) -> Optional[str]:
-        """Equal for two tasks that are described alike, whatever their keys."""
+        """This is equal for two tasks that are described alike, whatever their keys."""
         return fingerprint(self.computation) if self.computation else None
 
     @cached_property
     def program(self) -> Program:
-        """The part of the line that says what to build."""
+        """This is the part of the line that says what to build."""
         return Program(bytes(msgspec.json.decode(self.line, type=_Input).i).decode())
 
     @property
@@ -115,6 +115,8 @@ class Record:
 
 @dataclass
 class Log:
+    """The records of some lines, and how many of the lines were skipped."""
+
     records: List[Record] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # lines, by cause
 
@@ -157,6 +159,7 @@ def _latency(costs: Sequence[float], error: int) -> Optional[float]:
 
 
 def line_latency(line: str) -> Optional[float]:
+    """Returns the median cost in a record's line, or None if it failed or was never measured."""
     result = _decode_line(line).r
     return _latency(result.costs, result.error)
 
@@ -164,6 +167,7 @@ def line_latency(line: str) -> Optional[float]:
 def make_record(
     device: Device, computation: Optional[Computation], program: Program, costs: Sequence[float], outcome: Outcome
 ) -> Record:
+    """Returns the record of a program that has just been measured."""
     costs = [float(f"{cost:.5g}") for cost in costs] or [_FAILED_COST]
     # Ansor's `all_cost` must not be the sum of the costs, by which `peak` knows the records of earlier releases.
     result = [costs, int(outcome), 0, int(time.time())]
@@ -176,6 +180,7 @@ def unmeasured_record(device: Device, computation: Optional[Computation], progra
 
 
 def record_from_line(device: Device, computation: Optional[Computation], line: str) -> Record:
+    """Returns the record of a line whose device and task are known."""
     parsed = _decode_line(line)
     heading, (_, steps) = parsed.i
     return Record(device, heading.task, computation, steps, _latency(parsed.r.costs, parsed.r.error), line)
@@ -318,7 +323,7 @@ def parse_log(lines: Iterable[str], source: str) -> Log:
 
 
 def read_parts(file: Path, source: str, name: Optional[str] = None, repeats: Optional[Repeats] = None) -> Iterator[Log]:
-    """One file, plain or gzipped, in bounded memory. `name` says which device measured it, whatever its notes say."""
+    """Yields a file's records a part at a time. `name` says which device measured it, whatever its notes say."""
     repeats = repeats or Repeats()
     repeats.begin_file()
     return _Parser(source, name, file, repeats).parts(text_lines(file), _PART)
@@ -384,8 +389,10 @@ class LogWriter:
 
 
 def encode_records(records: Iterable[Record]) -> bytes:
+    """Returns a whole log's text."""
     return LogWriter().format(records)
 
 
 def decode_records(log: bytes) -> List[Record]:
+    """Returns the records in a log's text, and skips what cannot be read."""
     return parse_log(log.decode(errors="replace").split("\n"), "a batch").records

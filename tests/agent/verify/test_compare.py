@@ -34,7 +34,7 @@ def always(folder, values):
 def passes(network, change):
     """Whether a library passes that gives `change` of each right answer."""
     reference = reference_of(network, 0)
-    return reference.judge([[np.asarray(change(each.values.copy()))] for (each,) in reference.expected]).fault is None
+    return reference.assess([[np.asarray(change(each.values.copy()))] for (each,) in reference.expected]).fault is None
 
 
 MASKED = np.array([-1e9, 0.1, 0.9], "f4")
@@ -68,7 +68,7 @@ def test_each_element_is_judged_by_its_own_size(tmp_path, expected, found, right
 def test_a_fault_is_placed_and_counted(tmp_path):
     reference = reference_of(always(tmp_path, np.ones((2, 3), "f4")), 0)
     found = np.array([[1, 2, 1], [1, 1, 4]], "f4")
-    assert reference.judge([[found]]) == (3, "output 'y' has 4 for 1 at [1, 2], and 2 of its 6 elements are wrong")
+    assert reference.assess([[found]]) == (3, "output 'y' has 4 for 1 at [1, 2], and 2 of its 6 elements are wrong")
 
 
 @pytest.mark.parametrize(("tolerance", "right"), [(None, False), (0.1, True), (0.01, False)])
@@ -133,8 +133,8 @@ def test_a_detector_that_finds_nothing_in_noise_is_tried_on_pixels_or_else_calle
 def test_a_library_must_be_right_on_every_input(tmp_path):
     reference = reference_of(detector(tmp_path, 0), 0)
     right = [[each.values] for (each,) in reference.expected]
-    assert (len(right), reference.judge(right).fault) == (3, None)
-    assert reference.judge([right[0]] * 3).fault
+    assert (len(right), reference.assess(right).fault) == (3, None)
+    assert reference.assess([right[0]] * 3).fault
 
 
 def test_the_reference_is_made_of_numbers_or_the_model_is_refused(tmp_path):

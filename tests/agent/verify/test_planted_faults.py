@@ -113,17 +113,17 @@ def faults_of_outputs():
 
 
 def test_the_library_is_right_before_any_fault_is_planted(bench):
-    assert bench.reference.judge(bench.run(bench.patched([], []))).fault is None
+    assert bench.reference.assess(bench.run(bench.patched([], []))).fault is None
 
 
 def test_every_planted_fault_is_caught(bench):
     caught = {}
     for name, old, new in faults_of_weights(bench.weights):
-        caught[name] = bench.reference.judge(bench.run(bench.patched(old, new))).fault
+        caught[name] = bench.reference.assess(bench.run(bench.patched(old, new))).fault
     for number, (name, place, value) in enumerate(faults_of_outputs()):
         runs = bench.run(bench.path)
         output = runs[number % len(runs)][list(OUTPUTS).index(name)]  # on one input only
         output[place] = value(output.copy())
-        caught[f"{name} at {place}, fault {number}"] = bench.reference.judge(runs).fault
+        caught[f"{name} at {place}, fault {number}"] = bench.reference.assess(runs).fault
     assert len(caught) >= 120
     assert [name for name, fault in caught.items() if fault is None] == []

@@ -16,6 +16,7 @@ _BUILD = "target.build.llvm"
 
 
 def register() -> None:
+    """Puts the mended build in the place of TVM's own."""
     tvm.register_func(_BUILD, partial(_build, tvm.get_global_func(_BUILD)), override=True)
 
 

@@ -24,6 +24,8 @@ from tkd_core.records.program import Program
 
 
 class AnsorCompiler(TvmCompiler):
+    """This is the engine for a TVM that has Ansor. A process can make only one."""
+
     def __init__(self) -> None:
         importing.set_up()
 

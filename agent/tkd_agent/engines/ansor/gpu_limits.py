@@ -14,6 +14,7 @@ _DEEPEST_BLOCK = 64  # threads along z
 
 
 def hardware(device: Device) -> Any:
+    """Returns the device's limits as Ansor's `HardwareParams`."""
     return auto_scheduler.HardwareParams(
         -1, device.vector_bytes, 64, device.shared_bytes, _ANY, device.max_threads, device.warp // 4, device.warp
     )
@@ -30,13 +31,14 @@ def _constraints(device: Device) -> Dict[str, int]:
 
 
 def verifies(module: Any, device: Device) -> bool:
-    """TVM's own verdict on lowered functions."""
+    """Asks TVM's verifier whether some lowered functions keep to the device's limits."""
     return all(
         tvm.tir.analysis.verify_gpu_code(function, _constraints(device)) for function in module.functions.values()
     )
 
 
 def require_valid(module: Any, device: Device) -> None:
+    """Raises an error for a lowered GPU module that could not launch."""
     if device.kind == "gpu" and not verifies(module, device):
         raise tvm.TVMError("a kernel needs more threads or shared memory than the GPU has")
 

@@ -55,6 +55,7 @@ def _only_opencl_vectors(function: Any, module: Any, context: Any) -> Any:
 
 @lru_cache(maxsize=8)
 def compiler_target(device: Device) -> Any:
+    """Returns the target for which the device's kernels are compiled."""
     if device.kind == "gpu":
         return tvm.target.Target(opencl_options(device), host=host_target())
     options = {**tvm.target.Target(device.target).export(), **processor_options(device)}
@@ -68,6 +69,7 @@ def passes(device: Device, instruments: Sequence[Any] = ()) -> Any:
 
 
 def layout_option(packs: bool) -> int:
+    """Returns Ansor's number for whether a task's weights arrive packed."""
     options = auto_scheduler.LayoutRewriteOption
     return int(options.REWRITE_FOR_PRE_TRANSFORMED if packs else options.NO_REWRITE)
 

@@ -11,8 +11,10 @@ from tkd_core.records.program import Program
 
 
 def write_program(task: Any, state: Any) -> Program:
+    """Returns the Program of one state of a SearchTask."""
     return Program(str(_ffi_api.SerializeMeasureInput(auto_scheduler.MeasureInput(task, state))))
 
 
 def read_state(program: Program) -> Any:
+    """Returns the state that has a program's steps."""
     return _ffi_api.DeserializeMeasureInput(program.text).state

@@ -30,6 +30,7 @@ def as_tensor(values: np.ndarray) -> Any:
 
 
 def is_large(tensor: Any) -> bool:
+    """Says whether an array, or a TVM tensor, is worth keeping in a file."""
     dtype = str(tensor.dtype)
     return dtype in _BORROWED and int(np.prod(tensor.shape)) * np.dtype(dtype).itemsize >= LARGE_BYTES
 

@@ -18,14 +18,17 @@ borrow_tensor = tvm.nd.from_dlpack if HAS_RELAY else tvm.runtime.from_dlpack
 
 
 def dtype_of(expression: Any) -> str:
+    """Returns an expression's type, such as `float32x8`."""
     return str(expression.dtype if HAS_RELAY else expression.ty.dtype)
 
 
 def symbol_of(function: str) -> str:
+    """Returns the name that a function has in an object file."""
     return function if HAS_RELAY else f"__tvm_ffi_{function}"
 
 
 def write_object(module: Any, path: str) -> None:
+    """Saves a built module as an object file."""
     (module.save if HAS_RELAY else module.write_to_file)(path)
 
 

@@ -12,10 +12,12 @@ from tkd_core.hardware.device import Device, backend_of
 
 
 def can_drive(device: Device) -> bool:
+    """Says whether this TVM's own runtime can run kernels on the device."""
     return device.kind == "cpu" or (backend_of(device.target) == "cuda" and bool(tvm.runtime.enabled("cuda")))
 
 
 def load_in_tvm(path: str) -> Callable[[Dict[str, np.ndarray]], List[np.ndarray]]:
+    """Loads a library, and returns a function from its named inputs to its outputs."""
     library = tvm.runtime.load_module(path)
     on_gpu = library._collect_from_import_tree(lambda module: (module.type_key if HAS_RELAY else module.kind) == "cuda")
     return (_graph_executor if HAS_RELAY else _virtual_machine)(library, tvm.cuda() if on_gpu else tvm.cpu())

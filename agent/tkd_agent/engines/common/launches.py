@@ -24,7 +24,7 @@ def with_explicit_launches(module: Any) -> Any:
 
 
 def read_launches(module: Any, name: str) -> Tuple[Tuple[Launch, ...], Tuple[int, ...]]:
-    """The launches of the function `name`, and the bytes of each temporary tensor between them.
+    """Returns the launches of the function `name`, and the bytes of each temporary tensor between them.
 
     `module` is split into host and device functions, with explicit launches and plain arguments.
     """

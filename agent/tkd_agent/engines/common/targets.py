@@ -18,21 +18,26 @@ FIXED_THREADS = 256  # in a block of TVM's own schedules. Its 1,024 leave each t
 
 
 def host_target() -> str:
-    arm = f" -mtriple={codegen.llvm_get_system_triple()} -mattr=+neon" * (platform.machine() == "aarch64")
-    return f"llvm -mcpu={codegen.llvm_get_system_cpu()}{arm}"
+    """Returns the LLVM target of this machine's processor."""
+    target = f"llvm -mcpu={codegen.llvm_get_system_cpu()}"
+    if platform.machine() == "aarch64":
+        target += f" -mtriple={codegen.llvm_get_system_triple()} -mattr=+neon"
+    return target
 
 
 def features_of(target: Any) -> Set[str]:
+    """Returns LLVM's names for the instruction sets that a target may use."""
     return set(map(str, codegen.llvm_get_cpu_features(target)))
 
 
 def options_of(target: str) -> Dict[str, str]:
+    """Returns the options of a target's text, such as `mcpu`, by name."""
     return dict(option.lstrip("-").partition("=")[::2] for option in target.split()[1:])
 
 
 @lru_cache(maxsize=8)
 def processor_options(device: Device) -> Dict[str, Any]:
-    """The target for which a CPU's kernels are compiled.
+    """Returns the options of the target for which a CPU's kernels are compiled.
 
     AMD's SSE4a gains nothing, and would shut out Intel's. A virtual machine, or an old Linux, may hide some extensions
     that this processor's name promises.
@@ -47,7 +52,7 @@ def processor_options(device: Device) -> Dict[str, Any]:
 
 
 def opencl_options(device: Device) -> Dict[str, Any]:
-    """The target for which any GPU's kernels are written. It has no warps, so TVM keeps a barrier out of branches."""
+    """Returns the options of every GPU's target. It has no warps, so TVM keeps a barrier out of branches."""
     return {
         "kind": "opencl",
         "max_num_threads": int(options_of(device.target).get("max_num_threads", FIXED_THREADS)),
@@ -58,6 +63,7 @@ def opencl_options(device: Device) -> Dict[str, Any]:
 
 @lru_cache(maxsize=8)
 def platform_of(device: Device) -> Platform:
+    """Returns what the runtime must know of the device's kernels."""
     if device.kind == "gpu":
         return Platform(backend_of(device.target))
     features = features_of(tvm.target.Target(processor_options(device)))

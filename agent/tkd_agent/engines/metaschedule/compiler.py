@@ -25,6 +25,8 @@ from tkd_core.records.program import Program
 
 
 class MetaScheduleCompiler(TvmCompiler):
+    """This is the engine for a TVM that has MetaSchedule and no Ansor. A process can make only one."""
+
     def __init__(self) -> None:
         converters.register()
         kernels.set_up()

@@ -19,6 +19,7 @@ _WORTH_SHARING = 1 << 12  # points, below which waking the other cores takes lon
 
 
 def schedule_fixed(function: Any, device: Device) -> Any:
+    """Returns the function with a schedule that needs no search."""
     module, blocks = as_module(function), blocks_of(function)
     if device.kind == "gpu":
         from tvm.s_tir import dlight
@@ -135,7 +136,7 @@ def _transform(schedule: Any, blocks: List[Any]) -> None:
         own = schedule.get_loops(block)[len(places) + 1 :]
         schedule.vectorize(own[-1])
         if name != "windows":
-            schedule.unroll(own[name == "columns"])
+            schedule.unroll(own[1 if name == "columns" else 0])
     for loop in (i, j) if of_input else ():
         schedule.unroll(loop)
     schedule.vectorize(lanes)
@@ -143,6 +144,7 @@ def _transform(schedule: Any, blocks: List[Any]) -> None:
 
 
 def schedule_probe(function: Any, device: Device) -> Any:
+    """Gives each core, or thread, one index of a probe's first axis, and keeps its sums in registers."""
     schedule, on_gpu = s_tir.Schedule(as_module(function)), device.kind == "gpu"
     result = schedule.get_sblock("result")
     worker, *inner = schedule.get_loops(result)

@@ -17,30 +17,35 @@ def shape_of(buffer: Any) -> Tuple[int, ...]:
 
 
 def as_argument(buffer: Any, constant: bool = False) -> Argument:
+    """Returns a buffer's type and shape."""
     return Argument(str(buffer.ty.dtype.dtype), shape_of(buffer), constant)
 
 
 def as_module(function: Any) -> Any:
+    """Wraps a function in a module, as a schedule takes it."""
     return tvm.IRModule({"main": function.with_attr({"global_symbol": "main", "tirx.noalias": True})})
 
 
 def saved(function: Any) -> str:
+    """Returns the text from which TVM loads the function again."""
     return str(tvm.ir.save_json(function))
 
 
 def nests_of(function: Any) -> List[Any]:
+    """Returns the function's loop nests, in order."""
     body = function.body.block.body
     return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
 
 
 def block_in(nest: Any) -> Any:
+    """Returns the block inside a nest's loops."""
     while isinstance(nest, tirx.For):
         nest = nest.body
     return nest.block
 
 
 def blocks_of(function: Any) -> List[Any]:
-    """None for a function of another form, such as one that calls a library."""
+    """Returns each nest's block. A function of another form, such as one that calls a library, has none."""
     try:
         blocks = list(map(block_in, nests_of(function)))
     except AttributeError:
@@ -49,8 +54,10 @@ def blocks_of(function: Any) -> List[Any]:
 
 
 def reductions_of(block: Any) -> int:
+    """Counts the axes over which a block reduces."""
     return sum(axis.iter_type == _REDUCTION for axis in block.iter_vars)
 
 
 def position_of(buffer: Any, buffers: Any) -> Optional[int]:
+    """Finds a buffer among some by its identity, since `==` would build an expression."""
     return next((position for position, each in enumerate(buffers) if each.same_as(buffer)), None)

@@ -39,6 +39,7 @@ def _pipeline() -> Any:
 
 
 def set_up() -> None:
+    """Registers the pipeline that puts in TKD's vector functions. A process does this once."""
     os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # for a model that needs TVM; its other needs a package
     os.environ.setdefault("TVM_CUDA_NVCC_NO_FAST_MATH", "1")  # with which pow(-1, 2) is NaN
     tirx.register_tir_pipeline(_PIPELINE, _pipeline)

@@ -16,6 +16,7 @@ _LISTS = "keys", "libs", "mattr", "cl-opt"
 
 
 def parse_target(text: str) -> Any:
+    """Returns TVM's target for text such as `llvm -mcpu=znver4`."""
     kind, *options = text.split()
     config: Dict[str, Any] = {"kind": kind}
     for name, given, value in (option.lstrip("-").partition("=") for option in options):
@@ -26,13 +27,14 @@ def parse_target(text: str) -> Any:
 
 
 def write_target(target: Any) -> str:
+    """Returns a target's text, with only the options that were given."""
     config = json.loads(str(target))
     given = (name for name in config.keys() - {"kind", "tag", "keys", "host"} if not name.startswith("feature."))
     return target_text(config, sorted(given))
 
 
 def stock_target(device: Device) -> Any:
-    """For what stock TVM builds or reads."""
+    """Returns the target for what stock TVM builds or reads."""
     target = parse_target(device.target)
     if device.kind == "cpu":
         return target
@@ -42,7 +44,7 @@ def stock_target(device: Device) -> Any:
 
 @lru_cache(maxsize=8)
 def target_of(device: Device) -> Any:
-    """For which programs are scheduled. Every GPU's are written in OpenCL C, so they may use nothing of CUDA's own."""
+    """Returns the target for which programs are scheduled. A GPU's is OpenCL, so they use nothing of CUDA's own."""
     if device.kind == "cpu":
         return parse_target(device.target)
     return Target({**opencl_options(device), "thread_warp_size": device.warp}, host=parse_target(host_target()))
@@ -50,6 +52,7 @@ def target_of(device: Device) -> Any:
 
 @lru_cache(maxsize=8)
 def compiler_target(device: Device) -> Any:
+    """Returns the target for which the device's kernels are compiled."""
     if device.kind == "cpu":
         return Target({**target_of(device).export(), **processor_options(device)})
     return Target(opencl_options(device), host=parse_target(host_target()))

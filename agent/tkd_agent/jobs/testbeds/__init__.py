@@ -9,6 +9,8 @@ from tkd_core.records.logs import Record
 
 
 class Testbed(Protocol):
+    """An adapting job draws its pools from this, and then asks it to measure the programs that the filter picks."""
+
     device: Device
 
     def pools(self) -> List[List[Record]]:

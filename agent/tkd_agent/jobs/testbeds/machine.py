@@ -20,6 +20,8 @@ FOOTPRINT = 32 << 20  # the weights of a middling network
 
 
 class Machine:
+    """The Testbed on the tasks of some networks, with real workers."""
+
     def __init__(self, workers: WorkerPool, networks: Sequence[Network], history: Sequence[Record], seed: int) -> None:
         self.device = workers.device
         self._workers, self._seed = workers, seed

@@ -41,7 +41,7 @@ class _Witness(NamedTuple):
 
 
 def infer_computation(schedules: Sequence[AnsorSchedule]) -> Optional[Computation]:
-    """From the first programs of one task. None if it has no tiled nest, or one of no known kind."""
+    """Guesses what a task computes from its first programs. It needs a tiled nest of a known kind."""
     witnesses = list(filter(None, map(_witness, schedules[:VOTERS])))
     voters = [witness for witness in witnesses if witness[:3] == witnesses[0][:3]]
 

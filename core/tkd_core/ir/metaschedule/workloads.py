@@ -26,13 +26,15 @@ _PARTS = "body", "seq", "block", "value", "a", "b", "args", "condition", "true_v
 
 
 class Workload(NamedTuple):
+    """What one of a database's functions computes."""
+
     key: str
     computation: Computation
     blocks: Dict[str, int]  # their operations, by name
 
 
 def read_workloads(path: Path) -> List[Optional[Workload]]:
-    """By their numbers. One that cannot be read leaves its task undescribed."""
+    """Returns the workloads by their numbers. One that cannot be read leaves its task undescribed."""
     lines = (line.strip("\ufeff \t") for line in text_lines(path, WORKLOAD_CHARACTERS))
     return [_read(line) for line in lines if line and not line.startswith("#")]
 
@@ -46,7 +48,7 @@ def _read(line: str) -> Optional[Workload]:
 
 
 def describe(key: str, saved: Union[bytes, str]) -> Optional[Workload]:
-    """Of a function as `tvm.ir.save_json` writes it. None unless it is made of blocks with fixed sizes."""
+    """Describes a function as `tvm.ir.save_json` wrote it, if it is made of blocks with fixed sizes."""
     try:
         computation, blocks = _Graph(msgspec.json.decode(saved)["nodes"]).describe()
         return Workload(key, msgspec.convert(msgspec.to_builtins(computation), Computation), blocks)

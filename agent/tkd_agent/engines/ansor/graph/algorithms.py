@@ -15,6 +15,7 @@ _PRODUCTS = "nn.conv2d", "nn.dense", "nn.batch_matmul"
 
 
 def product_of(function: Any) -> Optional[Product]:
+    """Returns the function's convolution or matrix product, if it multiplies two of its inputs in float32."""
     call, parameters = _product_call(function), list(function.params)
     if call is None or len({*call.args} & {*parameters}) < 2 or call.checked_type.dtype != "float32":
         return None

@@ -19,6 +19,7 @@ _CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "val
 
 
 def register() -> None:
+    """Adds TKD's converters to the importer's table."""
     importer._get_convert_map = partial(_converters, importer._get_convert_map, {})
 
 

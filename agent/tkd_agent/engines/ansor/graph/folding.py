@@ -42,6 +42,7 @@ def fold_large(expression: Any) -> Any:
 
 @tvm.transform.module_pass(opt_level=0, required=["InferType"])
 def fold_constants(module: Any, context: Any) -> Any:
+    """Folds in NumPy what it can, and leaves the rest to Relay."""
     main = module["main"]
     module = tvm.IRModule.from_expr(relay.Function(main.params, rewrite_calls(main.body, _fold)))
     return relay.transform.InferType()(relay.transform.FoldConstant()(relay.transform.InferType()(module)))

@@ -31,6 +31,7 @@ _folding_kernels: Dict[int, Any] = {}
 
 
 def set_up() -> None:
+    """Registers TKD's operators and repairs with Relay. A process does this once."""
     os.environ["TOPHUB_LOCATION"] = "NONE"  # or Relay tries to download AutoTVM's logs
     # Relay asks for the build's options at every operator: a third of the time to import a transformer.
     tvm.support.libinfo = relay.backend.te_compiler.libinfo = functools.lru_cache(tvm.support.libinfo)
@@ -100,11 +101,13 @@ def _in_half_precision(module: Any) -> Any:
 
 
 def untuned_module(network: Network) -> Any:
+    """Imports the network as stock TVM would compile it."""
     with tvm.transform.PassContext(opt_level=3):
         return _import(network, transposed_products=True)
 
 
 def fuse(function: Any) -> Any:
+    """Groups a function's operators into the primitive functions that become kernels."""
     with tvm.transform.PassContext(opt_level=3):
         module = transform.InferType()(tvm.IRModule.from_expr(function))
         return transform.InferType()(transform.FuseOps()(module))["main"]
@@ -125,7 +128,7 @@ def _tunable_operators(function: Any, module: Any, context: Any) -> Any:
 
 
 def fused_graph(network: Network, target: Any) -> Any:
-    """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
+    """Imports and fuses the network in NHWC, where vectors run along the channels, whatever the image's size."""
     module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
     # A Sequential also runs the passes that each of these needs. ForwardFoldScaleAxis is left out: it would multiply a
     # computed gate into the next layer's weights, at every run.

@@ -29,6 +29,7 @@ class NodeFailed(Exception):
 
 
 def register() -> None:
+    """Puts this way of reading nodes in the place of the importer's own."""
     stock_fold = onnx.fold_constant
     onnx.fold_constant = lambda expression, module=None: stock_fold(fold_large(expression), module)
     GraphProto._construct_nodes = partialmethod(_construct_nodes, GraphProto._construct_nodes)

@@ -35,10 +35,12 @@ def rewrite_calls(body: Any, rewrite: Callable[[Any, List[Any]], Any], renamed: 
 
 
 def operator_name(call: Any) -> str:
+    """Returns the name of the operator that a node calls, or an empty one for any other node."""
     return str(call.op.name) if isinstance(call, relay.Call) and isinstance(call.op, tvm.ir.Op) else ""
 
 
 def call_operator(name: str, argument: Any, shape: Sequence[int], **attributes: int) -> Any:
+    """Calls an operator of `register_operator`, whose result has that shape."""
     return relay.Call(relay.op.get(name), [argument], tvm.ir.make_node("DictAttrs", shape=list(shape), **attributes))
 
 

@@ -72,7 +72,7 @@ def _may_tile(dag: Any) -> bool:
 def define_task(
     function: Any, constants: Sequence[bool], device: Device, dtype: Optional[str]
 ) -> Optional[TaskDefinition]:
-    """Its key is Ansor's, with a prefix for whatever else makes its programs differ."""
+    """Returns the function's task. Its key is Ansor's, with a prefix for whatever else makes its programs differ."""
     tunable = as_tunable(function)
     if tunable is None:
         return None

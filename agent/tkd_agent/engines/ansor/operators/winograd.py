@@ -19,10 +19,12 @@ _INPUT, _OUTPUT = "tkd.winograd_input", "tkd.winograd_output"
 
 
 def transform_input(image: Any, grid: Grid, shape: Sequence[int]) -> Any:
+    """Calls the operator that cuts an image into transformed tiles."""
     return call_operator(_INPUT, image, shape, **grid._asdict())
 
 
 def transform_output(products: Any, grid: Grid, shape: Sequence[int]) -> Any:
+    """Calls the operator that makes an image from the tiles' products."""
     return call_operator(_OUTPUT, products, shape, **grid._asdict())
 
 
@@ -64,12 +66,13 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
             stage.compute_at(last, vectors)
             stage.vectorize(stage.op.axis[-1])
             if stage.op.name != "windows":
-                stage.unroll(stage.op.axis[stage.op.name == "columns"])
+                stage.unroll(stage.op.axis[1 if stage.op.name == "columns" else 0])
         else:
             stage.compute_inline()
     return schedule
 
 
 def register() -> None:
+    """Defines both transforms in Relay."""
     register_operator(_INPUT, _compute_input, _schedule, relay.op.OpPattern.OPAQUE)
     register_operator(_OUTPUT, _compute_output, _schedule, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE)

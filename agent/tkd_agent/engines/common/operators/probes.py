@@ -17,7 +17,7 @@ _GPU_SIDE, _GPU_TURNS = 4, 1 << 11
 
 
 def build_probes(device: Device, path: str, build: Build) -> Probes:
-    """A result's first axis is for cores or threads. A sum's other two fit the registers."""
+    """Builds the three probes. A result's first axis is for cores or threads, and its others fit the registers."""
 
     def probe(name: str, source: Any, result: Any) -> TrialLibrary:
         arguments = [Argument("float32", tuple(map(int, t.shape)), t.op.name == "weights") for t in (source, result)]

@@ -15,7 +15,7 @@ from tkd_agent.engines.common.dialect import HAS_RELAY, tir
 
 @contextmanager
 def native_top_k() -> Iterator[None]:
-    """Only while kernels for a library are lowered: TVM could not run this one as it folds constants."""
+    """Replaces TopK while a library's kernels are lowered. TVM could not run this one as it folds constants."""
     stock = topi.topk
 
     def top_k(

@@ -29,7 +29,7 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 
 
 def exp(x: Any) -> Any:
-    """2^n exp(r), with 2^n written straight into a float's exponent."""
+    """Computes 2^n exp(r), with 2^n written straight into a float's exponent."""
     n = tir.min(tir.floor(x * _like(x, 1 / math.log(2)) + _like(x, 0.5)), _like(x, 127))
     whole = tir.Cast(dtype_of(x).replace("float", "int"), n)
     power = tir.reinterpret(dtype_of(x), (whole + _like(whole, 127)) << _like(whole, 23))

@@ -19,6 +19,7 @@ _Stage = Tuple[str, Callable[..., Any]]  # a name, and what it computes from its
 
 
 def product_of(function: Any) -> Optional[Product]:
+    """Returns the function's convolution or matrix product, if it multiplies two of its inputs in float32."""
     blocks = blocks_of(function)
     main = _product_nest(blocks)
     if main is None:

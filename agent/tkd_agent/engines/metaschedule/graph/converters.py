@@ -47,4 +47,5 @@ def _converters(stock: Callable[[], Dict[str, Any]]) -> Dict[str, Any]:
 
 
 def register() -> None:
+    """Adds TKD's converters to the importer's table."""
     importer._get_convert_map = partial(_converters, importer._get_convert_map)

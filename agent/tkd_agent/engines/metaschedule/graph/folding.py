@@ -36,6 +36,7 @@ class _Folder(relax.PyExprMutator):
 
 @tvm.transform.module_pass(opt_level=0)
 def fold_constants(module: Any, context: Any) -> Any:
+    """Folds in NumPy what it can, and drops the constants that nothing reads any more."""
     module = module.clone()
     module["main"] = _Folder(module).visit_expr(module["main"])
     return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))

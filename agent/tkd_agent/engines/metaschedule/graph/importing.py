@@ -96,6 +96,7 @@ def _is_lowered(value: Any) -> bool:
 
 
 def imported(network: Network) -> Any:
+    """Imports the network, and refuses one whose sizes or branches depend on its data."""
     module = _from_onnx(network)
     for value in _values(module):
         if isinstance(value, relax.If) or not _is_fixed(value.ty):
@@ -105,7 +106,7 @@ def imported(network: Network) -> Any:
 
 
 def untuned_module(network: Network) -> Any:
-    """Its inputs are named by number. TVM would copy a user's names into the text of GPU kernels."""
+    """Imports the network with its inputs named by number. TVM would copy a user's names into GPU kernels."""
     module = imported(network)
     main, names = module["main"], list(network.inputs)
     numbered = {each: relax.Var(f"{INPUT}{names.index(each.name)}", each.ty) for each in main.params}
@@ -117,7 +118,7 @@ def untuned_module(network: Network) -> Any:
 
 
 def fused_graph(network: Network, device: Device) -> Any:
-    """In NHWC, where a convolution's vectors run along its channels, whatever the size of the image."""
+    """Imports and fuses the network in NHWC, where vectors run along the channels, whatever the image's size."""
     passes = tvm.transform.Sequential([
         fold_constants, transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),

@@ -16,6 +16,7 @@ _NOTE = "tkd.geometry"
 
 
 def is_product(block: Any) -> bool:
+    """Says whether a block is one of this module's convolutions or matrix products."""
     return _NOTE in block.annotations
 
 

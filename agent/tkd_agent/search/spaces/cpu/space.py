@@ -30,6 +30,7 @@ _SMALL_POPULATION, _FEW_GENERATIONS = 24, 2
 
 
 def cpu_space(computation: Computation, device: Device, may_tile: bool) -> SearchSpace:
+    """Returns the space of tilings if the task has any, and otherwise that of the engine's sketches."""
     main = main_operation(computation)
     if may_tile and main is not None and computation[main].dtype == "float32":
         return TiledSpace(Tilings(computation, device))

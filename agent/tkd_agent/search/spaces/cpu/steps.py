@@ -51,7 +51,8 @@ def write_steps(space: Tilings, tiling: Tiling) -> Steps:
     for stage, innermost in ((main, place - 1), (output, 4 * rank - shared)):
         if vector < width:
             steps.append(["SP", stage, innermost, 0, [vector], 1])
-        steps.append(["AN", stage, innermost + (vector < width), VECTORIZE])
+            innermost += 1
+        steps.append(["AN", stage, innermost, VECTORIZE])
     return steps
 
 

@@ -47,6 +47,7 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=None)
 def divisors(number: int) -> Tuple[int, ...]:
+    """Returns a number's divisors, smallest first."""
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return tuple(sorted({*small, *(number // n for n in small)}))
 
@@ -76,7 +77,7 @@ def _follows_last_axis(read: Read, axis: int) -> bool:
 
 
 def main_operation(computation: Computation) -> Optional[int]:
-    """The position of the nest to tile, if there is one, and all that comes after it is elementwise."""
+    """Returns the position of the nest to tile, if there is one, and all that comes after it is elementwise."""
     reducing = [position for position, operation in enumerate(computation) if operation.reduction]
     if len(reducing) != 1 or not computation[reducing[0]].spatial:
         return None
@@ -93,7 +94,7 @@ def main_operation(computation: Computation) -> Optional[int]:
 
 
 def kernel_class(computation: Computation) -> Optional[Hashable]:
-    """Tasks of one class can lend each other tilings, whatever their shapes, and whatever is fused after them."""
+    """Tasks of one class can start from each other's tilings, whatever their shapes and what is fused after them."""
     position = main_operation(computation)
     if position is None:
         return None
