@@ -94,7 +94,7 @@ def main() -> None:
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
     versions = environment_of(given.baseline)
-    print("| Model | Version | Peak, GB | While | Tasks tuned | Seconds |\n|---|---|---|---|---|---|")
+    print("| Model | Version | Peak, GB | While | Tasks tuned |\n|---|---|---|---|---|")
     for name in given.models:
         model = given.work / f"{name}.onnx" if name in LARGE_MODELS else Path(name)
         if name in LARGE_MODELS and not model.exists():
@@ -105,7 +105,7 @@ def main() -> None:
                 peaks = watch([sys.executable, "-m", "tkd_host", "tune", str(model), *options], environment)
                 result = json.loads(Path(out, "result.json").read_text())
             phase = max(peaks, key=lambda phase: peaks[phase].total)
-            tuned = f"{result['tasks_tuned']} of {result['tasks']} | {result['seconds']:.0f}"
+            tuned = f"{result['tasks_tuned']} of {result['tasks']}"
             print(f"| {model.stem} | {version} | {peaks[phase].total / 1e9:.2f} | {phase} | {tuned} |", flush=True)
             for phase, peak in peaks.items() if given.phases else ():
                 holders = ", ".join(f"{role} {size / 1e6:.0f}" for role, size in peak.by_role.items())

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tkd_core.costmodel import bundle
 from tkd_core.costmodel.bundle import CheckVector, ModelInfo
-from tkd_core.costmodel.comparison import Comparison
+from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.errors import InputError, TkdError
 from tkd_core.system.sessions import open_session
 
@@ -40,7 +40,7 @@ def export_bundle(model: torch.nn.Module, info: ModelInfo) -> bytes:
     return content
 
 
-def with_comparison(content: bytes, comparison: Comparison) -> bytes:
+def with_comparison(content: bytes, comparison: StudentComparison) -> bytes:
     """Write a comparison into a bundle's description, which is far quicker than exporting it again."""
     model = onnx.load_model_from_string(content)
     info = replace(_read_info(model, "the student"), comparison=comparison)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkd_core.costmodel.comparison import Comparison
+from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.errors import InputError
 from tkd_core.jobs.profile import Moment, Part, Profile, Round
 from tkd_core.jobs.results import Report, read_report
@@ -40,7 +40,7 @@ results = st.builds(
 )
 
 
-comparisons = st.none() | st.builds(Comparison, st.booleans(), counts, counts, numbers, numbers, numbers)
+comparisons = st.none() | st.builds(StudentComparison, st.booleans(), counts, counts, numbers, numbers, numbers)
 
 
 @given(profiles, results, comparisons)
@@ -64,11 +64,11 @@ def test_an_axis_covers_its_values_in_round_steps(values, ticks):
 @pytest.mark.parametrize(
     ("comparison", "verdict"),
     [
-        (Comparison(True, 40, 4, 0.6, 0.7, 0.05), "is better than"),
-        (Comparison(True, 40, 4, 0.6, 0.7, 0.15), "is not clearly better than"),
-        (Comparison(True, 40, 4, 0.7, 0.6, 0.05), "is worse than"),
-        (Comparison(True, 4, 2, 0.0, 1.0, 0.0), "too few to tell"),
-        (Comparison(False, 40, 4, 0.6, 0.6, 0.0), "none beat it"),
+        (StudentComparison(True, 40, 4, 0.6, 0.7, 0.05), "is better than"),
+        (StudentComparison(True, 40, 4, 0.6, 0.7, 0.15), "is not clearly better than"),
+        (StudentComparison(True, 40, 4, 0.7, 0.6, 0.05), "is worse than"),
+        (StudentComparison(True, 4, 2, 0.0, 1.0, 0.0), "too few to tell"),
+        (StudentComparison(False, 40, 4, 0.6, 0.6, 0.0), "none beat it"),
     ],
 )
 def test_a_student_is_called_better_only_beyond_the_margin(comparison, verdict):

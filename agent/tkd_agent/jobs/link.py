@@ -36,7 +36,7 @@ class Link(Protocol):
     stop: threading.Event
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """It is this board that will compile, unless the team changes."""
         return True
 

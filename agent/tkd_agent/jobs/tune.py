@@ -34,7 +34,7 @@ from tkd_core.jobs.specs import Progress, TuneJob, TuneResult
 from tkd_core.records.logs import Record
 from tkd_core.system import lock
 
-_IMPORT_STEPS = 5
+_IMPORT_STEPS = 4
 _TOO_LARGE_FOR_TWO = 128 << 20  # bytes of weights, which two builders should not import at the same time
 _REMEASURING_SECONDS = 0.1  # for each task's finalists
 _CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
@@ -106,10 +106,10 @@ class _Tuning:
             self._weak_outputs = runner.call(try_reference, network, job.seed, timeout=GRAPH_SECONDS)
         if self._weak_outputs:
             self.tell(weak_check(self._weak_outputs, network.samples is not None))
-        if link.leads:
+        if link.is_leader:
             self._start_untuned()
             if network.weight_bytes > _TOO_LARGE_FOR_TWO:
-                self._wait_for_untuned(4)
+                self._wait_for_untuned()
         self._extraction = self._extract()
         self._tuner = Tuner(workers, self._extraction, link, history, job.seed, job.techniques)
 
@@ -118,10 +118,10 @@ class _Tuning:
         job, tuner = self._job, self._tuner
         is_long = self._end - self._start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS)
         if self._untuned and is_long:
-            self._wait_for_untuned(5)
+            self._wait_for_untuned()
             first_picks = partial(tuner.decide, -math.inf)
             rehearse(self._workers, self._network, self._artifacts, self._untuned.result(), first_picks, job.seed)
-        if time.monotonic() + self._closing_seconds() > self._end and self._link.leads:
+        if time.monotonic() + self._closing_seconds() > self._end and self._link.is_leader:
             needed = time.monotonic() - self._start + self._closing_seconds()
             self.tell(f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
         self._ended_early = tuner.run(job.trials, self._end, self._closing_seconds)
@@ -194,9 +194,9 @@ class _Tuning:
         self._untuned = self._workers.meanwhile(lambda builder: compile_untuned(builder, *facts, note))
         return self._untuned
 
-    def _wait_for_untuned(self, number: int) -> None:
+    def _wait_for_untuned(self) -> None:
         while self._untuned and wait([self._untuned], timeout=1).not_done:
-            self.importing(number, f"the untuned library, {self._untuned_step}")
+            self.importing(4, f"the untuned library, {self._untuned_step}")
 
     def _extract(self) -> Extraction:
         facts = self._network, self._workers.device, self._artifacts

@@ -7,7 +7,7 @@ import statistics
 import time
 from typing import Callable, Dict, List, Mapping, Sequence
 
-Sampler = Callable[[], float]  # seconds a call
+Reading = Callable[[], float]  # seconds a call
 
 # Before each turn of an interleaved timing, how far behind the leader a program may be and still take it.
 _MARGINS = (2.0, 1.5, 1.25, 1.15, 1.1, 1.1, 1.05, 1.05, 1.05, 1.03, 1.03, 1.03, 1.03, 1.03)
@@ -18,7 +18,7 @@ _MOST_SECONDS = 0.6
 _FAR_BEHIND = 5  # times the quickest
 
 
-def interleave(samplers: Sequence[Sampler]) -> List[List[float]]:
+def interleave(samplers: Sequence[Reading]) -> List[List[float]]:
     """The samplers take turns, and only those near the lead go on. The first is the reference, and stays a while.
 
     The machine's drift from turn to turn is divided out, so that those which dropped out compare with the rest.
@@ -44,7 +44,7 @@ def interleave(samplers: Sequence[Sampler]) -> List[List[float]]:
     return costs
 
 
-def take_turns(samplers: Sequence[Sampler]) -> List[List[float]]:
+def take_turns(samplers: Sequence[Reading]) -> List[List[float]]:
     """Takes as many samples of each as of the others, after a cold one that does not count."""
     turns = [[sample() for sample in samplers]]
     end = time.perf_counter() + _MOST_SECONDS

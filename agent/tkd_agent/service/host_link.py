@@ -139,7 +139,7 @@ class HostLink:
         return self._spool.is_gone or self.stop.is_set()
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """This board is the first of its team, and so will compile."""
         return self.orders.team[:1] == [self._board]
 

@@ -91,7 +91,7 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=float,
         metavar="X",
-        help="the share by which an output may differ from ONNX Runtime's (default: 0.001, or its own noise)",
+        help="the share by which outputs may differ from ONNX Runtime's (default: 0.001, and its own noise)",
     )
     add_job_options(parser, "5, or no limit with --trials")
 

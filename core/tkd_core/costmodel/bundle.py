@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tkd_core.costmodel.comparison import Comparison
+from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.errors import InputError, check_version
 from tkd_core.features import FEATURE_SETS
 from tkd_core.hardware.device import Device, Kind
@@ -54,7 +54,7 @@ class ModelInfo(Struct, frozen=True):
     check: Optional[CheckVector] = None
     fingerprints: Tuple[str, ...] = ()  # of its tasks, whose keys may differ in another log
     hardware: Tuple[Device, ...] = ()  # the descriptions of its devices
-    comparison: Optional[Comparison] = None  # only in the bundle that an adapting job sends or writes
+    comparison: Optional[StudentComparison] = None  # only in the bundle that an adapting job sends or writes
 
     def featurize(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
         """Compute the [program, row, column] features that this model reads."""

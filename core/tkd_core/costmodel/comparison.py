@@ -7,7 +7,7 @@ from msgspec import Struct
 FEWEST_PROGRAMS = 12  # with fewer, the margin itself is mostly chance
 
 
-class Comparison(Struct, frozen=True):
+class StudentComparison(Struct, frozen=True):
     """How two models rank the measurements that the host held back from training.
 
     An accuracy is the share of a program's pairs with the others of its task that a model puts in the right order, as

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tkd_core.costmodel.comparison import Comparison
+from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.errors import InputError
 from tkd_core.jobs.native import DEFAULT_NAME, check_name
 from tkd_core.system.files import PathLike
@@ -218,4 +218,4 @@ class AdaptResult(Struct, frozen=True):
     trials: int  # those that were, in earlier runs too
     students: int
     replayed: bool = False
-    comparison: Optional[Comparison] = None  # an older host or agent gives none
+    comparison: Optional[StudentComparison] = None  # an older host or agent gives none

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator, List, Sequence
 from xml.etree.ElementTree import Element
 
-from tkd_core.costmodel.comparison import FEWEST_PROGRAMS, Comparison
+from tkd_core.costmodel.comparison import FEWEST_PROGRAMS, StudentComparison
 from tkd_core.jobs.profile import Profile, Round
 from tkd_core.jobs.specs import AdaptResult
 from tkd_core.report.charts import Axis, Chart, Point
@@ -24,7 +24,7 @@ def adapting_sections(result: AdaptResult, profile: Profile) -> Iterator[Element
         yield _picks(profile.rounds)
 
 
-def _comparison(comparison: Comparison) -> Element:
+def _comparison(comparison: StudentComparison) -> Element:
     heading, verdict = "Is the new student better?", f"{comparison.describe().capitalize()}."
     if not comparison.replaced or comparison.programs < FEWEST_PROGRAMS:
         return section("comparison", heading, verdict)

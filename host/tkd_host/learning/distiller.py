@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import List, Optional, Sequence
 
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
-from tkd_core.costmodel.comparison import Comparison
+from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.hardware.device import Kind
 from tkd_core.jobs.specs import AdaptJob, AnyJob
 from tkd_core.records.logs import Record
@@ -47,7 +47,7 @@ class Distiller:
         self._untrained = False  # the first student is its teacher cut down, and knows less
         self._bundle: Optional[bytes] = None
         self._whole_tasks: Optional[bool] = None  # are held back. The first training run settles it for the job
-        self._comparison: Optional[Comparison] = None
+        self._comparison: Optional[StudentComparison] = None
         if self._transfer == "scratch":
             self._first = transfer.new_model(student_architecture(self._teacher.info.architecture), kind, self._seed)
         elif self._transfer == "finetune" or self._method or (given and not self._adapting):

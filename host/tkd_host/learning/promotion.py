@@ -7,7 +7,7 @@ from typing import List, Sequence, Tuple
 
 import numpy as np
 
-from tkd_core.costmodel.comparison import Comparison
+from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.records.logs import Record, by_task
 from tkd_host.data.examples import Examples, count_programs
 from tkd_host.learning.model import CostModel
@@ -59,15 +59,15 @@ def wins(challenger: CostModel, holder: CostModel, held: Sequence[Examples]) -> 
     return agreement(challenger, held) > agreement(holder, held)
 
 
-def compare(start: CostModel, student: CostModel, held: Sequence[Examples]) -> Comparison:
+def compare(start: CostModel, student: CostModel, held: Sequence[Examples]) -> StudentComparison:
     """Say how much better than `start` a job's student ranks the held-back measurements."""
     replaced = student is not start
     if not held:
-        return Comparison(replaced)
+        return StudentComparison(replaced)
     before, after = (np.concatenate([_accuracies(model, task) for task in held]) for model in (start, student))
     # A pair counts for both of its programs, so a mean over pairs varies twice as much as one of independent values.
     standard_error = 2 * float(np.std(after - before, ddof=1)) / len(after) ** 0.5
-    return Comparison(
+    return StudentComparison(
         replaced, count_programs(held), len(held), float(before.mean()), float(after.mean()), 2 * standard_error
     )
 

@@ -10,7 +10,7 @@ DISTILLATION_WEIGHT = 0.5  # beta of equation 5
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingRecipe:
     """These are the hyperparameters of one training run. The fields from `ranking` on weigh its losses."""
 
     steps: int
@@ -37,20 +37,22 @@ def _by_kernel(shape: Architecture) -> bool:
     return shape.features == "gpu-tiles"
 
 
-def from_random_weights(shape: Architecture, programs: int) -> Recipe:
+def from_random_weights(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe for a new model, which learns from `programs` measurements."""
     if _by_kernel(shape):
         steps = 50 + int(12 * programs**0.5)
-        return Recipe(steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0)
+        return TrainingRecipe(
+            steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0
+        )
     steps = min(50 + programs // 3, max(6000, programs // 96))  # a large set is seen about once
     if shape.network == "tlp":
-        return Recipe(steps, 7e-4, weight_decay=1e-6, clip=0.5)
+        return TrainingRecipe(steps, 7e-4, weight_decay=1e-6, clip=0.5)
     if shape.network == "bilstm":
-        return Recipe(steps, 1e-3, ranking=0.0, rmse=1.0)
-    return Recipe(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
+        return TrainingRecipe(steps, 1e-3, ranking=0.0, rmse=1.0)
+    return TrainingRecipe(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
 
 
-def update(shape: Architecture, programs: int) -> Recipe:
+def update(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe by which a trained model learns a device's measurements."""
     recipe = replace(from_random_weights(shape, programs), weight_decay=0.0)
     if _by_kernel(shape):
@@ -58,7 +60,7 @@ def update(shape: Architecture, programs: int) -> Recipe:
     return replace(recipe, steps=min(20 + programs // 8, 400), rate=3e-4)
 
 
-def bolder(recipe: Recipe) -> Recipe:
+def bolder(recipe: TrainingRecipe) -> TrainingRecipe:
     """Double a recipe's learning rate."""
     return replace(recipe, rate=2 * recipe.rate)
 
@@ -68,12 +70,12 @@ def original_share(programs: int) -> float:
     return 0.5 / (1 + programs / 300)
 
 
-def imitate(shape: Architecture) -> Recipe:
+def imitate(shape: Architecture) -> TrainingRecipe:
     """Give the recipe by which a student learns its teacher's labels of unmeasured programs."""
-    return Recipe(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
+    return TrainingRecipe(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
 
 
-def from_teacher(shape: Architecture, programs: int) -> Recipe:
+def from_teacher(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe by which a student learns from its teacher's own logs."""
     recipe = from_random_weights(shape, programs)
     if _by_kernel(shape):
@@ -81,7 +83,7 @@ def from_teacher(shape: Architecture, programs: int) -> Recipe:
     return recipe
 
 
-def compress(shape: Architecture) -> Recipe:
+def compress(shape: Architecture) -> TrainingRecipe:
     """Give the recipe by which a knowledge base learns its active column's labels of unmeasured programs."""
     recipe = imitate(shape)
     return replace(recipe, rate=1e-3) if _by_kernel(shape) else replace(recipe, steps=200, rate=5e-4, lists=4)

@@ -16,7 +16,7 @@ from tkd_host.learning.checkpoint import Checkpoint
 from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, root_mean_square_error
 from tkd_host.learning.model import CostModel, without_padding
 from tkd_host.learning.processes import ALONE, ProcessGroup
-from tkd_host.learning.recipes import Recipe
+from tkd_host.learning.recipes import TrainingRecipe
 
 _WARM_UP = 0.05
 
@@ -28,7 +28,7 @@ class TrainingRun(NamedTuple):
 
     model: CostModel
     examples: List[Examples]
-    recipe: Recipe
+    recipe: TrainingRecipe
     teacher: Optional[CostModel]
     seed: int
 
@@ -83,7 +83,7 @@ class TrainingRun(NamedTuple):
             yield list(map(torch.from_numpy, _draw(tasks, self.recipe, rng)))
 
 
-def _draw(tasks: Sequence[Examples], recipe: Recipe, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
+def _draw(tasks: Sequence[Examples], recipe: TrainingRecipe, rng: np.random.Generator) -> Tuple[np.ndarray, ...]:
     """Draw a list of programs from each task.
 
     Return the features of them all, and [list, program] tables of their labels and of their places in the scores.
@@ -104,7 +104,7 @@ def _draw(tasks: Sequence[Examples], recipe: Recipe, rng: np.random.Generator) -
 class _Objective(nn.Module):
     """The loss is a module, because DistributedDataParallel follows only what `forward` does."""
 
-    def __init__(self, model: CostModel, teacher: Optional[CostModel], recipe: Recipe) -> None:
+    def __init__(self, model: CostModel, teacher: Optional[CostModel], recipe: TrainingRecipe) -> None:
         super().__init__()
         self._model, self._recipe = model, recipe
         self._teacher = copy.deepcopy(teacher).requires_grad_(False) if teacher else None

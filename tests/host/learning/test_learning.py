@@ -12,7 +12,7 @@ from tkd_host.data.examples import measured_examples
 from tkd_host.learning import transfer
 from tkd_host.learning.architectures import TEACHERS, teacher_architecture
 from tkd_host.learning.losses import attention_distance, attention_map, lambda_rank, offset_error
-from tkd_host.learning.recipes import Recipe
+from tkd_host.learning.recipes import TrainingRecipe
 from tkd_host.learning.storage import digest, load_model, to_safetensors
 from tkd_host.learning.training import _Objective
 from tkd_host.learning.transfer import cut_down, new_model
@@ -60,7 +60,7 @@ def test_padding_changes_no_score_and_a_student_is_smaller(arch, kind):
 def test_a_loss_makes_no_tensor_off_its_models_device(arch):
     """Torch's `meta` device computes nothing, but refuses a CPU tensor as a GPU would."""
     teacher = new_model(teacher_architecture(arch, "gpu"), "gpu", seed=0)
-    objective = _Objective(cut_down(teacher), teacher, Recipe(1, 1.0, regression=1.0, imitation=1.0)).to("meta")
+    objective = _Objective(cut_down(teacher), teacher, TrainingRecipe(1, 1.0, regression=1.0, imitation=1.0)).to("meta")
     batch = torch.ones(6, *teacher.info.input_shape), torch.ones(2, 3), torch.arange(6).reshape(2, 3)
     assert objective(*(tensor.to("meta") for tensor in batch)).is_meta
 
