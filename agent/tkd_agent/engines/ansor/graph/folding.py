@@ -30,6 +30,14 @@ def _fold(call: Any, arguments: List[Any]) -> Optional[Any]:
     return None if value is None else relay.Constant(as_tensor(value))
 
 
+def _may_fold(node: Any) -> bool:
+    """Folding begins at a call that reads only constants, or only a shape."""
+    if not isinstance(node, relay.Call):
+        return False
+    reads_constants = all(isinstance(argument, (relay.Constant, relay.Tuple)) for argument in node.args)
+    return reads_constants or operator_name(node) in ("shape_of", "ndarray_size")
+
+
 def fold_large(expression: Any) -> Any:
     """Folds what NumPy can of an expression that holds a large constant, so that the result lies in a file."""
     if not any(isinstance(node, relay.Constant) and is_large(node.data) for node in in_order(expression)):
@@ -44,5 +52,7 @@ def fold_large(expression: Any) -> Any:
 def fold_constants(module: Any, context: Any) -> Any:
     """Folds in NumPy what it can, and leaves the rest to Relay."""
     main = module["main"]
+    if not any(map(_may_fold, in_order(main.body))):  # each pass below would infer the whole graph's types again
+        return module
     module = tvm.IRModule.from_expr(relay.Function(main.params, rewrite_calls(main.body, _fold)))
     return relay.transform.InferType()(relay.transform.FoldConstant()(relay.transform.InferType()(module)))

@@ -17,7 +17,7 @@ from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.graph import converters, nodes
 from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.ansor.graph.refusals import dependence_on_data
-from tkd_agent.engines.ansor.graph.rewriting import operator_name, rewrite_calls
+from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import dense, softmax, winograd
 from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.refusals import failed_import
@@ -80,7 +80,7 @@ def _import(network: Network, transposed_products: bool) -> Any:
     try:
         with mapping_weights(GraphProto, Path(network.path).parent):
             module, _ = relay.frontend.from_onnx(network.graph(), shapes, convert_config=options)
-        module = transform.InferType()(transform.DynamicToStatic()(module))
+        module = transform.InferType()(module)
     except nodes.NodeFailed as failure:
         raise failed_import(network, failure.__cause__ or failure, failure.node) from None
     except Exception as error:  # TVM's errors share no base class
@@ -130,11 +130,12 @@ def _tunable_operators(function: Any, module: Any, context: Any) -> Any:
 def fused_graph(network: Network, target: Any) -> Any:
     """Imports and fuses the network in NHWC, where vectors run along the channels, whatever the image's size."""
     module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
+    is_quantised = any(operator_name(node).startswith("qnn.") for node in in_order(module["main"].body))
+    for_quantised = [relay.qnn.transform.Legalize(), relay.qnn.transform.CanonicalizeOps()] if is_quantised else []
     # A Sequential also runs the passes that each of these needs. ForwardFoldScaleAxis is left out: it would multiply a
     # computed gate into the next layer's weights, at every run.
     passes = tvm.transform.Sequential([
-        transform.RemoveUnusedFunctions(), relay.qnn.transform.Legalize(), relay.qnn.transform.CanonicalizeOps(),
-        transform.Legalize(), transform.SimplifyInference(),
+        transform.RemoveUnusedFunctions(), *for_quantised, transform.Legalize(), transform.SimplifyInference(),
         fold_constants, transform.BackwardFoldScaleAxis(),
         transform.ConvertLayout(_LAYOUTS), transform.CanonicalizeOps(), fold_constants,
         transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,
