@@ -79,6 +79,14 @@ def _run(arguments: Namespace) -> None:
         print(f"output {number}: {output.dtype} {'x'.join(map(str, output.shape))}")
 
 
+def _profile(arguments: Namespace) -> None:
+    from tkd_agent.running import profile_kernels
+    from tkd_core.report.kernels import as_json, as_table
+
+    profile = profile_kernels(arguments.folder, dict(arguments.input), arguments.seed)
+    print(as_json(profile) if arguments.json else as_table(profile))
+
+
 def _minutes(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
         raise ArgumentTypeError(f"{text!r} is not a number of minutes above 0")
@@ -117,6 +125,12 @@ def _parser() -> Parser:
     options.add_input(run, "repeats (default: seeded data)")
     run.add_argument("--save", type=Path, metavar="FILE.npz", help="write the outputs, as arr_0, arr_1 and so on")
     options.add_seed(run)
+
+    profile = command("profile", _profile, "time each kernel of a tuned library, inside its network", "out --json")
+    profile.add_argument("folder", type=Path, metavar="DIR")
+    profile.add_argument("--json", action="store_true", help="print JSON, with the kernels in the order that they run")
+    options.add_input(profile, "repeats (default: seeded data)")
+    options.add_seed(profile)
     return parser
 
 

@@ -7,15 +7,17 @@ import logging
 import os
 import re
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Callable, List, Mapping, Optional, Tuple
+from typing import Callable, Iterator, List, Mapping, Optional, Tuple
 
 import numpy as np
 
+from tkd_agent.measure.in_network import described_kernels, profile_library
+from tkd_core.jobs.profile import NetworkProfile
 from tkd_agent.engines.installed import installed_engine
 from tkd_agent.engines.protocol import Compiler, load_compiler
-from tkd_agent.frontend.inputs import Arrays, fit, parse_array, sample_inputs
+from tkd_agent.frontend.inputs import Arrays, fit, parse_array, sample_inputs, save_arrays
 from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_agent.measure.libraries import native_name, open_library
 from tkd_agent.measure.worker import CallFailed, Worker
@@ -30,6 +32,8 @@ from tkd_core.system.files import PathLike, check_output_file, read_file, refuse
 from tkd_core.system.folders import scratch_folder
 from tkd_core.system.limits import NETWORK_BYTES
 
+_LIMIT_SECONDS, _PROFILE_SECONDS = 3600, 3.0
+
 _log = logging.getLogger(__name__)
 
 
@@ -37,28 +41,53 @@ def run_library(
     folder: Path, files: Mapping[str, PathLike], seed: int = 0, save: Optional[Path] = None
 ) -> Tuple[float, List[np.ndarray]]:
     """Runs a library, and returns its milliseconds and its outputs. An input with no file gets seeded data."""
-    result = read_result(folder)
-    library = _sound_library(folder, result)
-    given = {name: parse_array(name, read_file(path, NETWORK_BYTES)) for name, path in files.items()}
-    inputs = {**_seeded(folder, result, seed), **fit(given, result.inputs)}
+    result, library, inputs = _prepare(folder, files, seed)
     if save:
         refuse_overwriting(save, [*files.values(), library, *(folder / name for name in (LIBRARY, RECORDS, RESULT))])
         check_output_file(save)
-    environment = tvm_environment(_threads(result))
-    if name := native_name(library):
-        _open_native(library, name, result).close()  # it says why, if it cannot run here
-    with scratch_folder() as scratch:
-        arrays = Path(scratch, "arrays.npz")
+    with _timing_worker(library, result) as (worker, arrays):
         np.savez(arrays, *inputs.values())
-        with closing(Worker(environment, Path(scratch, "log"), threading.Event())) as worker, lock.timing():
-            try:
-                ms = worker.call(run_and_time, str(library.resolve()), list(inputs), str(arrays), timeout=3600)
-            except CallFailed as failure:
-                raise _refusal(worker, library, result, failure) from None
+        ms = worker.call(run_and_time, str(library.resolve()), list(inputs), str(arrays), timeout=_LIMIT_SECONDS)
         if save:
             write_file(save, arrays.read_bytes())
         with np.load(arrays) as outputs:
             return ms, list(outputs.values())
+
+
+def profile_kernels(folder: Path, files: Mapping[str, PathLike], seed: int = 0) -> NetworkProfile:
+    """Times each kernel of a library inside its network. An input with no file gets seeded data."""
+    result, library, inputs = _prepare(folder, files, seed)
+    if described_kernels(library) is None:
+        if not native_name(library) and result.library:
+            raise InputError(f"{library} runs only in TVM, so it has no profile; export the part with fixed sizes")
+        raise InputError(f"{library} does not describe its kernels; run its `tkd tune` command again, with --trials 0")
+    with _timing_worker(library, result) as (worker, arrays):
+        save_arrays(arrays, inputs)
+        facts = str(library.resolve()), str(arrays), _PROFILE_SECONDS
+        profile = worker.call(profile_library, *facts, timeout=_LIMIT_SECONDS)
+    assert profile
+    return profile
+
+
+def _prepare(folder: Path, files: Mapping[str, PathLike], seed: int) -> Tuple[TuneResult, Path, Arrays]:
+    result = read_result(folder)
+    library = _sound_library(folder, result)
+    given = {name: parse_array(name, read_file(path, NETWORK_BYTES)) for name, path in files.items()}
+    return result, library, {**_seeded(folder, result, seed), **fit(given, result.inputs)}
+
+
+@contextmanager
+def _timing_worker(library: Path, result: TuneResult) -> Iterator[Tuple[Worker, Path]]:
+    """Gives a worker that has the machine to itself, and a path for its arrays. A crash there spares this process."""
+    environment = tvm_environment(_threads(result))
+    if name := native_name(library):
+        _open_native(library, name, result).close()  # it says why, if it cannot run here
+    with scratch_folder() as scratch, closing(Worker(environment, scratch / "log", threading.Event())) as worker:
+        try:
+            with lock.timing():
+                yield worker, scratch / "arrays.npz"
+        except CallFailed as failure:
+            raise _refusal(worker, library, result, failure) from None
 
 
 def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[np.ndarray]]:

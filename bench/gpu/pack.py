@@ -110,7 +110,7 @@ class Packer:
             "tensors": executable.tensors,
             "inputs": executable.inputs,
             "outputs": executable.outputs,
-            "steps": [step._replace(code=self._carry(step.code)) for step in executable.steps],
+            "steps": [(self._carry(step.code), step.inputs, step.outputs) for step in executable.steps],
             "weights": {t: self._store_weight(_whole(executable, t)) for t in used if executable.tensors[t].constant},
             "given": {name: self._store(array) for name, array in inputs.items()},
             "expected": [[self._store(each.values), self._store(each.allowed.astype("f4"))] for each in outputs],

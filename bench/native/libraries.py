@@ -59,7 +59,7 @@ def _export_for_executor(executable: Executable, path: Path) -> None:
     named = {**executable.inputs, **weights}
     nodes: List[Dict[str, Any]] = [{"op": "null", "name": name, "inputs": []} for name in named]
     places, starts = {tensor: [n, 0, 0] for n, tensor in enumerate(named.values())}, list(range(len(named) + 1))
-    for code, inputs, results in steps:
+    for code, inputs, results, _ in steps:
         counts = {"num_inputs": str(len(inputs)), "num_outputs": str(len(results))}
         attributes = {"func_name": code.function if code else "__nop", "flatten_data": "0", **counts}
         places.update((tensor, [len(nodes), n, 0]) for n, tensor in enumerate(results))

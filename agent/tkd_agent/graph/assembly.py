@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import math
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import Dict, List, Optional, Tuple
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
+from tkd_agent.graph.attribution import describe_kernels
+from tkd_core.jobs.native import KERNELS
 from tkd_agent.engines.protocol import ENTRY, Decision, NeedsTvm, TrialLibrary, load_compiler
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
@@ -87,7 +91,7 @@ def tuned_executable(network: Network, artifacts: Artifacts, decision: Decision,
             tensors.append(tensors[tensor]._replace(shape=layout.shape))
         return numbers[tensor, layout]
 
-    for call in plan.calls(decision):
+    for call, label in plan.labelled_calls(decision):
         if call.function in plan.reshapes:
             steps.append(Step(None, call.inputs[:1], call.outputs))
             continue
@@ -95,7 +99,7 @@ def tuned_executable(network: Network, artifacts: Artifacts, decision: Decision,
         inputs = [call.inputs[position] for position in kernel.positions]
         for position, layout in kernel.layouts.items():
             inputs[position] = packed(inputs[position], layout)
-        steps.append(Step(kernel.code, inputs, call.outputs))
+        steps.append(Step(kernel.code, inputs, call.outputs, label))
     sources = {number: source for source, number in numbers.items()}
 
     def weight(tensor: int) -> np.ndarray:
@@ -141,3 +145,6 @@ def _link(network: Network, device: Device, executable: Executable, path: str) -
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         for_tvm = compiler.describe_for_tvm(inputs, outputs, folder)
         write_library(executable, compiler.platform(device), Path(path), network.library, for_tvm)
+    with zipfile.ZipFile(path, "a") as archive:
+        described = msgspec.json.encode(describe_kernels(executable, network.graph().graph))
+        archive.writestr(zipfile.ZipInfo(KERNELS), described, zipfile.ZIP_DEFLATED)

@@ -27,6 +27,9 @@ const tkd_tensor *tkd_outputs(int *count) { if (count) *count = network.output_c
 int tkd_create(tkd_model **model, int threads) { return model_create(model, threads); }
 int tkd_run(tkd_model *model, const void *const *in, void *const *out) { return model_run(model, in, out); }
 void tkd_destroy(tkd_model *model) { model_destroy(model); }
+int tkd_profile(tkd_model *m, const void *const *in, void *const *out, double *marks, int calls) {
+    return model_profile(m, in, out, marks, calls);
+}
 const char *tkd_error(int status) { return model_error(status); }
 """
 _TRIAL_API = """
@@ -34,7 +37,7 @@ int tkd_time(tkd_model *model, const void *const *in, int n, double *s) { return
 void tkd_rest(tkd_model *model) { model_rest(model); }
 int tkd_describe(struct limits *limits) { return model_describe(limits); }
 """
-_FUNCTIONS = "inputs", "outputs", "create", "run", "destroy", "error", "time", "rest", "describe"
+_FUNCTIONS = "inputs", "outputs", "create", "run", "destroy", "error", "profile", "time", "rest", "describe"
 
 
 def write_library(
@@ -153,7 +156,7 @@ def _calls(executable: Executable, memory: MemoryPlan, modules: List[str]) -> It
         arguments = _array("struct argument", (argument(tensors, operand) for operand in operands))
         return f"\n        {{{len(operands)}, {arguments}, {fields}}}"
 
-    for code, inputs, outputs in executable.steps:
+    for code, inputs, outputs, _ in executable.steps:
         tensors = inputs + outputs
         if code is None:
             continue

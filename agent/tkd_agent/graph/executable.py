@@ -49,12 +49,22 @@ class Code(NamedTuple):
     temporaries: Tuple[int, ...] = ()  # bytes of each tensor that passes from one launch to another
 
 
+class Label(NamedTuple):
+    """What a profile says of a step."""
+
+    name: str = ""  # of the fused operators
+    anchors: Tuple[str, ...] = ()  # some of the ONNX tensors that it computes
+    algorithm: str = ""
+    operations: int = 0
+
+
 class Step(NamedTuple):
     """One call of a compiled kernel."""
 
     code: Optional[Code]  # None for a reshape, whose output is its input's memory
     inputs: List[int]  # tensors, by number
     outputs: List[int]
+    label: Label = Label()
 
 
 class Executable(NamedTuple):

@@ -21,6 +21,7 @@ class Graph(Generic[Callee]):
         self.inputs: Dict[str, int] = {}
         self.outputs: List[int] = []
         self.calls: List[Tuple[Callee, List[int], List[int]]] = []  # each with its inputs and its outputs
+        self.anchors: Dict[int, Tuple[str, ...]] = {}  # by a call's first output: some ONNX tensors that it computes
         self.weights: Dict[int, Callable[[], np.ndarray]] = {}  # read when wanted, so that only one is copied at a time
 
     def add(self, tensor: Argument) -> int:
@@ -43,7 +44,6 @@ class TaskDefinition(NamedTuple):
     """What an engine knows of a task. The planner adds what the search space says of it."""
 
     key: str
-    name: str
     computation: Computation
     arguments: Tuple[Argument, ...]
     saved: str  # from which the engine rebuilds the task in another process
@@ -54,6 +54,7 @@ class Function(Protocol):
     """Some operators that the engine has fused, and that become one kernel."""
 
     key: str  # equal for two functions that compute the same
+    name: str  # of its operators, for people to read
     is_reshape: bool  # its result is its first input's memory
 
     def saved(self) -> str:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from tkd_agent.engines.protocol import Algorithm, Decision, Extraction, FixedKernel, Task
 from tkd_agent.graph.algorithms import DIRECT
-from tkd_agent.graph.executable import Argument
+from tkd_agent.graph.executable import Argument, Label
 
 
 class Call(Struct):
@@ -29,6 +29,7 @@ class Layer(Struct):
 
     group: Optional[str]  # None if there is nothing to decide
     algorithms: Dict[str, List[Call]]
+    anchors: Tuple[str, ...] = ()  # some of the ONNX tensors that it computes
 
 
 class Plan(Struct):
@@ -39,15 +40,25 @@ class Plan(Struct):
     outputs: List[int] = []
     layers: List[Layer] = []
     functions: Dict[str, str] = {}  # as the engine saved them, by key
+    names: Dict[str, str] = {}  # of their operators
     reshapes: List[str] = []  # the functions whose result is their first input's memory
     tasks: Dict[str, Task] = {}
     stored: Dict[int, int] = {}  # where each of the model's weights begins in the file of weights
     transformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one algorithm
 
-    def calls(self, decision: Decision) -> List[Call]:
+    def labelled_calls(self, decision: Decision) -> List[Tuple[Call, Label]]:
         """Returns the network's calls in order, with the decided algorithm of each layer."""
-        chosen = (layer.algorithms[decision.algorithms.get(layer.group or "", DIRECT)] for layer in self.layers)
-        return [call for calls in chosen for call in calls]
+        labelled = []
+        for layer in self.layers:
+            algorithm = decision.algorithms.get(layer.group or "", DIRECT)
+            for call in layer.algorithms[algorithm]:
+                operations = self.tasks[call.task].operations if call.task else 0
+                label = Label(self.names[call.function], layer.anchors, algorithm if layer.group else "", operations)
+                labelled.append((call, label))
+        return labelled
+
+    def calls(self, decision: Decision) -> List[Call]:
+        return [call for call, _ in self.labelled_calls(decision)]
 
     def direct_calls(self) -> List[Call]:
         return self.calls(Decision({}, {}))

@@ -25,7 +25,8 @@ def make_plan(network: Network, device: Device, artifacts: Artifacts) -> Extract
     graph = load_compiler().fuse(network, device)
     plan = Plan(tensors=list(graph.tensors), inputs=graph.inputs, outputs=graph.outputs)
     planner = _Planner(plan, device)
-    plan.layers = [planner.layer(*call) for call in counted(graph.calls, "planning layer")]
+    for function, inputs, outputs in counted(graph.calls, "planning layer"):
+        plan.layers.append(replace(planner.layer(function, inputs, outputs), anchors=graph.anchors.get(outputs[0], ())))
     artifacts.write(plan, graph.weights)
     return plan.extraction()
 
@@ -83,6 +84,7 @@ class _Planner:
     def _call(self, function: Function, inputs: List[int], outputs: List[int]) -> Call:
         if function.key not in self._plan.functions:
             self._plan.functions[function.key] = function.saved()
+            self._plan.names[function.key] = function.name
             if function.is_reshape:
                 self._plan.reshapes.append(function.key)
         _, constants = use = self._use(function, inputs)
@@ -96,6 +98,6 @@ class _Planner:
         if found is None:
             return None
         space = space_of(found.computation, self._device, found.may_tile)
-        task = Task(found.key, found.name, found.computation, found.arguments, space.tiled, space.fill, found.saved)
+        task = Task(found.key, function.name, found.computation, found.arguments, space.tiled, space.fill, found.saved)
         self._plan.tasks[task.key] = task
         return task

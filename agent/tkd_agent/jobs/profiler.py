@@ -8,16 +8,19 @@ import time
 from collections import Counter
 from typing import Dict, List, Optional, Sequence, Tuple, TypeVar
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tkd_agent.hardware.board import read_conditions
 from tkd_core.hardware.device import Device
-from tkd_core.jobs.profile import Moment, Part, Profile, Round
+from tkd_core.jobs.profile import KernelProfile, Moment, Part, Profile, Round
 
 Item = TypeVar("Item")
 
 # A profile must fit one frame of a message, even if all its text needs escapes.
 _MOST_MOMENTS, _MOST_PREDICTIONS, _MOST_PARTS, _MOST_LINES, _LONGEST = 400, 1500, 500, 30, 300
+_KERNEL_BYTES, _MOST_NODES, _LONGEST_NAME = 200_000, 12, 80
 _PATH = re.compile(r"/\S+/\S+")  # differs between two failures of one cause
 
 
@@ -56,8 +59,9 @@ class Profiler:
         self._failures.append(f"{stage}: {_PATH.sub('...', cause)}"[:_LONGEST])
 
     def profile(
-        self, names: Sequence[str], device: Device, earlier_trials: int, parts: Sequence[Part] = (), peak: float = 0
+        self, names: Sequence[str], device: Device, earlier_trials: int, parts: Sequence[Part] = (), peak: float = 0, kernels: Sequence[KernelProfile] = ()
     ) -> Profile:
+        """Returns what has been noted, cut to a size that fits a message."""
         self.turn_to(self._activity)
         failures = Counter(dict(Counter(self._failures).most_common(_MOST_LINES)))
         failures["other causes"] = len(self._failures) - sum(failures.values())
@@ -68,12 +72,31 @@ class Profiler:
             activities={name: round(seconds, 2) for name, seconds in self._activities.items()},
             moments=_thinned(self._moments, _MOST_MOMENTS),
             parts=sorted(parts, key=lambda part: -part.ms)[:_MOST_PARTS],
+            kernels=_fitted(kernels),
             peak_operations=peak,
             predictions=_thinned(self._predictions, _MOST_PREDICTIONS),
             failures=dict(+failures),
             rounds=self.rounds,
             notices=[notice[:_LONGEST] for notice in self.notices[:_MOST_LINES]],
         )
+
+
+def _fitted(kernels: Sequence[KernelProfile]) -> List[KernelProfile]:
+    """Keeps the slowest kernels that fit, in their order, and sums the rest in a last row so that no time is lost."""
+
+    def shortened(kernel: KernelProfile) -> KernelProfile:
+        nodes = [name[-_LONGEST_NAME:] for name in kernel.nodes[:_MOST_NODES]]
+        if len(kernel.nodes) > _MOST_NODES:
+            nodes.append(f"and {len(kernel.nodes) - _MOST_NODES} more")
+        return replace(kernel, name=kernel.name[:_LONGEST_NAME], nodes=nodes, shape=kernel.shape[:_LONGEST_NAME])
+
+    short = list(map(shortened, kernels))
+    slowest = sorted(range(len(short)), key=lambda n: -(short[n].ms or 0))
+    fitting = int((np.cumsum([len(msgspec.json.encode(short[n])) for n in slowest]) <= _KERNEL_BYTES).sum())
+    rows, rest = [short[n] for n in sorted(slowest[:fitting])], slowest[fitting:]
+    if rest:
+        rows.append(KernelProfile(f"{len(rest)} quicker kernels", [], sum(short[n].ms or 0 for n in rest)))
+    return rows
 
 
 def _thinned(items: List[Item], most: int) -> List[Item]:

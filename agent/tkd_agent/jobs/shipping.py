@@ -9,6 +9,9 @@ from typing import Callable, List, Sequence, Tuple
 
 from msgspec.structs import replace
 
+from tkd_agent.measure.in_network import profile_library
+from tkd_agent.frontend.inputs import load_arrays, sample_inputs, save_arrays
+from tkd_core.jobs.profile import KernelProfile
 from tkd_agent.engines.protocol import Decision
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
@@ -24,6 +27,7 @@ from tkd_core.hardware.device import backend_of
 
 Tell = Callable[[str], None]
 
+_PROFILE_SECONDS = 0.5
 _PATIENCE = 4  # times a trial's limit, for a chosen program
 
 
@@ -110,6 +114,16 @@ def check(workers: WorkerPool, network: Network, libraries: Sequence[Path], seed
                     tell(f"the {broken} library does not run ({failure})")
                     return replace(alone, libraries=verdicts)
             raise
+
+
+def time_in_network(workers: WorkerPool, network: Network, library: Path, seed: int) -> List[KernelProfile]:
+    """Times each of the library's kernels in place, for the report. One that cannot be profiled gives none."""
+    arrays, given = workers.folder / "profiled.npz", load_arrays(network.samples) if network.samples else {}
+    save_arrays(arrays, {**sample_inputs(network.inputs, seed), **given})
+    with workers.runner() as runner, suppress(CallFailed):
+        if profile := runner.call(profile_library, str(library), str(arrays), _PROFILE_SECONDS, timeout=GRAPH_SECONDS):
+            return profile.kernels
+    return []
 
 
 def choose_library(network: Network, comparison: Comparison, tell: Tell, converged: bool = False) -> int:

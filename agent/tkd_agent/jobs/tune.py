@@ -17,7 +17,7 @@ from tkd_agent.hardware.memory import release_memory
 from tkd_agent.jobs.link import Link
 from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
 from tkd_agent.jobs.profiler import Profiler
-from tkd_agent.jobs.shipping import Tell, check, choose_library, compile_tuned, rehearse
+from tkd_agent.jobs.shipping import Tell, check, choose_library, compile_tuned, rehearse, time_in_network
 from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
@@ -28,7 +28,7 @@ from tkd_agent.verify.tensorrt import find_trtexec, time_tensorrt
 from tkd_core.errors import InputError, Interrupted, TkdError
 from tkd_core.hardware.device import backend_of
 from tkd_core.jobs.native import library_file
-from tkd_core.jobs.profile import Profile
+from tkd_core.jobs.profile import KernelProfile, Profile
 from tkd_core.jobs.results import LIBRARY, with_library
 from tkd_core.jobs.specs import Progress, TuneJob, TuneResult
 from tkd_core.records.logs import Record
@@ -78,6 +78,7 @@ class _Tuning:
     _applied: int  # tasks that have their program in the tuned one
     _comparison: Comparison
     _shipped: int
+    _kernels: List[KernelProfile]  # of the shipped one
 
     def __init__(self, job: TuneJob, link: Link) -> None:
         self._job, self._link, self.profiler = job, link, Profiler()
@@ -149,6 +150,7 @@ class _Tuning:
         self.profiler.turn_to("checking")
         self._comparison = check(self._workers, self._network, self._libraries, self._job.seed, self.tell)
         self._shipped = choose_library(self._network, self._comparison, self.tell, self._ended_early)
+        self._kernels = time_in_network(self._workers, self._network, self._libraries[self._shipped], self._job.seed)
 
     def result(self) -> Tuple[TuneResult, bytes, Profile]:
         """TensorRT is timed only now, when the workers have given their memory back."""
@@ -183,7 +185,7 @@ class _Tuning:
         self.profiler.mark(tuner.trials, tuner.latency_ms)
         parts, peak = tuner.parts(self._decision), self._workers.peak.operations
         library = path.read_bytes()
-        profile = self.profiler.profile(job.names, device, tuner.earlier_trials, parts, peak)
+        profile = self.profiler.profile(job.names, device, tuner.earlier_trials, parts, peak, self._kernels)
         return with_library(result, library), library, profile
 
     def _start_untuned(self) -> Future[Path]:

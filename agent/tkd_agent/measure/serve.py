@@ -11,6 +11,7 @@ from typing import Any, Callable, Dict, List, Optional, get_type_hints
 
 import msgspec
 
+from tkd_agent.measure.in_network import profile_library
 from tkd_agent.engines.protocol import Compiler, load_compiler
 from tkd_agent.frontend import progress
 from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
@@ -33,7 +34,7 @@ _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         is_ready, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
-        find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference,
+        find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference, profile_library,
     )
 }  # fmt: skip
 

@@ -122,6 +122,16 @@ class Library:
             self._require(self._run(self._instance, self._given, self._results))
         return outputs
 
+    def profile(self, inputs: Mapping[str, np.ndarray], calls: int) -> np.ndarray:
+        """Runs the network once, and returns the seconds of the copy in, of each of its `calls`, and the copy out."""
+        outputs, marks = [np.empty(shape, dtype) for _, dtype, shape in self.outputs], np.zeros(calls + 3)
+        with self._lock:
+            self._given[:] = [inputs[tensor.name].ctypes.data for tensor in self.inputs]
+            self._results[:] = [array.ctypes.data for array in outputs]
+            place = ctypes.c_void_p(marks.ctypes.data)
+            self._require(self._function("profile")(self._instance, self._given, self._results, place, calls))
+        return np.diff(marks)
+
     def close(self) -> None:
         self._finalizer()
 

@@ -31,6 +31,25 @@ class Part(Struct, frozen=True):
     origin: str  # of its schedule
 
 
+class KernelProfile(Struct, frozen=True, omit_defaults=True):
+    """One call of a kernel, timed inside its network. Copying the inputs and the outputs counts as one too."""
+
+    name: str
+    nodes: List[str]  # of the ONNX model
+    ms: Optional[float] = None
+    shape: str = ""  # of its result
+    algorithm: str = ""
+    operations: int = 0
+    launches: int = 1  # which only a GPU's kernel has more of
+
+
+class NetworkProfile(Struct, frozen=True):
+    """A whole call of a library, and its kernels in the order in which they run."""
+
+    latency_ms: float
+    kernels: List[KernelProfile]
+
+
 class Round(Struct, frozen=True):
     """Of an adapting job. Programs are counted by tenths of their task's range of scores, lowest first."""
 
@@ -48,6 +67,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     activities: Dict[str, float] = {}  # seconds
     moments: List[Moment] = []
     parts: List[Part] = []
+    kernels: List[KernelProfile] = []  # of the library that was shipped
     peak_operations: float = 0  # a second
     # A program's predicted and measured log speed, less the mean of its task's programs in that round.
     predictions: List[Tuple[float, float]] = []

@@ -5,19 +5,26 @@ from __future__ import annotations
 from typing import Dict, Iterator, List
 from xml.etree.ElementTree import Element
 
+from tkd_core.report.kernels import kernels_section, operators, slowest_first, total_ms
 from tkd_core.jobs.profile import Part, Profile
 from tkd_core.jobs.specs import TuneResult
 from tkd_core.report.charts import Axis, Chart
 from tkd_core.report.markup import Content, bar, figure, ratio, section, table, tag
 
 _SHOWN = 15  # tasks
+_ENOUGH_TRIALS = 20  # a task, below which more are likely to help
+_MUCH = 0.2  # of a network's time
 
 
 def tuning_sections(result: TuneResult, profile: Profile) -> Iterator[Element]:
     """Yield the headline, and then each section for which the job has the facts."""
     effort = f"{figure(result.seconds)} s and {result.trials:,} trials"
-    yield tag("p", f"{figure(result.latency_ms)} ms after {effort}: {_against_untuned(result)}.", class_="headline")
+    yield tag("p", f"{figure(result.latency_ms)} ms after {effort}: {_against_onnx_runtime(result)}.", class_="headline")
+    if result.latency_ms > result.onnxruntime_ms:
+        yield section("advice", "What to try", tag("ul", *(tag("li", line) for line in _advice(result, profile))))
     yield _latencies(result)
+    if profile.kernels:
+        yield kernels_section(profile.kernels)
     if any(moment.latency_ms for moment in profile.moments):
         yield _progress(result, profile)
     if profile.parts:
@@ -25,12 +32,26 @@ def tuning_sections(result: TuneResult, profile: Profile) -> Iterator[Element]:
     yield _setup(result, profile)
 
 
-def _against_untuned(result: TuneResult) -> str:
-    if not result.tasks_tuned:
-        return "TVM's untuned build, which tuning did not beat"
-    if result.latency_ms > result.untuned_ms:
-        return f"{ratio(result.latency_ms, result.untuned_ms):.2f}x slower than TVM's untuned build"
-    return f"{ratio(result.untuned_ms, result.latency_ms):.2f}x faster than TVM's untuned build"
+def _against_onnx_runtime(result: TuneResult) -> str:
+    if result.latency_ms > result.onnxruntime_ms:
+        return f"{ratio(result.latency_ms, result.onnxruntime_ms):.2f}x slower than ONNX Runtime"
+    return f"{ratio(result.onnxruntime_ms, result.latency_ms):.2f}x faster than ONNX Runtime"
+
+
+def _advice(result: TuneResult, profile: Profile) -> Iterator[str]:
+    """Yield what might make a library that loses to ONNX Runtime faster, the likeliest first."""
+    if result.trials < _ENOUGH_TRIALS * result.tasks:
+        yield f"The search had {result.trials:,} trials for {result.tasks:,} tasks. Run it again with more --minutes."
+    untuned = slowest_first([kernel for kernel in profile.kernels if not kernel.algorithm and kernel.nodes])
+    share = ratio(total_ms(untuned), total_ms(profile.kernels))
+    if result.tasks_tuned and share > _MUCH:
+        yield (
+            f"Kernels that are not tuned take {share:.0%} of the time. The slowest is {operators(untuned[0])}, for "
+            f"{', '.join(untuned[0].nodes)}. If that only prepares the input or decodes the output, export without it."
+        )
+    if any(moment.throttled for moment in profile.moments):
+        yield "The board slowed itself down while it was measured. Cool it, and tune again in a new folder."
+    yield "Keep the machine idle while it tunes: other work spoils both the search and this comparison."
 
 
 def _rivals(result: TuneResult) -> Dict[str, float]:
@@ -48,6 +69,7 @@ def _latencies(result: TuneResult) -> Element:
         "latency",
         "Latency",
         table(("", "Median of whole calls", "Of this library's"), rows, [2]),
+        "" if result.tasks_tuned else "This library is TVM's untuned build, which tuning did not beat.",
         f"ONNX Runtime ran on its {result.onnxruntime_provider}. "
         f"The library's outputs differ from ONNX Runtime's by at most {result.max_abs_error:.2g}.",
     )
@@ -94,7 +116,7 @@ def _tasks(result: TuneResult, profile: Profile) -> Element:
         ]
 
     heading = "Task", "Algorithm", "Calls", "ms", "Share", "GFLOP/s, and of the peak", "Trials", "Schedule from"
-    notes = f"The device's peak is {figure(peak / 1e9)} GFLOP/s: the most that a float32 probe or any task reached."
+    notes = f"Each task was timed by itself, as the search saw it. The device's peak is {figure(peak / 1e9)} GFLOP/s."
     if not all(part.measured for part in profile.parts):
         notes += " A time with ~ is an estimate."
     if not result.tasks_tuned:

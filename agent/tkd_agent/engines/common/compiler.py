@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tkd_agent.engines.protocol import ENTRY, FixedKernel, Lowered, Probes, Prop
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
 from tkd_agent.graph.emit import write_trial
-from tkd_agent.graph.executable import Argument, Code, Executable, Platform, Step
+from tkd_agent.graph.executable import Argument, Code, Executable, Label, Platform, Step
 from tkd_agent.graph.fused import Graph
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.search import cost_model
@@ -34,6 +34,7 @@ class Untuned(NamedTuple):
 
     graph: Graph[Optional[str]]  # each call names a function of the module, or none for a reshape
     build: Build  # builds that module
+    operators: Dict[str, str]  # the name of each function's operators
 
 
 class TvmCompiler(ABC):
@@ -101,11 +102,16 @@ class TvmCompiler(ABC):
         return probes.build_probes(device, path, build)
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
-        graph, build = self.schedule_untuned(network, device)
+        graph, build, operators = self.schedule_untuned(network, device)
         names = list(dict.fromkeys(name for name, _, _ in graph.calls if name))
         announce(f"compiling {len(names)} kernels")
         codes = dict(zip(names, generate(build, names, device, stem))) if names else {}
-        steps = [Step(codes[name] if name else None, inputs, outputs) for name, inputs, outputs in graph.calls]
+        steps = [
+            Step(codes[name], inputs, outputs, Label(operators[name], graph.anchors.get(outputs[0], ())))
+            if name
+            else Step(None, inputs, outputs)
+            for name, inputs, outputs in graph.calls
+        ]
         return network.executable(graph.tensors, graph.inputs, graph.outputs, steps, lambda n: graph.weights[n]())
 
 

@@ -64,11 +64,13 @@ static int call_kernel(struct instance *instance, const struct call *call) {
     return ((packed_function)call->function)(pointers, types, count, &result, &result_type, NULL);
 }
 
-static int compute(struct instance *instance) {
+static int compute(struct instance *instance, double *marks) {
+    mark(marks, 0);
     for (int n = 0; n < network.call_count; n++) {
         if (call_kernel(instance, &network.calls[n]) != 0) {
             return fail(TKD_NO_MEMORY, "there is not enough memory for a kernel's temporary tensors");
         }
+        mark(marks, n + 1);
     }
     return TKD_OK;
 }
@@ -88,10 +90,10 @@ static void take_inputs(struct instance *instance, const void *const *inputs) {
     }
 }
 
-static int run(struct instance *instance, const void *const *inputs, void *const *outputs) {
+static int run(struct instance *instance, const void *const *inputs, void *const *outputs, double *marks) {
     take_inputs(instance, inputs);
     pool_begin(instance->pool);
-    TRY(compute(instance));
+    TRY(compute(instance, marks));
     for (int n = 0; n < network.output_count; n++) {
         memcpy(outputs[n], instance->addresses[network.output_buffers[n]], network.outputs[n].bytes);
     }
@@ -103,7 +105,7 @@ static int time_runs(struct instance *instance, const void *const *inputs, int r
     pool_begin(instance->pool);
     if (network.call_count > 0 && !network.calls[0].tiny) pool_rouse(instance->pool);
     int64_t start = nanoseconds_now();
-    for (int n = 0; n < repeats; n++) TRY(compute(instance));
+    for (int n = 0; n < repeats; n++) TRY(compute(instance, NULL));
     *seconds = (double)(nanoseconds_now() - start) * 1e-9;
     return TKD_OK;
 }

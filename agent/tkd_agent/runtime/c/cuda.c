@@ -146,7 +146,14 @@ static int write_inputs(struct instance *instance, const void *const *inputs) {
     return TKD_OK;
 }
 
-static int launch_all(struct instance *instance) {
+static int mark_when_idle(struct instance *instance, double *marks, int number) {
+    if (marks) TRY(check(api.cuStreamSynchronize(instance->stream), "run the kernels"));
+    mark(marks, number);
+    return TKD_OK;
+}
+
+static int launch_all(struct instance *instance, double *marks) {
+    TRY(mark_when_idle(instance, marks, 0));
     for (int number = 0; number < network.call_count; number++) {
         const struct call *call = &network.calls[number];
         uint64_t values[call->argument_count]; /* a narrower number is the first bytes of its value */
@@ -160,13 +167,14 @@ static int launch_all(struct instance *instance) {
         TRY(check(api.cuLaunchKernel(functions[number], grid[0], grid[1], grid[2], block[0], block[1], block[2], 0,
                                      instance->stream, places, NULL),
                   "launch a kernel"));
+        TRY(mark_when_idle(instance, marks, number + 1));
     }
     return TKD_OK;
 }
 
-static int enqueue_run(struct instance *instance, const void *const *inputs, void *const *outputs) {
+static int enqueue_run(struct instance *instance, const void *const *inputs, void *const *outputs, double *marks) {
     TRY(write_inputs(instance, inputs));
-    TRY(launch_all(instance));
+    TRY(launch_all(instance, marks));
     for (int n = 0; n < network.output_count; n++) {
         CUdeviceptr to = (uintptr_t)outputs[n], from = address_of(instance, network.output_buffers[n]);
         TRY(check(api.cuMemcpyAsync(to, from, network.outputs[n].bytes, instance->stream), "run the kernels"));
@@ -180,15 +188,15 @@ static int finish(struct instance *instance, int status) {
     return status == TKD_OK ? check(code, "run the kernels") : status;
 }
 
-static int run(struct instance *instance, const void *const *inputs, void *const *outputs) {
+static int run(struct instance *instance, const void *const *inputs, void *const *outputs, double *marks) {
     TRY(enter());
-    return leave(finish(instance, enqueue_run(instance, inputs, outputs)));
+    return leave(finish(instance, enqueue_run(instance, inputs, outputs, marks)));
 }
 
 static int enqueue_timed(struct instance *instance, const void *const *inputs, int repeats) {
     if (inputs) TRY(write_inputs(instance, inputs));
     TRY(check(api.cuEventRecord(instance->start, instance->stream), "read its clock"));
-    for (int n = 0; n < repeats; n++) TRY(launch_all(instance));
+    for (int n = 0; n < repeats; n++) TRY(launch_all(instance, NULL));
     return check(api.cuEventRecord(instance->end, instance->stream), "read its clock");
 }
 

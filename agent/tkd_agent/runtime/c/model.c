@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "runtime.h"
 
@@ -93,11 +94,26 @@ static int require_buffers(const char *role, const tkd_tensor *tensors, int coun
     return TKD_OK;
 }
 
+void mark(double *marks, int number) {
+    if (marks == NULL) return;
+    struct timespec now = {0, 0};
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    marks[number] = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+int model_profile(tkd_model *model, const void *const *inputs, void *const *outputs, double *marks, int calls) {
+    if (calls != network.call_count) return fail(TKD_BAD_ARGUMENT, "the network has %d calls", network.call_count);
+    mark(marks, 0);
+    TRY(backend.run(model->instance, inputs, outputs, marks + 1));
+    mark(marks, network.call_count + 2);
+    return TKD_OK;
+}
+
 int model_run(tkd_model *model, const void *const *inputs, void *const *outputs) {
     if (model == NULL) return fail(TKD_BAD_ARGUMENT, "the instance is null");
     TRY(require_buffers("input", network.inputs, network.input_count, inputs));
     TRY(require_buffers("output", network.outputs, network.output_count, (const void *const *)outputs));
-    return backend.run(model->instance, inputs, outputs);
+    return backend.run(model->instance, inputs, outputs, NULL);
 }
 
 int model_time(tkd_model *model, const void *const *inputs, int repeats, double *seconds) {

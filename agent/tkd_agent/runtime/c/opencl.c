@@ -207,9 +207,14 @@ static int launch(struct instance *instance, int number, cl_event *event) {
                  "launch a kernel");
 }
 
-static int run(struct instance *instance, const void *const *inputs, void *const *outputs) {
+static int run(struct instance *instance, const void *const *inputs, void *const *outputs, double *marks) {
     TRY(write_inputs(instance, inputs));
-    for (int n = 0; n < network.call_count; n++) TRY(launch(instance, n, NULL));
+    mark(marks, 0);
+    for (int n = 0; n < network.call_count; n++) {
+        TRY(launch(instance, n, NULL));
+        if (marks) TRY(check(api.clFinish(instance->queue), "run the kernels"));
+        mark(marks, n + 1);
+    }
     for (int n = 0; n < network.output_count; n++) {
         cl_mem memory = *memory_of(instance, network.output_buffers[n]);
         size_t bytes = network.outputs[n].bytes;

@@ -80,7 +80,8 @@ struct backend {
     /* `close` also follows a failed `open` that has set `*instance`. */
     int (*open)(struct instance **instance, int threads);
     void (*close)(struct instance *instance);
-    int (*run)(struct instance *instance, const void *const *inputs, void *const *outputs);
+    /* With `marks`, it notes the time there once the inputs are in, and once each call has ended. */
+    int (*run)(struct instance *instance, const void *const *inputs, void *const *outputs, double *marks);
     /* Gives the seconds of `repeats` runs with no copies. With no `inputs`, it takes the last ones again. */
     int (*time)(struct instance *instance, const void *const *inputs, int repeats, double *seconds);
     /* Sends an instance's threads to sleep at once, so that they disturb no other timing. It may be NULL. */
@@ -98,6 +99,8 @@ int model_create(tkd_model **model, int threads);
 int model_run(tkd_model *model, const void *const *inputs, void *const *outputs);
 void model_destroy(tkd_model *model);
 const char *model_error(int status);
+/* Does a run, and notes in `marks` when it began, the back end's own marks, and when it ended. */
+int model_profile(tkd_model *model, const void *const *inputs, void *const *outputs, double *marks, int calls);
 int model_time(tkd_model *model, const void *const *inputs, int repeats, double *seconds);
 void model_rest(tkd_model *model);
 int model_describe(struct limits *limits);
@@ -105,5 +108,8 @@ int model_describe(struct limits *limits);
 /* Keeps the details for `model_error`, and returns `status`. */
 int fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 int out_of_memory(void);
+
+/* Notes the time in seconds as `marks[number]`, unless `marks` is NULL. */
+void mark(double *marks, int number);
 
 #endif

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import partial
 from typing import Any, Dict, List, Optional
 
@@ -10,6 +11,7 @@ import tvm
 from tvm import relay
 from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
+from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
@@ -40,7 +42,13 @@ def schedule_untuned(module: Any, device: Device) -> Untuned:
         with tvm.transform.PassContext(3, config=UNTUNED_PASSES, instruments=instruments):
             return tvm.build(functions, target=target)
 
-    return Untuned(_read_graph(json.loads(text), weights), build)
+    graph = _read_graph(json.loads(text), weights)
+    # The executor's graph has its calls in the order of Relay's.
+    calls = [node for node in in_order(optimized["main"].body) if isinstance(node, relay.Call)]
+    fused = [call.op for call in calls if isinstance(call.op, relay.Function)]
+    graph.anchors = {outputs[0]: anchors_of(function) for (_, _, outputs), function in zip(graph.calls, fused)}
+    operators = {name: re.sub(r"^.*?fused_|_\d+$", "", name) for name, _, _ in graph.calls if name}
+    return Untuned(graph, build, operators)
 
 
 def _read_graph(written: Dict[str, Any], weights: Dict[str, Any]) -> Graph[Optional[str]]:

@@ -9,7 +9,7 @@ import tvm
 from tvm import relay
 
 from tkd_agent.engines.ansor.graph import algorithms
-from tkd_agent.engines.ansor.graph.rewriting import in_order
+from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order, operator_name
 from tkd_agent.engines.ansor.graph.tasks import define_task
 from tkd_agent.engines.common.constants import as_array
 from tkd_agent.graph.algorithms import Product, Recipe
@@ -24,6 +24,7 @@ class RelayFunction:
     def __init__(self, function: Any, device: Device, dtype: Optional[str]) -> None:
         self._function, self._device, self._dtype = function, device, dtype
         self.key = f"{tvm.ir.structural_hash(function) % (1 << 64):016x}"
+        self.name = "_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_")
         self.is_reshape = "relay.reshape_only" in function.attrs and len(function.params) > 0
 
     def saved(self) -> str:
@@ -64,6 +65,7 @@ def read_graph(main: Any, device: Device, dtype: Optional[str]) -> Graph[Functio
         if isinstance(node, relay.Call) and isinstance(node.op, relay.Function):
             inputs = [tensor for argument in node.args for tensor in value(argument)]
             values[node] = graph.call(RelayFunction(node.op, device, dtype), inputs, _tensors(node.checked_type))
+            graph.anchors[values[node][0]] = anchors_of(node.op)
     graph.outputs = value(main.body)
     return graph
 

@@ -6,6 +6,7 @@ reads variables that stand for its inputs, and those are replaced by what comput
 
 from __future__ import annotations
 
+import copy
 from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any, Callable, Dict, List, Optional, Tuple
@@ -15,6 +16,7 @@ from tvm.relay.frontend import onnx
 from tvm.relay.frontend.common import infer_type
 from tvm.relay.frontend.onnx import GraphProto
 
+from tkd_agent.engines.ansor.graph.rewriting import ANCHOR
 from tkd_agent.engines.ansor.graph.folding import fold_large
 from tkd_agent.frontend.progress import counted
 
@@ -42,8 +44,10 @@ def _construct_nodes(importer: Any, stock: Callable[[Any, Any], None], graph: An
     definitions: List[Tuple[List[Any], Any]] = []  # each node's variables, and the tuple that they stand for
     unsound: Optional[Any] = None
     for node in counted(graph.node, "reading node"):
+        renamed = copy.copy(node)  # the importer gives its operators a span with the node's name
+        renamed.name = ANCHOR + next(iter(node.output), "")
         try:
-            stock(importer, SimpleNamespace(node=[node]))
+            stock(importer, SimpleNamespace(node=[renamed]))
         except Exception as error:  # the importer raises whatever its converters happen to
             raise NodeFailed(unsound or node) from error
         names = [name for name in node.output if isinstance(values.get(name), (relay.Call, relay.TupleGetItem))]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import tvm
 from tvm import relay
+
+ANCHOR = "computes "  # begins an operator's span, and the name of its ONNX node's first output follows
 
 
 def in_order(body: Any) -> List[Any]:
@@ -26,7 +28,7 @@ def rewrite_calls(body: Any, rewrite: Callable[[Any, List[Any]], Any], renamed: 
         if isinstance(node, relay.Call):
             arguments = [new.get(argument, argument) for argument in node.args]
             replaced = rewrite(node, arguments)
-            new[node] = relay.Call(node.op, arguments, node.attrs) if replaced is None else replaced
+            new[node] = relay.Call(node.op, arguments, node.attrs, span=node.span) if replaced is None else replaced
         elif isinstance(node, relay.Tuple):
             new[node] = relay.Tuple([new.get(field, field) for field in node.fields])
         elif isinstance(node, relay.TupleGetItem):
@@ -37,6 +39,12 @@ def rewrite_calls(body: Any, rewrite: Callable[[Any, List[Any]], Any], renamed: 
 def operator_name(call: Any) -> str:
     """Returns the name of the operator that a node calls, or an empty one for any other node."""
     return str(call.op.name) if isinstance(call, relay.Call) and isinstance(call.op, tvm.ir.Op) else ""
+
+
+def anchors_of(function: Any) -> Tuple[str, ...]:
+    """Returns the ONNX tensors that a fused function computes, as far as its operators have kept their spans."""
+    spans = [str(node.span.source_name.name) for node in in_order(function.body) if operator_name(node) and node.span]
+    return tuple(dict.fromkeys(span[len(ANCHOR) :] for span in spans if span.startswith(ANCHOR)))
 
 
 def call_operator(name: str, argument: Any, shape: Sequence[int], **attributes: int) -> Any:

@@ -86,7 +86,6 @@ def define_task(
         key, computation = key.replace('["', '["unpacked-', 1), _unpacked(computation)
     return TaskDefinition(
         key=key,
-        name="_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_"),
         computation=computation,
         arguments=tuple(Argument(str(t.dtype), tuple(map(int, t.shape)), c) for t, c in zip(dag.tensors, constant)),
         saved=tvm.ir.save_json(dag.tensors),

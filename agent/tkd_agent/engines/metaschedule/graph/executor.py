@@ -7,10 +7,11 @@ from typing import Any, Dict, List, Optional
 import tvm
 from tvm import relax, tirx
 
+from tkd_agent.engines.metaschedule.graph.anchors import note_anchors
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.operators.top_k import native_top_k
-from tkd_agent.engines.metaschedule.graph.functions import is_reshape, read_graph
+from tkd_agent.engines.metaschedule.graph.functions import is_reshape, operators_in, read_graph
 from tkd_agent.engines.metaschedule.graph.tasks import digest
 from tkd_agent.engines.metaschedule.targets import compiler_target
 from tkd_agent.frontend.network import Network
@@ -26,12 +27,14 @@ def schedule_untuned(module: Any, network: Network, device: Device) -> Untuned:
     stock = relax.backend.gpu_generic if device.kind == "gpu" else relax.backend.cpu_generic
     names: Dict[str, str] = {}  # by digest
     functions: Dict[str, Any] = {}
+    operators: Dict[str, str] = {}
 
-    def named(function: Any, _: str) -> Optional[str]:
+    def named(function: Any, given_name: str) -> Optional[str]:
         if is_reshape(function):
             return None
         name = names.setdefault(digest(function), f"tkd_untuned_{len(names)}")
         functions[name] = function.with_attr("global_symbol", name)
+        operators[name] = operators_in(given_name)
         return name
 
     def build(instruments: List[Any]) -> Any:
@@ -41,7 +44,8 @@ def schedule_untuned(module: Any, network: Network, device: Device) -> Untuned:
     announce("optimising the graph")
     with native_top_k(), target, tvm.transform.PassContext(opt_level=3):
         passes = [*stock.library_dispatch_passes(target), *stock.legalize_passes(target)]
-        return Untuned(read_graph(tvm.transform.Sequential(passes)(module), network, named), build)
+        passes.insert([each.info.name for each in passes].index("FuseTIR"), note_anchors)
+        return Untuned(read_graph(tvm.transform.Sequential(passes)(module), network, named), build, operators)
 
 
 def describe_for_tvm(inputs: Dict[str, Argument], outputs: List[Argument], folder: str) -> List[str]:

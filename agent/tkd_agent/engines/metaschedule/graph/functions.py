@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import tvm
 from tvm import relax
 
+from tkd_agent.engines.metaschedule.graph.anchors import anchors_of
 from tkd_agent.engines.common.constants import as_array
 from tkd_agent.engines.metaschedule.functions import as_argument, saved
 from tkd_agent.engines.metaschedule.graph import algorithms
@@ -25,20 +27,25 @@ class TirFunction:
     """The Function protocol on a PrimFunc that no schedule has touched."""
 
     def __init__(self, function: Any, name: str, device: Device) -> None:
-        self._function, self._name, self._device = function, name, device
+        self._function, self.name, self._device = function, operators_in(name), device
         self.key, self.is_reshape = digest(function), is_reshape(function)
 
     def saved(self) -> str:
         return saved(self._function)
 
     def task(self, constants: Sequence[bool]) -> Optional[TaskDefinition]:
-        return define_task(self._function, self._name, constants, self._device)
+        return define_task(self._function, constants, self._device)
 
     def product(self) -> Optional[Product]:
         return algorithms.product_of(self._function)
 
     def rewrite(self, recipe: Recipe) -> Graph[Function]:
         return algorithms.rewrite(self._function, recipe, lambda stage, name: TirFunction(stage, name, self._device))
+
+
+def operators_in(name: str) -> str:
+    """Returns a PrimFunc's name without the numbers that make it unique."""
+    return re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", name)
 
 
 def is_reshape(function: Any) -> bool:
@@ -80,6 +87,7 @@ def read_graph(module: Any, network: Network, callee: Callable[[Any, str], Calle
         else:
             values[binding.var] = value(binding.value)
     graph.outputs = value(main.body.body)
+    graph.anchors = {outputs[0]: names for (_, _, outputs), names in zip(graph.calls, anchors_of(module))}
     return graph
 
 

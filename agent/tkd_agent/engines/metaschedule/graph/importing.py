@@ -16,6 +16,7 @@ from tvm.relax import transform
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+from tkd_agent.engines.metaschedule.graph.anchors import naming_variables, note_anchors
 from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.refusals import depends_on_data, failed_import
@@ -97,7 +98,8 @@ def _is_lowered(value: Any) -> bool:
 
 def imported(network: Network) -> Any:
     """Imports the network, and refuses one whose sizes or branches depend on its data."""
-    module = _from_onnx(network)
+    with naming_variables():
+        module = _from_onnx(network)
     for value in _values(module):
         if isinstance(value, relax.If) or not _is_fixed(value.ty):
             raise depends_on_data(network, getattr(getattr(value, "op", None), "name", "If"))
@@ -123,7 +125,7 @@ def fused_graph(network: Network, device: Device) -> Any:
         fold_constants, transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(operators.LEGALIZERS), transform.AnnotateTIROpPattern(), transform.FoldConstant(),
-        transform.DeadCodeElimination(), transform.FuseOps(), transform.FuseTIR(),
+        transform.DeadCodeElimination(), transform.FuseOps(), note_anchors, transform.FuseTIR(),
     ])  # fmt: skip
     module = untuned_module(network)
     announce("optimising the graph")

@@ -37,7 +37,7 @@ def _packable(function: Any, main: Any, constants: Sequence[bool]) -> Optional[i
     )
 
 
-def define_task(function: Any, name: str, constants: Sequence[bool], device: Device) -> Optional[TaskDefinition]:
+def define_task(function: Any, constants: Sequence[bool], device: Device) -> Optional[TaskDefinition]:
     """A function with no reduction has no task. Nor, on a CPU, does one with several, such as a softmax."""
     reducing, on_gpu = [block for block in blocks_of(function) if reductions_of(block)], device.kind == "gpu"
     if not reducing or (len(reducing) > 1 and not on_gpu):
@@ -50,7 +50,6 @@ def define_task(function: Any, name: str, constants: Sequence[bool], device: Dev
     fixed = all(isinstance(axis.dom.extent, tvm.tirx.IntImm) for axis in main.iter_vars)
     return TaskDefinition(
         key=f"metaschedule-{digest(function)}",
-        name=re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", name),
         computation=workload.computation,
         arguments=tuple(
             as_argument(each, n < len(constants) and constants[n]) for n, each in enumerate(function.params)
