@@ -88,6 +88,9 @@ def test_the_report_in_a_browser(tuned, browser):
     assert INPUT in texts["setup"]
     assert f"{result['onnxruntime_ms']:#.3g} ms" in texts["latency"]
     assert "matmul" in texts["tasks"] or "dense" in texts["tasks"]
+    assert "copying the inputs and outputs" in texts["kernels"]
+    assert "than ONNX Runtime" in browser.find_element(By.CLASS_NAME, "headline").text
+    assert ("advice" in texts) == (result["latency_ms"] > result["onnxruntime_ms"])
     assert "building" in texts["time"]
     assert "The board reached" in texts["heat"]
     for chart in ("progress", "predictions", "heat"):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.errors import InputError
-from tkd_core.jobs.profile import Moment, Part, Profile, Round
+from tkd_core.jobs.profile import KernelProfile, Moment, Part, Profile, Round
 from tkd_core.jobs.results import Report, read_report
 from tkd_core.jobs.specs import AdaptResult, TuneResult
 from tkd_core.report.charts import Axis
@@ -28,6 +28,7 @@ profiles = st.builds(
     activities=st.dictionaries(texts, numbers, max_size=3),
     moments=few(st.builds(Moment, numbers, counts, st.none() | numbers, st.none() | numbers, st.booleans())),
     parts=few(st.builds(Part, texts, texts, texts, counts, numbers, st.booleans(), numbers, counts, texts)),
+    kernels=few(st.builds(KernelProfile, texts, few(texts), st.none() | numbers, texts, texts, counts)),
     peak_operations=numbers,
     predictions=few(st.tuples(numbers, numbers)),
     failures=st.dictionaries(texts, counts, max_size=3),

@@ -26,7 +26,7 @@ def move_out(model: Any, path: Path) -> int:
             model.graph.node.remove(node)
     with path.open("wb") as file:
         for weight in model.graph.initializer:
-            if weight.data_type not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+            if weight.external_data or weight.data_type not in (TensorProto.FLOAT, TensorProto.FLOAT16):
                 continue
             content = weight.raw_data or numpy_helper.to_array(weight).tobytes()
             if len(content) >= LARGE_BYTES:

@@ -15,16 +15,16 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tkd_agent.graph.attribution import describe_kernels
-from tkd_core.jobs.native import KERNELS
 from tkd_agent.engines.protocol import ENTRY, Decision, NeedsTvm, TrialLibrary, load_compiler
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
+from tkd_agent.graph.attribution import describe_kernels
 from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Code, Executable, Step
 from tkd_agent.graph.packing import Layout
 from tkd_agent.graph.plan import Call
 from tkd_core.hardware.device import Device
+from tkd_core.jobs.native import KERNELS
 from tkd_core.records.program import Program
 
 

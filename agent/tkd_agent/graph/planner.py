@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tkd_agent.engines.protocol import Extraction, Task, load_compiler
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import counted
+from tkd_agent.frontend.rewriting import rewritten
 from tkd_agent.graph.algorithms import DIRECT, UNTUNED, recipes_for
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.executable import Argument
@@ -22,7 +23,7 @@ _Use = Tuple[str, Tuple[bool, ...]]  # a function's key, and which of its inputs
 
 def make_plan(network: Network, device: Device, artifacts: Artifacts) -> Extraction:
     """Imports the network, writes its plan and its weights to `artifacts`, and returns what there is to decide."""
-    graph = load_compiler().fuse(network, device)
+    graph = load_compiler().fuse(rewritten(network, artifacts.path("rewritten.onnx")), device)
     plan = Plan(tensors=list(graph.tensors), inputs=graph.inputs, outputs=graph.outputs)
     planner = _Planner(plan, device)
     for function, inputs, outputs in counted(graph.calls, "planning layer"):

@@ -59,7 +59,13 @@ class Profiler:
         self._failures.append(f"{stage}: {_PATH.sub('...', cause)}"[:_LONGEST])
 
     def profile(
-        self, names: Sequence[str], device: Device, earlier_trials: int, parts: Sequence[Part] = (), peak: float = 0, kernels: Sequence[KernelProfile] = ()
+        self,
+        names: Sequence[str],
+        device: Device,
+        earlier_trials: int,
+        parts: Sequence[Part] = (),
+        peak: float = 0,
+        kernels: Sequence[KernelProfile] = (),
     ) -> Profile:
         """Returns what has been noted, cut to a size that fits a message."""
         self.turn_to(self._activity)

@@ -9,21 +9,21 @@ from typing import Callable, List, Sequence, Tuple
 
 from msgspec.structs import replace
 
-from tkd_agent.measure.in_network import profile_library
-from tkd_agent.frontend.inputs import load_arrays, sample_inputs, save_arrays
-from tkd_core.jobs.profile import KernelProfile
 from tkd_agent.engines.protocol import Decision
+from tkd_agent.frontend.inputs import load_arrays, sample_inputs, save_arrays
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import Built, Order, build_order, link_tuned, list_orders
 from tkd_agent.graph.executable import CUDA
 from tkd_agent.jobs.preparing import GRAPH_SECONDS
+from tkd_agent.measure.in_network import profile_library
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.stopwatch import try_kernel
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.verify.compare import Comparison, Verdict, compare, is_correct
 from tkd_agent.verify.isolate import Broken, Misread
 from tkd_core.hardware.device import backend_of
+from tkd_core.jobs.profile import KernelProfile
 
 Tell = Callable[[str], None]
 

@@ -11,12 +11,12 @@ from typing import Any, Callable, Dict, List, Optional, get_type_hints
 
 import msgspec
 
-from tkd_agent.measure.in_network import profile_library
 from tkd_agent.engines.protocol import Compiler, load_compiler
 from tkd_agent.frontend import progress
 from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
 from tkd_agent.graph.planner import make_plan
 from tkd_agent.hardware.memory import release_memory
+from tkd_agent.measure.in_network import profile_library
 from tkd_agent.measure.stopwatch import time_kernels, try_kernel
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
 from tkd_agent.runtime.gpus import find_gpu

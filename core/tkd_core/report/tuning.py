@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Dict, Iterator, List
 from xml.etree.ElementTree import Element
 
-from tkd_core.report.kernels import kernels_section, operators, slowest_first, total_ms
 from tkd_core.jobs.profile import Part, Profile
 from tkd_core.jobs.specs import TuneResult
 from tkd_core.report.charts import Axis, Chart
+from tkd_core.report.kernels import kernels_section, operators, slowest_first, total_ms
 from tkd_core.report.markup import Content, bar, figure, ratio, section, table, tag
 
 _SHOWN = 15  # tasks
@@ -19,7 +19,9 @@ _MUCH = 0.2  # of a network's time
 def tuning_sections(result: TuneResult, profile: Profile) -> Iterator[Element]:
     """Yield the headline, and then each section for which the job has the facts."""
     effort = f"{figure(result.seconds)} s and {result.trials:,} trials"
-    yield tag("p", f"{figure(result.latency_ms)} ms after {effort}: {_against_onnx_runtime(result)}.", class_="headline")
+    yield tag(
+        "p", f"{figure(result.latency_ms)} ms after {effort}: {_against_onnx_runtime(result)}.", class_="headline"
+    )
     if result.latency_ms > result.onnxruntime_ms:
         yield section("advice", "What to try", tag("ul", *(tag("li", line) for line in _advice(result, profile))))
     yield _latencies(result)

@@ -8,9 +8,11 @@ from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
 from samples import broken, onnx_model, tiny_network
 from tkd_agent.engines.protocol import Compiler, Decision
+from tkd_agent.frontend.inputs import sample_inputs, save_arrays
 from tkd_agent.graph.artifacts import Artifacts
-from tkd_agent.jobs.preparing import extract, store_networks
+from tkd_agent.jobs.preparing import compile_untuned, extract, store_networks
 from tkd_agent.jobs.shipping import compile_tuned
+from tkd_agent.measure.in_network import profile_library
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.verify.compare import compare, run_and_time
 
@@ -138,6 +140,18 @@ def test_a_decoder_with_a_scalar_result_keeps_its_tasks(workers):
     )
     assert any(task.tiled for task in compiled.extraction.tasks)
     assert compiled.is_correct(compiled.library("untuned"))
+
+
+def test_a_profile_has_every_kernel_with_its_onnx_nodes(workers, tmp_path):
+    compiled = Compiled(workers, tiny_network())
+    save_arrays(tmp_path / "x.npz", sample_inputs(compiled.network.inputs, 0))
+    untuned = workers.build(lambda one: compile_untuned(one, compiled.network, compiled.device, compiled.artifacts))
+    for library, convolution_kernels in ((compiled.library("winograd-2"), 3), (str(untuned), 1)):
+        kernels = compiled.worker.call(profile_library, library, str(tmp_path / "x.npz"), 0.0, timeout=60).kernels
+        assert all(kernel.ms > 0 for kernel in kernels)
+        assert [kernel.nodes[:2] for kernel in kernels].count(["a", "b"]) == convolution_kernels
+        assert {name for kernel in kernels for name in kernel.nodes} == {"a", "b", "c", "y"}
+        assert "y" in kernels[-2].nodes
 
 
 def test_a_computed_gate_leaves_the_next_weights_constant(workers):

@@ -2,7 +2,7 @@ import math
 
 from tkd_agent.jobs.profiler import Profiler
 from tkd_core.hardware.device import Device
-from tkd_core.jobs.profile import Part
+from tkd_core.jobs.profile import KernelProfile, Part
 from tkd_core.protocol import frames
 from tkd_core.protocol import messages as m
 
@@ -28,8 +28,11 @@ def test_the_account_of_a_very_long_job_fits_one_frame():
         profiler.fail("run failed", f"{number}" + "\1" * 999)
         profiler.notices.append("\1" * 4000)
     parts = [Part("n" * 120, "s" * 120, "winograd", 9, 1 / 3, True, 1e9, 99, "a source schedule")] * 2000
-    account = profiler.profile(["\1" * 4000] * 99, DEVICE, 0, parts)
+    account = profiler.profile(
+        ["\1" * 4000] * 99, DEVICE, 0, parts, 0, [KernelProfile("\1" * 999, ["\1" * 999] * 99, 0.5)] * 2000
+    )
+    assert sum(kernel.ms for kernel in account.kernels) == 1000
     assert (account.moments[-1].trials, sum(account.failures.values())) == (1999, 2000)
     finish = m.Finish(board="b", job="j", outcome=m.JobResult(account=account))
-    assert len(frames.encode(finish)[1]) < frames.FRAME_BYTES // 2
+    assert len(frames.encode(finish)[1]) < frames.FRAME_BYTES * 3 // 4
     assert frames.decode_request(frames.encode(finish)).message == finish

@@ -89,7 +89,8 @@ def test_a_library_needs_only_the_c_library_and_shows_only_its_own_names(folder)
     needed = re.findall(r"NEEDED.*\[(.*?)\.so", subprocess.check_output(["readelf", "-d", path], text=True))
     assert {name for name in needed if not name.startswith("ld-linux")} <= {"libc", "libm", "libdl", "libpthread"}
     shown = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True).split()[2::3]
-    assert set(shown) == {f"det_{name}" for name in ("inputs", "outputs", "create", "run", "destroy", "error")}
+    functions = "inputs", "outputs", "create", "run", "destroy", "error", "profile"
+    assert set(shown) == {f"det_{name}" for name in functions}
 
 
 def test_a_tensors_name_stays_text_in_the_library_and_its_header(folder):

@@ -11,8 +11,8 @@ import tvm
 from tvm import relay
 from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
-from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order
 from tkd_agent.engines.ansor import kernels
+from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.constants import as_array

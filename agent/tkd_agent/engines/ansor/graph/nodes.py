@@ -16,8 +16,8 @@ from tvm.relay.frontend import onnx
 from tvm.relay.frontend.common import infer_type
 from tvm.relay.frontend.onnx import GraphProto
 
-from tkd_agent.engines.ansor.graph.rewriting import ANCHOR
 from tkd_agent.engines.ansor.graph.folding import fold_large
+from tkd_agent.engines.ansor.graph.rewriting import ANCHOR
 from tkd_agent.frontend.progress import counted
 
 _SPAN = relay.Span(relay.SourceName("tkd"), 0, 0, 0, 0)  # the importer would replace a variable that has none

@@ -7,10 +7,10 @@ from typing import Any, Dict, List, Optional
 import tvm
 from tvm import relax, tirx
 
-from tkd_agent.engines.metaschedule.graph.anchors import note_anchors
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.operators.top_k import native_top_k
+from tkd_agent.engines.metaschedule.graph.anchors import note_anchors
 from tkd_agent.engines.metaschedule.graph.functions import is_reshape, operators_in, read_graph
 from tkd_agent.engines.metaschedule.graph.tasks import digest
 from tkd_agent.engines.metaschedule.targets import compiler_target

@@ -9,10 +9,10 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 import tvm
 from tvm import relax
 
-from tkd_agent.engines.metaschedule.graph.anchors import anchors_of
 from tkd_agent.engines.common.constants import as_array
 from tkd_agent.engines.metaschedule.functions import as_argument, saved
 from tkd_agent.engines.metaschedule.graph import algorithms
+from tkd_agent.engines.metaschedule.graph.anchors import anchors_of
 from tkd_agent.engines.metaschedule.graph.importing import INPUT
 from tkd_agent.engines.metaschedule.graph.tasks import define_task, digest
 from tkd_agent.engines.protocol import NeedsTvm

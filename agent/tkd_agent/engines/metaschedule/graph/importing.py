@@ -8,68 +8,39 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, List, Optional
 
-import onnx
 import tvm
-from onnx import version_converter
 from tvm import relax
 from tvm.relax import transform
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from tkd_agent.engines.metaschedule.graph.anchors import naming_variables, note_anchors
 from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.refusals import depends_on_data, failed_import
 from tkd_agent.engines.metaschedule.graph import operators
+from tkd_agent.engines.metaschedule.graph.anchors import naming_variables, note_anchors
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
-from tkd_agent.frontend.weights import LARGE_BYTES
+from tkd_agent.frontend.simplify import simplified, sized
 from tkd_core.hardware.device import Device
-from tkd_core.system.sessions import write_simplified
 
 INPUT = "input_"  # and its position among the model's
 
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
-_OLDEST_OPSET, _CONVERTED_OPSET = 11, 13  # Relax reads many an older operator by the rules of a later one
-
-
-def _sized(network: Network) -> Any:
-    model = network.graph()
-    inputs = [value for value in model.graph.input if value.name in network.inputs]
-    for value in inputs:
-        dtype, shape = value.type.tensor_type.elem_type, network.inputs[value.name][1]
-        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, shape))
-    del model.graph.input[:], model.graph.value_info[:]
-    model.graph.input.extend(inputs)
-    return model
-
-
-def _simplified(model: Any, beside: Path, path: Path) -> Any:
-    """Folds the constants, and the batch normalisations into the weights before them. It writes the result to `path`.
-
-    `beside` is the folder of the model's own weights.
-    """
-    with tempfile.NamedTemporaryFile(suffix=".onnx", dir=beside) as given:
-        onnx.save(model, given.name)
-        write_simplified(given.name, str(path), LARGE_BYTES)
-    model = onnx.load(path, load_external_data=False)
-    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    return version_converter.convert_version(model, _CONVERTED_OPSET) if opset < _OLDEST_OPSET else model
 
 
 def _from_onnx(network: Network) -> Any:
     """ONNX Runtime spells some operators out in others that Relax cannot take. A refusal names the model's own."""
     announce("reading the model")
-    model, folder = _sized(network), Path(network.path).parent
     with suppress(Exception), tempfile.TemporaryDirectory() as scratch:
-        simplified = _simplified(model, folder, Path(scratch, "simplified.onnx"))
+        model = simplified(network, Path(scratch, "simplified.onnx"))
         with mapping_weights(ONNXGraphImporter, Path(scratch)):
-            return from_onnx(simplified, sanitize_input_names=False)
-    try:
-        with mapping_weights(ONNXGraphImporter, folder):
             return from_onnx(model, sanitize_input_names=False)
+    try:
+        with mapping_weights(ONNXGraphImporter, Path(network.path).parent):
+            return from_onnx(sized(network), sanitize_input_names=False)
     except Exception as error:  # the importer raises whatever its converters happen to
         raise failed_import(network, error, _culprit(error)) from None
 

@@ -1,0 +1,41 @@
+"""A network with its shapes fixed and its constants folded, by ONNX Runtime."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.weights import LARGE_BYTES
+from tkd_core.system.sessions import write_simplified
+
+_OLDEST_OPSET, _CONVERTED_OPSET = 11, 13  # Relax, and TKD's rewrites, read an older operator by a later one's rules
+
+
+def sized(network: Network) -> Any:
+    """Returns the network's model, in which each input declares its settled shape."""
+    import onnx
+
+    model = network.graph()
+    for value in model.graph.input:
+        dtype, shape = value.type.tensor_type.elem_type, network.inputs[value.name][1]
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, shape))
+    del model.graph.value_info[:]
+    return model
+
+
+def simplified(network: Network, path: Path) -> Any:
+    """Returns the model with its constants folded, and its batch normalisations in the weights before them.
+
+    Its large weights are in a file beside `path`. It raises whatever ONNX Runtime does.
+    """
+    import onnx
+    from onnx import version_converter
+
+    with tempfile.NamedTemporaryFile(suffix=".onnx", dir=Path(network.path).parent) as given:  # beside its weights
+        onnx.save(sized(network), given.name)
+        write_simplified(given.name, str(path), LARGE_BYTES)
+    model = onnx.load(str(path), load_external_data=False)
+    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    return version_converter.convert_version(model, _CONVERTED_OPSET) if opset < _OLDEST_OPSET else model

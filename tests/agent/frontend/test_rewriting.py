@@ -1,0 +1,101 @@
+"""Each rewritten model is run in ONNX Runtime beside the one that it was made from."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+
+from samples import onnx_model
+from tkd_agent.frontend.rewriting import rewritten
+from tkd_agent.jobs.preparing import store_networks
+from tkd_agent.verify.compare import first_case
+
+node = helper.make_node
+
+
+def constant(name, *values):
+    return node("Constant", [], [name], value=numpy_helper.from_array(np.array(values, np.int64)))
+
+
+def operators_after_rewriting(folder, nodes, inputs, weights):
+    (network,) = store_networks(["sample"], [onnx_model(nodes, inputs, weights)], {}, folder)
+    faster = rewritten(network, folder / "rewritten.onnx")
+    np.testing.assert_allclose(*(first_case(each, 0).outputs[0] for each in (faster, network)), atol=1e-5)
+    return Counter(each.op_type for each in faster.graph().graph.node)
+
+
+def pairs(least, most):
+    return st.lists(st.integers(least, most), min_size=2, max_size=2)
+
+
+@settings(max_examples=60)
+@given(pairs(1, 5), pairs(1, 3), pairs(0, 3), pairs(0, 3), pairs(0, 2), st.booleans())
+def test_a_transposed_convolution_becomes_a_plain_one(tmp_path_factory, window, strides, before, after, extra, bias):
+    assume(all(more < stride for more, stride in zip(extra, strides)))
+    options = {"strides": strides, "pads": before + after, "output_padding": extra}
+    nodes = [node("ConvTranspose", ["x", "filters", "bias"][: 2 + bias], ["y"], **options)]
+    weights = {"filters": (3, 4, *window), "bias": (4,)}
+    found = operators_after_rewriting(tmp_path_factory.mktemp("up"), nodes, {"x": (2, 3, 8, 9)}, weights)
+    assert (found["ConvTranspose"], found["Conv"]) == (0, 1)
+
+
+def shuffle(given, name, channels):
+    return [
+        constant(f"{name} groups", 1, 2, channels // 2, 5, 6),
+        node("Reshape", [given, f"{name} groups"], [f"{name} a"]),
+        node("Transpose", [f"{name} a"], [f"{name} b"], perm=[0, 2, 1, 3, 4]),
+        constant(f"{name} whole", 1, channels, 5, 6),
+        node("Reshape", [f"{name} b", f"{name} whole"], [name]),
+    ]
+
+
+def shufflenet(blocks, channels):
+    """Each block splits its channels, convolves one half, joins the halves and shuffles them."""
+    half, nodes = channels // 2, [node("Conv", ["x", "stem"], ["x0"])]
+    weights = {"stem": (channels, 3, 1, 1)}
+    for n in range(blocks):
+        weights.update(
+            {
+                f"depthwise{n}": (half, 1, 3, 3),
+                f"offset{n}": (half,),
+                f"mix{n}": (half, half, 1, 1),
+                f"bias{n}": (half,),
+            }
+        )
+        nodes += [
+            node("Split", [f"x{n}"], [f"left{n}", f"right{n}"], axis=1),
+            node("Conv", [f"right{n}", f"depthwise{n}", f"offset{n}"], [f"a{n}"], group=half, pads=[1] * 4),
+            node("Conv", [f"a{n}", f"mix{n}", f"bias{n}"], [f"b{n}"]),
+            node("Relu", [f"b{n}"], [f"c{n}"]),
+            node("Concat", [f"left{n}", f"c{n}"], [f"d{n}"], axis=1),
+            *shuffle(f"d{n}", f"x{n + 1}", channels),
+        ]
+    return nodes, weights
+
+
+def test_shuffles_between_convolutions_become_copies_of_a_few_runs(tmp_path):
+    nodes, weights = shufflenet(3, 48)
+    nodes += [node("MaxPool", ["x3"], ["pooled"], kernel_shape=[2, 2]), node("Conv", ["pooled", "last"], ["y"])]
+    found = operators_after_rewriting(tmp_path, nodes, {"x": (1, 3, 5, 6)}, {**weights, "last": (4, 48, 1, 1)})
+    assert found.keys() <= {"Conv", "Relu", "MaxPool", "Slice", "Concat", "Identity"}
+    assert found["Slice"] <= 10
+
+
+@pytest.mark.parametrize("last", [[], [node("Softmax", ["x2"], ["y"], axis=1)], [node("Add", ["x2", "d1"], ["y"])]])
+@pytest.mark.parametrize("channels", [8, 48])
+def test_channels_keep_their_order_where_it_shows(tmp_path, last, channels):
+    nodes, weights = shufflenet(2, channels)
+    assert "Reshape" not in operators_after_rewriting(tmp_path, nodes + last, {"x": (1, 3, 5, 6)}, weights)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 3, 2], [0, 2, 1, 3], [1, 0, 2, 3]])
+def test_a_move_of_pixels_is_not_taken_for_one_of_channels(tmp_path, order):
+    nodes = [
+        node("Conv", ["x", "w"], ["a"]),
+        node("Transpose", ["a"], ["b"], perm=order),
+        node("Conv", ["b", "w"], ["y"]),
+    ]
+    assert operators_after_rewriting(tmp_path, nodes, {"x": (4, 4, 4, 4)}, {"w": (4, 4, 1, 1)})["Transpose"] == 1
