@@ -72,6 +72,14 @@ def test_a_few_lines_of_python_run_the_library(tuned):
         np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
+def test_a_profile_is_a_table_or_json(tuned):
+    profile = json.loads(run("tkd_agent", "profile", "out", "--json", cwd=tuned).stdout)
+    assert profile["latency_ms"] > 0
+    assert all(kernel["ms"] > 0 and isinstance(kernel["nodes"], list) for kernel in profile["kernels"])
+    heading, *rows, total = run("tkd_agent", "profile", "out", cwd=tuned).stdout.splitlines()
+    assert ("ONNX nodes" in heading, len(rows), "a whole call" in total) == (True, len(profile["kernels"]), True)
+
+
 def test_the_report_in_a_browser(tuned, browser):
     page, result = tuned / "out" / "report.html", json.loads((tuned / "out" / "result.json").read_text())
     written = page.read_bytes()

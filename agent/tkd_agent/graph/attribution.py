@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Sequence
 
-from tkd_agent.graph.executable import Executable
+from tkd_agent.frontend.rewriting.editor import origin_of
+from tkd_agent.graph.executable import Executable, Step
 from tkd_core.jobs.profile import KernelProfile
 
 _FOLDED_BACKWARDS = "BatchNormalization", "Dropout", "Identity"  # these vanish into the node before them
@@ -17,8 +18,15 @@ _FOLDED_BACKWARDS = "BatchNormalization", "Dropout", "Identity"  # these vanish 
 def describe_kernels(executable: Executable, graph: Any) -> List[KernelProfile]:
     """Describes each step that runs a kernel, in order, with no time yet. `graph` is the model's."""
     steps = [step for step in executable.steps if step.code]
-    described = []
-    for step, nodes in zip(steps, nodes_of(graph, [step.label.anchors for step in steps])):
+    layers: List[List[Step]] = []  # the kernels of one algorithm, such as Winograd's three, share their nodes
+    for step in steps:
+        anchors, algorithm = step.label.anchors, step.label.algorithm
+        if layers and anchors and algorithm and anchors == layers[-1][-1].label.anchors:
+            layers[-1].append(step)
+        else:
+            layers.append([step])
+    by_layer, described = nodes_of(graph, [layer[0].label.anchors for layer in layers]), []
+    for step, nodes in ((step, nodes) for layer, nodes in zip(layers, by_layer) for step in layer):
         shapes = ["x".join(map(str, executable.tensors[tensor].shape)) or "1" for tensor in step.outputs]
         described.append(
             KernelProfile(
@@ -41,10 +49,10 @@ def nodes_of(graph: Any, anchors: Sequence[Sequence[str]]) -> List[List[str]]:
         if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):
             varying.update(filter(None, node.output))
             nodes.append(node)
-    makers = {name: number for number, node in enumerate(nodes) for name in node.output}
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     owners: Dict[int, List[int]] = {}  # the kernels of each node
     for kernel, names in enumerate(anchors):
-        for number in {makers[name] for name in names if name in makers}:
+        for number in {makers[name] for name in map(origin_of, names) if name in makers}:
             owners.setdefault(number, []).append(kernel)
 
     def inherit(number: int) -> None:

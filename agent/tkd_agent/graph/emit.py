@@ -163,7 +163,9 @@ def _calls(executable: Executable, memory: MemoryPlan, modules: List[str]) -> It
         if code.function:
             tiny = sum(executable.tensors[tensor].size for tensor in tensors) < _TINY_BYTES
             operands = list(map(Operand, range(len(tensors))))
-            yield call(tensors, operands, f".function = {code.function}, .tiny = {int(tiny)}")
+            yield call(
+                tensors, operands, f".function = {code.function}, .tiny = {int(tiny)}, .is_copy = {int(code.is_copy)}"
+            )
         for launch in code.launches:
             grid, block = (", ".join(map(str, sizes)) for sizes in (launch.grid, launch.block))
             place = f".module = {modules.index(code.path)}, .kernel = {quoted(launch.function)}"
@@ -178,10 +180,12 @@ def _tables(
     functions = dict.fromkeys(step.code.function for step in executable.steps if step.code and step.code.function)
     yield from (f"void {function}(void);" for function in functions)
     calls = list(_calls(executable, memory, modules))
-    buffers = [
-        f"{{{'NULL' if each.weight is None else f'tkd_weights + {each.offset}'}, {each.offset}, {each.size}}}"
-        for each in memory.buffers
-    ]
+    by_tvm = (step for step in executable.steps if step.code and not step.code.is_copy)
+    aligned = {memory.homes[tensor] for step in by_tvm for tensor in step.inputs + step.outputs}
+    buffers = []
+    for number, each in enumerate(memory.buffers):
+        weights = "NULL" if each.weight is None else f"tkd_weights + {each.offset}"
+        buffers.append(f"{{{weights}, {each.offset}, {each.size}, {int(number in aligned)}}}")
     fields = {
         "input_count": len(executable.inputs),
         "inputs": _tensors(executable, executable.inputs.items()),

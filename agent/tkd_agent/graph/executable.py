@@ -47,6 +47,7 @@ class Code(NamedTuple):
     function: str = ""
     launches: Tuple[Launch, ...] = ()
     temporaries: Tuple[int, ...] = ()  # bytes of each tensor that passes from one launch to another
+    is_copy: bool = False  # TKD wrote it, and not TVM: it takes plain addresses, at any alignment
 
 
 class Label(NamedTuple):

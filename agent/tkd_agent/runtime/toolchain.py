@@ -51,6 +51,14 @@ def runtime_object(backend: str, folder: Path) -> Path:
     return path
 
 
+def compile_object(source: Path, path: Path) -> None:
+    """Compiles a kernel that TKD has written in C. Its loops must not become calls of memcpy, which cost more."""
+    _run(
+        ["-O3", "-fno-builtin", "-fvisibility=hidden", "-c", str(source.resolve()), "-o", str(path.resolve())],
+        path.parent,
+    )
+
+
 def link(files: Sequence[str], exported: Sequence[str], soname: str, path: Path, scratch: Path) -> None:
     """A shared library that needs only the C library, and shows only `exported`, so that several can meet."""
     (scratch / "exports").write_text(f"{{ global: {'; '.join(exported)}; local: *; }};")

@@ -10,7 +10,8 @@ from samples import broken, onnx_model, tiny_network
 from tkd_agent.engines.protocol import Compiler, Decision
 from tkd_agent.frontend.inputs import sample_inputs, save_arrays
 from tkd_agent.graph.artifacts import Artifacts
-from tkd_agent.jobs.preparing import compile_untuned, extract, store_networks
+from tkd_agent.graph.assembly import build_order, list_orders
+from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.jobs.shipping import compile_tuned
 from tkd_agent.measure.in_network import profile_library
 from tkd_agent.measure.pool import WorkerPool
@@ -143,15 +144,38 @@ def test_a_decoder_with_a_scalar_result_keeps_its_tasks(workers):
 
 
 def test_a_profile_has_every_kernel_with_its_onnx_nodes(workers, tmp_path):
-    compiled = Compiled(workers, tiny_network())
+    nodes = [node("Conv", ["x", "first"], ["a"], pads=[1] * 4), node("Relu", ["a"], ["b"])]
+    nodes += [node("Conv", ["b", "second"], ["c"], pads=[1] * 4), node("Relu", ["c"], ["d"])]  # the same kernels again
+    nodes += [node("Flatten", ["d"], ["e"]), node("MatMul", ["e", "matrix"], ["y"])]
+    weights = {"first": (16, 16, 3, 3), "second": (16, 16, 3, 3), "matrix": (16 * 8 * 8, 16)}
+    compiled = Compiled(workers, onnx_model(nodes, {"x": (1, 16, 8, 8)}, weights))
     save_arrays(tmp_path / "x.npz", sample_inputs(compiled.network.inputs, 0))
-    untuned = workers.build(lambda one: compile_untuned(one, compiled.network, compiled.device, compiled.artifacts))
-    for library, convolution_kernels in ((compiled.library("winograd-2"), 3), (str(untuned), 1)):
-        kernels = compiled.worker.call(profile_library, library, str(tmp_path / "x.npz"), 0.0, timeout=60).kernels
-        assert all(kernel.ms > 0 for kernel in kernels)
-        assert [kernel.nodes[:2] for kernel in kernels].count(["a", "b"]) == convolution_kernels
-        assert {name for kernel in kernels for name in kernel.nodes} == {"a", "b", "c", "y"}
-        assert "y" in kernels[-2].nodes
+    library = compiled.library("winograd-2")
+    kernels = compiled.worker.call(profile_library, library, str(tmp_path / "x.npz"), 0.0, timeout=60).kernels
+    assert all(kernel.ms > 0 for kernel in kernels)
+    assert [each.nodes for each in kernels if each.algorithm == "winograd-2"] == [["a", "b"]] * 3 + [["c", "d"]] * 3
+    assert {name for kernel in kernels for name in kernel.nodes} == {*"abcdey"}
+    assert "y" in kernels[-2].nodes
+
+
+def test_what_only_moves_elements_is_copied_in_runs(workers):
+    nodes = [
+        node("Conv", ["x", "filters"], ["a"], strides=[2, 2]),
+        node("ConvTranspose", ["a", "upwards"], ["b"], strides=[2, 2]),
+        node("Constant", [], ["twice"], value=numpy_helper.from_array(np.array([1, 1, 2, 2], "f4"))),
+        node("Resize", ["a", "", "twice"], ["c"], coordinate_transformation_mode="asymmetric", nearest_mode="floor"),
+        node("Concat", ["b", "c"], ["d"], axis=1),
+        node("Conv", ["d", "last"], ["y"]),
+    ]
+    weights = {"filters": (16, 3, 1, 1), "upwards": (16, 16, 2, 2), "last": (16, 32, 1, 1)}
+    compiled = Compiled(workers, onnx_model(nodes, {"x": (1, 3, 12, 20)}, weights))
+    orders = [order for order in list_orders(compiled.artifacts, Decision({}, {})) if not order.task]
+    built = [
+        compiled.worker.call(build_order, compiled.artifacts, compiled.device, order, str(workers.folder), timeout=60)
+        for order in orders
+    ]
+    assert len(built) >= 3 and all(kernel.code.is_copy for kernel in built)
+    assert compiled.is_correct(compiled.library())
 
 
 def test_a_computed_gate_leaves_the_next_weights_constant(workers):

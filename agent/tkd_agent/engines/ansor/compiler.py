@@ -11,8 +11,9 @@ from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
 from tkd_agent.engines.ansor.graph import executor, importing
 from tkd_agent.engines.ansor.graph.functions import read_graph
-from tkd_agent.engines.ansor.graph.lowering import lower_tuned
+from tkd_agent.engines.ansor.graph.lowering import lower_tuned, stages_of
 from tkd_agent.engines.common.compiler import TvmCompiler, Untuned
+from tkd_agent.engines.common.origins import Stages
 from tkd_agent.engines.common.targets import host_target
 from tkd_agent.engines.installed import ANSOR
 from tkd_agent.engines.protocol import ENTRY, Lowered, Task
@@ -47,13 +48,14 @@ class AnsorCompiler(TvmCompiler):
     def evolution(self, task: Task, device: Device) -> AnsorEvolution:
         return AnsorEvolution(task, device)
 
-    def lower(
-        self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
-    ) -> Lowered:
-        fused = tvm.ir.load_json(function)
-        if tuned:
-            return lower_tuned(fused, tuned[1], device, name, stem)
-        return Lowered(kernels.build_code(kernels.lower_fixed(fused, device, name), device, name, stem))
+    def stages(self, function: Any) -> Optional[Stages]:
+        return stages_of(function)
+
+    def lower_tuned(self, function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
+        return lower_tuned(function, program, device, name, stem)
+
+    def lower_fixed(self, function: Any, device: Device, name: str, stem: str) -> Code:
+        return kernels.build_code(kernels.lower_fixed(function, device, name), device, name, stem)
 
     def lower_trial(self, task: Task, program: Program, device: Device, stem: str) -> Code:
         module = kernels.lower_program(search_task(task, device).compute_dag, program, device, ENTRY)

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
+import tvm
 
+from tkd_agent.copies.pattern import bands_of
+from tkd_agent.copies.source import compile_copy
 from tkd_agent.engines.common.code import Build, generate
 from tkd_agent.engines.common.devices import choose_device
 from tkd_agent.engines.common.executor import can_drive
 from tkd_agent.engines.common.operators import probes
+from tkd_agent.engines.common.origins import Stages, origins_of
 from tkd_agent.engines.common.targets import platform_of
 from tkd_agent.engines.protocol import ENTRY, FixedKernel, Lowered, Probes, Proposal, SearchRequest, Task, TrialLibrary
 from tkd_agent.frontend.network import Network
@@ -53,13 +57,20 @@ class TvmCompiler(ABC):
         """Returns the engine's own search on one task."""
 
     @abstractmethod
-    def lower(
-        self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
-    ) -> Lowered: ...
+    def stages(self, function: Any) -> Optional[Stages]:
+        """Returns the expression of each of a fused function's tensors, if it has such a form."""
+
+    @abstractmethod
+    def lower_tuned(self, function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
+        """Compiles a fused function with a program of its task."""
+
+    @abstractmethod
+    def lower_fixed(self, function: Any, device: Device, name: str, stem: str) -> Code:
+        """Compiles a fused function with a schedule that needs no search."""
 
     @abstractmethod
     def lower_trial(self, task: Task, program: Program, device: Device, stem: str) -> Code:
-        """Compiles one program as the kernel ENTRY, through the same passes as `lower`."""
+        """Compiles one program as the kernel ENTRY, through the same passes as `lower_tuned`."""
 
     @abstractmethod
     def lower_probe(self, tensors: List[Any], device: Device, stem: str) -> Code:
@@ -100,6 +111,24 @@ class TvmCompiler(ABC):
             return _link_trial(self.lower_probe(tensors, device, path), arguments, device, path)
 
         return probes.build_probes(device, path, build)
+
+    def lower(
+        self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
+    ) -> Lowered:
+        fused = tvm.ir.load_json(function)
+        if tuned:
+            return self.lower_tuned(fused, *tuned, device, name, stem)
+        copy = self._lower_copy(fused, name, stem) if device.kind == "cpu" else None
+        return Lowered(copy or self.lower_fixed(fused, device, name, stem))
+
+    def _lower_copy(self, function: Any, name: str, stem: str) -> Optional[Code]:
+        stages = self.stages(function)
+        origins = origins_of(stages) if stages else None
+        results = list(filter(None, map(bands_of, origins or ())))
+        if not stages or not origins or len(results) < len(origins):
+            return None
+        _, first = stages.inputs[0]
+        return compile_copy(results, len(stages.inputs), np.dtype(first.dtype).itemsize, name, stem)
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
         graph, build, operators = self.schedule_untuned(network, device)

@@ -36,3 +36,11 @@ def device_source(module: Any) -> str:
     """Returns the text of the GPU kernels that a built module launches."""
     (on_device,) = module.imported_modules if HAS_RELAY else module.imports
     return str(on_device.get_source() if HAS_RELAY else on_device.inspect_source())
+
+
+def loaded_tensor(expression: Any) -> Any:
+    """Returns what an expression loads an element of, or None if it is no load. In Relay's TVM that is an operation."""
+    kind = type(expression).__name__
+    if kind == "ProducerLoad":
+        return expression.producer.op
+    return expression.source if kind == "TensorLoad" else None

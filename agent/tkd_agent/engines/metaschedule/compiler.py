@@ -8,11 +8,13 @@ import tvm
 from tvm import relax, te
 
 from tkd_agent.engines.common.compiler import TvmCompiler, Untuned
+from tkd_agent.engines.common.origins import Stages
 from tkd_agent.engines.installed import METASCHEDULE
 from tkd_agent.engines.metaschedule import kernels, targets
 from tkd_agent.engines.metaschedule.database import append_database
 from tkd_agent.engines.metaschedule.evolution import MetaScheduleEvolution, evolution_of
 from tkd_agent.engines.metaschedule.fixed import schedule_fixed, schedule_probe
+from tkd_agent.engines.metaschedule.functions import stages_of
 from tkd_agent.engines.metaschedule.graph import converters, executor, importing
 from tkd_agent.engines.metaschedule.graph.functions import TirFunction, read_graph
 from tkd_agent.engines.metaschedule.packing import layout_of, split_packing
@@ -47,18 +49,20 @@ class MetaScheduleCompiler(TvmCompiler):
     def evolution(self, task: Task, device: Device) -> MetaScheduleEvolution:
         return evolution_of(task, device)
 
-    def lower(
-        self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
-    ) -> Lowered:
-        if not tuned:
-            return Lowered(kernels.build_code(schedule_fixed(tvm.ir.load_json(function), device), device, name, stem))
-        task, program = tuned
+    def stages(self, function: Any) -> Optional[Stages]:
+        return stages_of(function)
+
+    def lower_fixed(self, function: Any, device: Device, name: str, stem: str) -> Code:
+        return kernels.build_code(schedule_fixed(function, device), device, name, stem)
+
+    def lower_tuned(self, function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
+        """The task holds the function itself."""
         scheduled, blocks = split_packing(evolution_of(task, device).schedule(program).mod)
         layouts = {position: layout_of(block) for position, block in blocks.items()}
         return Lowered(kernels.build_code(scheduled, device, name, stem), layouts=layouts)
 
     def lower_trial(self, task: Task, program: Program, device: Device, stem: str) -> Code:
-        return self.lower(task.definition, (task, program), device, ENTRY, stem).code
+        return self.lower_tuned(None, task, program, device, ENTRY, stem).code
 
     def lower_probe(self, tensors: List[Any], device: Device, stem: str) -> Code:
         return kernels.build_code(schedule_probe(te.create_prim_func(tensors), device), device, ENTRY, stem)

@@ -7,6 +7,7 @@ from typing import Any, List, Optional, Tuple
 import tvm
 from tvm import s_tir, tirx
 
+from tkd_agent.engines.common.origins import Stage, Stages
 from tkd_agent.engines.protocol import Argument
 
 _REDUCTION = 2  # an axis's type
@@ -61,3 +62,21 @@ def reductions_of(block: Any) -> int:
 def position_of(buffer: Any, buffers: Any) -> Optional[int]:
     """Finds a buffer among some by its identity, since `==` would build an expression."""
     return next((position for position, each in enumerate(buffers) if each.same_as(buffer)), None)
+
+
+def stages_of(function: Any) -> Optional[Stages]:
+    """Returns the expression of each buffer, if each nest writes the whole of one, an element at a time."""
+    stages = []
+    for block in blocks_of(function):
+        store, axes = block.body, [axis.var for axis in block.iter_vars]
+        if not isinstance(store, tirx.BufferStore) or len(store.indices) != len(axes):
+            return None
+        extents = tuple(int(axis.dom.extent) for axis in block.iter_vars if isinstance(axis.dom.extent, tirx.IntImm))
+        if extents != shape_of(store.buffer) or not all(
+            index.same_as(axis) for index, axis in zip(store.indices, axes)
+        ):
+            return None
+        stages.append(Stage(store.buffer, extents, axes, store.value))
+    written = [stage.tensor for stage in stages]
+    inputs = [(each, as_argument(each)) for each in function.params if position_of(each, written) is None]
+    return Stages(inputs, stages, list(function.params)[len(inputs) :]) if stages else None

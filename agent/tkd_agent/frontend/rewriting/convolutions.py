@@ -57,7 +57,9 @@ def _rewrite(editor: Editor, node: Any) -> None:
     if min(*before, *after) < 0:  # a convolution cannot pad by less than nothing
         image = editor.add_slice(image, [2, 3], np.maximum(-before, 0), given + np.minimum(after, 0))
     sides = np.maximum([*before, *after], 0).tolist()
-    result = editor.add("Conv", [image, *operands], kernel_shape=taps.tolist(), pads=sides)
+    result = editor.add(
+        "Conv", [image, *operands], editor.new_name(node.output[0]), kernel_shape=taps.tolist(), pads=sides
+    )
 
     rows, columns = (end - first).tolist()
     if strides.prod() > 1:  # in NHWC, where both engines compute, this moves whole rows of channels

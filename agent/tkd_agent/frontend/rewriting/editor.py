@@ -11,6 +11,13 @@ import numpy as np
 from tkd_agent.frontend.weights import map_weight, move_out
 from tkd_core.system.files import write_file
 
+_NEW = " #tkd"  # in the name of a tensor that a rewrite has added
+
+
+def origin_of(name: str) -> str:
+    """Returns the model's own tensor that a tensor was made for, which is itself unless a rewrite has added it."""
+    return name.rpartition(_NEW)[0] if _NEW in name else name
+
 
 def attribute(node: Any, name: str, default: Any = None) -> Any:
     """Returns the value of a node's attribute."""
@@ -70,7 +77,7 @@ class Editor:
         """Adds a weight, and returns its name."""
         from onnx import numpy_helper
 
-        name = self._new_name()
+        name = self.new_name()
         self._model.graph.initializer.append(numpy_helper.from_array(np.ascontiguousarray(values), name))
         self._weights[name] = self._model.graph.initializer[-1]
         return name
@@ -82,7 +89,7 @@ class Editor:
         """Adds a node, and returns the name of its one output."""
         from onnx import helper
 
-        output = output or self._new_name()
+        output = output or self.new_name()
         self._new.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
@@ -105,5 +112,6 @@ class Editor:
         move_out(self._model, path.with_suffix(".new-weights"))
         write_file(path, self._model.SerializeToString())
 
-    def _new_name(self) -> str:
-        return f"tkd rewritten {next(self._numbers)}"
+    def new_name(self, origin: str = "") -> str:
+        """Returns an unused name. A profile counts the work on that tensor with the node that gives `origin`."""
+        return f"{origin}{_NEW}{next(self._numbers)}"

@@ -56,10 +56,11 @@ static int call_kernel(struct instance *instance, const struct call *call) {
             .shape = argument->shape,
         };
         values[n] = (struct ffi_value){TENSOR_POINTER, 0, &tensors[n]};
-        pointers[n] = &tensors[n];
+        pointers[n] = call->is_copy ? tensors[n].data : &tensors[n];
         types[n] = TENSOR_POINTER;
     }
     helpers = call->tiny ? NULL : instance->pool;
+    if (call->is_copy) return ((int (*)(void **))call->function)(pointers);
     if (network.convention == TVM_FFI) return ((ffi_function)call->function)(NULL, values, count, &result);
     return ((packed_function)call->function)(pointers, types, count, &result, &result_type, NULL);
 }
@@ -75,13 +76,14 @@ static int compute(struct instance *instance, double *marks) {
     return TKD_OK;
 }
 
-/* No kernel writes to an input, so one that is aligned is read where it lies. */
+/* No kernel writes to an input, so one that is aligned enough is read where it lies. */
 static void take_inputs(struct instance *instance, const void *const *inputs) {
     for (int n = 0; n < network.input_count; n++) {
         int buffer = network.input_buffers[n];
         bool is_output = false; /* then copying one output out could overwrite another */
         for (int m = 0; m < network.output_count; m++) is_output |= network.output_buffers[m] == buffer;
-        if ((uintptr_t)inputs[n] % ALIGNMENT == 0 && !is_output) {
+        bool is_aligned = (uintptr_t)inputs[n] % ALIGNMENT == 0 || !network.buffers[buffer].needs_alignment;
+        if (is_aligned && !is_output) {
             instance->addresses[buffer] = (void *)inputs[n];
         } else {
             char *own = instance->arena + network.buffers[buffer].offset;

@@ -20,6 +20,7 @@
 struct buffer {
     const void *weights; /* its content inside the library, or NULL */
     size_t offset, bytes;
+    bool needs_alignment; /* one of TVM's kernels uses it */
 };
 
 /* A kernel's argument is a tensor in a buffer, or a number of so many bytes if `buffer` is negative. */
@@ -40,7 +41,8 @@ struct call {
     const struct argument *arguments;
     /* On a CPU: */
     void (*function)(void);
-    bool tiny; /* it ends before a second thread could help */
+    bool tiny;    /* it ends before a second thread could help */
+    bool is_copy; /* TKD wrote it, and not TVM: it takes its tensors' plain addresses, at any alignment */
     /* On a GPU: */
     int module;
     const char *kernel;

@@ -12,7 +12,6 @@ from tvm import relay
 from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
 from tkd_agent.engines.ansor import kernels
-from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.constants import as_array
@@ -28,7 +27,10 @@ _RESHAPE = "__nop"  # the executor's name for a node that shares its input's mem
 
 
 def schedule_untuned(module: Any, device: Device) -> Untuned:
-    """Does what `relay.build` does at its highest usual level, and reads the graph that it writes for its executor."""
+    """Does what `relay.build` does at its highest usual level, and reads the graph that it writes for its executor.
+
+    Its passes drop every span, so its kernels have no anchors.
+    """
     target = kernels.compiler_target(device)
     with native_top_k(), tvm.transform.PassContext(opt_level=3):
         announce("optimising the graph")
@@ -43,10 +45,6 @@ def schedule_untuned(module: Any, device: Device) -> Untuned:
             return tvm.build(functions, target=target)
 
     graph = _read_graph(json.loads(text), weights)
-    # The executor's graph has its calls in the order of Relay's.
-    calls = [node for node in in_order(optimized["main"].body) if isinstance(node, relay.Call)]
-    fused = [call.op for call in calls if isinstance(call.op, relay.Function)]
-    graph.anchors = {outputs[0]: anchors_of(function) for (_, _, outputs), function in zip(graph.calls, fused)}
     operators = {name: re.sub(r"^.*?fused_|_\d+$", "", name) for name, _, _ in graph.calls if name}
     return Untuned(graph, build, operators)
 

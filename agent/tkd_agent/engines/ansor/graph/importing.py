@@ -127,6 +127,17 @@ def _tunable_operators(function: Any, module: Any, context: Any) -> Any:
     return relay.Function(function.params, rewrite_calls(function.body, _tunable_operator))
 
 
+def _with_spans_of(imported: Any, optimised: Any) -> Any:
+    """Relay's passes drop the span of a convolution, by which its kernel finds its ONNX node, but keep their order."""
+    before, after = ([n for n in in_order(f.body) if operator_name(n) == "nn.conv2d"] for f in (imported, optimised))
+    spans = {new: old.span for new, old in zip(after, before)} if len(before) == len(after) else {}
+
+    def restore(call: Any, arguments: List[Any]) -> Optional[Any]:
+        return relay.Call(call.op, arguments, call.attrs, span=spans[call]) if call in spans else None
+
+    return relay.Function(optimised.params, rewrite_calls(optimised.body, restore))
+
+
 def fused_graph(network: Network, target: Any) -> Any:
     """Imports and fuses the network in NHWC, where vectors run along the channels, whatever the image's size."""
     module = _import(network, transposed_products=False)  # as ONNX has them, a product's columns are contiguous
@@ -143,4 +154,4 @@ def fused_graph(network: Network, target: Any) -> Any:
     ])  # fmt: skip
     announce("optimising the graph")
     with target, tvm.transform.PassContext(opt_level=3):
-        return fuse(passes(module)["main"])
+        return fuse(_with_spans_of(module["main"], passes(module)["main"]))

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, List, Optional, Tuple
+
+import tvm
+from tvm import te
 
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
 from tkd_agent.engines.ansor.programs import read_state
+from tkd_agent.engines.common.origins import Stage, Stages
 from tkd_agent.engines.protocol import Lowered
+from tkd_agent.graph.executable import Argument
 from tkd_agent.graph.packing import Layout
 from tkd_core.hardware.device import Device
 from tkd_core.records.program import Program
@@ -22,6 +27,24 @@ def lower_tuned(function: Any, program: Program, device: Device, name: str, stem
     code = kernels.build_code(kernels.lower_program(tunable.dag, program, device, name), device, name, stem)
     packs = program.heading.layout_option != kernels.layout_option(False)
     return Lowered(code, tunable.order, _layouts(tunable.dag, program) if packs else {})
+
+
+def stages_of(function: Any) -> Optional[Stages]:
+    """Returns a fused function as tensor expressions, unless one of its operators brings its own loops."""
+    try:
+        lowered = tvm.get_global_func("relay.backend.LowerToTE")(function)
+    except Exception:  # some operators exist only for a real target
+        return None
+    outputs = [tensor.op for tensor in lowered.outputs]
+    stages = []
+    for operation in (stage.op for stage in te.create_schedule(outputs).stages):
+        if isinstance(operation, te.ComputeOp) and operation.num_outputs == 1:
+            shape = tuple(map(int, operation.output(0).shape))
+            stages.append(Stage(operation, shape, [axis.var for axis in operation.axis], operation.body[0]))
+        elif not isinstance(operation, te.PlaceholderOp):
+            return None
+    inputs = [(tensor.op, Argument(str(tensor.dtype), tuple(map(int, tensor.shape)))) for tensor in lowered.inputs]
+    return Stages(inputs, stages, outputs)
 
 
 def _layouts(dag: Any, program: Program) -> Dict[int, Layout]:

@@ -40,15 +40,42 @@ def naming_variables() -> Iterator[None]:
 
 
 @tvm.transform.module_pass(opt_level=0)
-def note_anchors(module: Any, context: Any) -> Any:
-    """Runs between FuseOps and FuseTIR, when a fused function's parameters still have the names of what they take."""
-    bindings = _bindings(module)
-    names: Dict[Any, List[str]] = {binding.var: [binding.var.name] for binding in bindings}
-    for binding in bindings:
-        if isinstance(binding.value, tvm.ir.Call) and isinstance(binding.value.op, tvm.ir.GlobalVar):
-            for argument, parameter in zip(binding.value.args, module[binding.value.op].params):
-                names.get(argument, []).append(parameter.name)
-    return module.with_attr(_ANCHORS, [" ".join(names[binding.var]) for binding in bindings if _is_kernel(binding)])
+def fuse_operators(module: Any, context: Any) -> Any:
+    """Runs FuseOps, which renames every variable, and notes in the module which of the old ones each kernel computes.
+
+    It walks the two graphs backwards in step, from their results.
+    """
+    fused = relax.transform.FuseOps()(module)
+    unfused = {binding.var: binding.value for binding in _bindings(module["main"])}
+
+    def walk(function: Any, result: Any) -> Tuple[Dict[Any, Any], List[List[str]]]:
+        """Returns the old expression of each of the function's variables, and the old names of each of its kernels."""
+        olds: Dict[Any, Any] = {}
+        kernels = []
+        pair(function.body.body, result, olds)
+        for binding in reversed(_bindings(function)):
+            old, value = olds.get(binding.var), binding.value
+            if isinstance(value, tvm.ir.Call) and isinstance(value.op, tvm.ir.GlobalVar):
+                inner, names = walk(fused[value.op], old)
+                kernels.append([name for some in names for name in some])
+                for argument, parameter in zip(value.args, fused[value.op].params):
+                    pair(argument, inner.get(parameter), olds)
+                continue
+            if isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == "relax.call_tir":
+                kernels.append([getattr(old, "name", "")])
+            pair(value, unfused.get(old), olds)
+        return olds, kernels[::-1]
+
+    def pair(new: Any, old: Any, olds: Dict[Any, Any]) -> None:
+        if isinstance(new, relax.Var):
+            if old is not None:
+                olds[new] = old
+        elif type(new) is type(old):
+            for new_part, old_part in zip(_operands(new), _operands(old)):
+                pair(new_part, old_part, olds)
+
+    _, kernels = walk(fused["main"], module["main"].body.body)
+    return fused.with_attr(_ANCHORS, [" ".join(names) for names in kernels])
 
 
 def anchors_of(module: Any) -> List[Tuple[str, ...]]:
@@ -57,10 +84,13 @@ def anchors_of(module: Any) -> List[Tuple[str, ...]]:
     return [tuple(bytes.fromhex(name).decode() for name in dict.fromkeys(names)) for names in found]
 
 
-def _bindings(module: Any) -> List[Any]:
-    return [binding for block in module["main"].body.blocks for binding in block.bindings]
+def _bindings(function: Any) -> List[Any]:
+    return [binding for block in function.body.blocks for binding in block.bindings]
 
 
-def _is_kernel(binding: Any) -> bool:
-    callee = binding.value.op if isinstance(binding.value, tvm.ir.Call) else None
-    return isinstance(callee, tvm.ir.GlobalVar) or getattr(callee, "name", "") == "relax.call_tir"
+def _operands(expression: Any) -> List[Any]:
+    if isinstance(expression, relax.Tuple):
+        return list(expression.fields)
+    if isinstance(expression, relax.TupleGetItem):
+        return [expression.tuple_value]
+    return list(expression.args) if isinstance(expression, tvm.ir.Call) else []

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.operators.top_k import native_top_k
-from tkd_agent.engines.metaschedule.graph.anchors import note_anchors
+from tkd_agent.engines.metaschedule.graph.anchors import fuse_operators
 from tkd_agent.engines.metaschedule.graph.functions import is_reshape, operators_in, read_graph
 from tkd_agent.engines.metaschedule.graph.tasks import digest
 from tkd_agent.engines.metaschedule.targets import compiler_target
@@ -44,7 +44,7 @@ def schedule_untuned(module: Any, network: Network, device: Device) -> Untuned:
     announce("optimising the graph")
     with native_top_k(), target, tvm.transform.PassContext(opt_level=3):
         passes = [*stock.library_dispatch_passes(target), *stock.legalize_passes(target)]
-        passes.insert([each.info.name for each in passes].index("FuseTIR"), note_anchors)
+        passes = [fuse_operators if each.info.name == "FuseOps" else each for each in passes]
         return Untuned(read_graph(tvm.transform.Sequential(passes)(module), network, named), build, operators)
 
 

@@ -18,7 +18,7 @@ from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.refusals import depends_on_data, failed_import
 from tkd_agent.engines.metaschedule.graph import operators
-from tkd_agent.engines.metaschedule.graph.anchors import naming_variables, note_anchors
+from tkd_agent.engines.metaschedule.graph.anchors import fuse_operators, naming_variables
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.frontend.network import Network
@@ -96,7 +96,7 @@ def fused_graph(network: Network, device: Device) -> Any:
         fold_constants, transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(operators.LEGALIZERS), transform.AnnotateTIROpPattern(), transform.FoldConstant(),
-        transform.DeadCodeElimination(), transform.FuseOps(), note_anchors, transform.FuseTIR(),
+        transform.DeadCodeElimination(), fuse_operators, transform.FuseTIR(),
     ])  # fmt: skip
     module = untuned_module(network)
     announce("optimising the graph")
