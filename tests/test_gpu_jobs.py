@@ -20,8 +20,8 @@ from tkd_agent.engines.protocol import Compiler, Decision, TrialLibrary
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code, Launch, Operand, Platform
+from tkd_agent.jobs.compiling import NetworkCompiler
 from tkd_agent.jobs.preparing import extract, store_networks
-from tkd_agent.jobs.shipping import compile_tuned
 from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer
 from tkd_agent.measure.pool import WorkerPool
@@ -165,8 +165,8 @@ def test_a_kernel_that_hangs_or_kills_its_driver_costs_only_itself(tmp_path, mon
 
         monkeypatch.setattr(workers._runner, "call", call)
         decision = Decision({}, {task.key: some[-1] for task, some in zip(tasks, programs)})
-        (library,), applied = compile_tuned(workers, network, artifacts, decision, notes.append)
-        assert (applied, ["threads in a group" in note for note in notes]) == (1, [True])
+        library, applied = NetworkCompiler(workers, network, artifacts, notes.append).compile(decision)
+        assert (len(applied.programs), ["threads in a group" in note for note in notes]) == (1, [True])
         assert calls(is_correct, network, str(library), 0, timeout=120)
 
 

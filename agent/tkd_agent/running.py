@@ -17,7 +17,7 @@ from tkd_agent.engines.installed import installed_engine
 from tkd_agent.engines.protocol import Compiler, load_compiler
 from tkd_agent.frontend.inputs import Arrays, fit, parse_array, sample_inputs, save_arrays
 from tkd_agent.hardware.cpu import choose_threads, tvm_environment
-from tkd_agent.measure.in_network import described_kernels, profile_library
+from tkd_agent.measure.in_network import described_kernels, profile_libraries
 from tkd_agent.measure.libraries import native_name, open_library
 from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.runtime.binding import WRONG_PROCESSOR, Library, RuntimeFailure
@@ -63,10 +63,8 @@ def profile_kernels(folder: Path, files: Mapping[str, PathLike], seed: int = 0) 
         raise InputError(f"{library} does not describe its kernels; run its `tkd tune` command again, with --trials 0")
     with _timing_worker(library, result) as (worker, arrays):
         save_arrays(arrays, inputs)
-        facts = str(library.resolve()), str(arrays), _PROFILE_SECONDS
-        profile = worker.call(profile_library, *facts, timeout=_LIMIT_SECONDS)
-    assert profile
-    return profile
+        facts = [str(library.resolve())], str(arrays), _PROFILE_SECONDS
+        return worker.call(profile_libraries, *facts, timeout=_LIMIT_SECONDS)[0]
 
 
 def _prepare(folder: Path, files: Mapping[str, PathLike], seed: int) -> Tuple[TuneResult, Path, Arrays]:

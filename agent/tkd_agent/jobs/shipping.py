@@ -2,98 +2,56 @@
 
 from __future__ import annotations
 
-import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, List, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 from msgspec.structs import replace
 
-from tkd_agent.engines.protocol import Decision
 from tkd_agent.frontend.inputs import load_arrays, sample_inputs, save_arrays
 from tkd_agent.frontend.network import Network
-from tkd_agent.graph.artifacts import Artifacts
-from tkd_agent.graph.assembly import Built, Order, build_order, link_tuned, list_orders
 from tkd_agent.graph.executable import CUDA
+from tkd_agent.jobs.compiling import Compiled, Tell
 from tkd_agent.jobs.preparing import GRAPH_SECONDS
-from tkd_agent.measure.in_network import profile_library
+from tkd_agent.measure.in_network import described_kernels, profile_libraries
 from tkd_agent.measure.pool import WorkerPool, must
-from tkd_agent.measure.stopwatch import try_kernel
-from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.measure.worker import CallFailed
 from tkd_agent.verify.compare import Comparison, Verdict, compare, is_correct
 from tkd_agent.verify.isolate import Broken, Misread
 from tkd_core.hardware.device import backend_of
-from tkd_core.jobs.profile import KernelProfile
+from tkd_core.jobs.profile import NetworkProfile
 
-Tell = Callable[[str], None]
-
-_PROFILE_SECONDS = 0.5
-_PATIENCE = 4  # times a trial's limit, for a chosen program
+_CONTEST_SECONDS, _REPORT_SECONDS = 1.0, 0.5  # for which each library is profiled
 
 
-def rehearse(
-    workers: WorkerPool,
-    network: Network,
-    artifacts: Artifacts,
-    untuned: Path,
-    decide: Callable[[], Decision],
-    seed: int,
-) -> None:
+def rehearse(workers: WorkerPool, network: Network, untuned: Path, tuned: Sequence[Path], seed: int) -> None:
     """Raises now what the check would after the search: a model that TVM misreads is wrong in every library."""
-    with workers.runner() as runner, suppress(CallFailed):
-        if runner.call(is_correct, network, str(untuned), seed, timeout=GRAPH_SECONDS):
-            return
-    tuned, _ = compile_tuned(workers, network, artifacts, decide(), lambda _: None)
+    with workers.runner() as runner:
+        for library in (*tuned, untuned):
+            with suppress(CallFailed):
+                if runner.call(is_correct, network, str(library), seed, timeout=GRAPH_SECONDS):
+                    return
     choose_library(network, check(workers, network, [untuned, *tuned], seed, lambda _: None), lambda _: None)
 
 
-def compile_tuned(
-    workers: WorkerPool, network: Network, artifacts: Artifacts, decision: Decision, tell: Tell
-) -> Tuple[List[Path], int]:
-    """Returns the library, unless it fails, and how many tasks have their program in it."""
-    tuned = artifacts.path("tuned.so")
-    try:
-        with tempfile.TemporaryDirectory(dir=workers.folder) as folder:
-            orders = workers.build(lambda one: one.call(list_orders, artifacts, decision, timeout=GRAPH_SECONDS))
-            kernels = _build_kernels(workers, artifacts, orders, folder, tell)
-            facts = network, artifacts, workers.device, decision, kernels, str(tuned)
-            workers.build(lambda builder: builder.call(link_tuned, *facts, timeout=GRAPH_SECONDS))
-    except CallFailed as failure:
-        workers.catch_up()  # the untuned one may fail too
-        tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
-        return [], 0
-    unapplied = {each.order.task for each in kernels if not each.order.program}
-    return [tuned], len({each.order.task for each in kernels} - unapplied)
+def profile(
+    workers: WorkerPool, network: Network, libraries: Sequence[Path], seed: int, seconds: float = _REPORT_SECONDS
+) -> List[NetworkProfile]:
+    """Times each kernel of some libraries in place. If one of them cannot be profiled, none is."""
+    if any(described_kernels(library) is None for library in libraries):
+        return []
+    arrays, given = workers.folder / "profiled.npz", load_arrays(network.samples) if network.samples else {}
+    save_arrays(arrays, {**sample_inputs(network.inputs, seed), **given})
+    with workers.runner() as runner, suppress(CallFailed):
+        return runner.call(profile_libraries, list(map(str, libraries)), str(arrays), seconds, timeout=GRAPH_SECONDS)
+    return []
 
 
-def _build_kernels(
-    workers: WorkerPool, artifacts: Artifacts, orders: List[Order], folder: str, tell: Tell
-) -> List[Built]:
-    """A program may never have been tried. If it fails to build, or to launch, its task alone gets TVM's schedule."""
-    causes: List[str] = []
-
-    def build(builder: Worker, order: Order) -> Built:
-        limit = _PATIENCE * workers.build_limit if order.program else GRAPH_SECONDS
-        try:
-            return builder.call(build_order, artifacts, workers.device, order, folder, timeout=limit)
-        except CallFailed as failure:
-            if not order.program:
-                raise
-            causes.append(str(failure))
-            return build(builder, replace(order, program=None))
-
-    kernels = workers.share_out(build, orders)
-    for number, kernel in enumerate(kernels):
-        try:
-            if kernel.alone:
-                with workers.runner() as runner:
-                    runner.call(try_kernel, kernel.alone, timeout=_PATIENCE * workers.build_limit)
-        except CallFailed as failure:
-            causes.append(str(failure))
-            (kernels[number],) = workers.share_out(build, [replace(kernel.order, program=None)])
-    if causes:
-        tell(f"{len(causes)} of the chosen programs failed ({causes[0]}), so their tasks have TVM's own schedules")
-    return kernels
+def profile_in_turn(
+    workers: WorkerPool, network: Network, entrants: Sequence[Compiled], seed: int
+) -> List[Tuple[Compiled, NetworkProfile]]:
+    """Profiles some tuned libraries in turn, and returns each with its profile."""
+    return list(zip(entrants, profile(workers, network, [each.path for each in entrants], seed, _CONTEST_SECONDS)))
 
 
 def check(workers: WorkerPool, network: Network, libraries: Sequence[Path], seed: int, tell: Tell) -> Comparison:
@@ -114,16 +72,6 @@ def check(workers: WorkerPool, network: Network, libraries: Sequence[Path], seed
                     tell(f"the {broken} library does not run ({failure})")
                     return replace(alone, libraries=verdicts)
             raise
-
-
-def time_in_network(workers: WorkerPool, network: Network, library: Path, seed: int) -> List[KernelProfile]:
-    """Times each of the library's kernels in place, for the report. One that cannot be profiled gives none."""
-    arrays, given = workers.folder / "profiled.npz", load_arrays(network.samples) if network.samples else {}
-    save_arrays(arrays, {**sample_inputs(network.inputs, seed), **given})
-    with workers.runner() as runner, suppress(CallFailed):
-        if profile := runner.call(profile_library, str(library), str(arrays), _PROFILE_SECONDS, timeout=GRAPH_SECONDS):
-            return profile.kernels
-    return []
 
 
 def choose_library(network: Network, comparison: Comparison, tell: Tell, converged: bool = False) -> int:

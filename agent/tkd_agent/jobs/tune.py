@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import List, Optional, Sequence, Set, Tuple
@@ -14,13 +15,15 @@ from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.executable import CUDA
 from tkd_agent.hardware.memory import release_memory
+from tkd_agent.jobs.compiling import Compiled, NetworkCompiler, Tell
 from tkd_agent.jobs.link import Link
 from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
 from tkd_agent.jobs.profiler import Profiler
-from tkd_agent.jobs.shipping import Tell, check, choose_library, compile_tuned, rehearse, time_in_network
+from tkd_agent.jobs.shipping import check, choose_library, profile, profile_in_turn, rehearse
 from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
+from tkd_agent.search.in_network import best_of
 from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import Comparison, try_reference, weak_check
 from tkd_agent.verify.isolate import naming_the_operator
@@ -38,6 +41,7 @@ _IMPORT_STEPS = 4
 _TOO_LARGE_FOR_TWO = 128 << 20  # bytes of weights, which two builders should not import at the same time
 _REMEASURING_SECONDS = 0.1  # for each task's finalists
 _CHECK_SECONDS = 8  # the last round's timing, then checking and timing the libraries
+_RIVAL_SECONDS = 3  # of profiling, for each further library
 _BYTES_A_BUILD = 1.5e6  # of weights that are packed, linked, loaded and sent in the time that one kernel builds
 _LONG_SECONDS, _LONG_TRIALS = 120, 200  # a search that is worth a rehearsal of the check
 
@@ -73,9 +77,9 @@ class _Tuning:
     _weak_outputs: List[str]
     _tuner: Tuner
     _ended_early: bool  # so that more minutes would not help
+    _compiler: NetworkCompiler
     _decision: Decision
     _libraries: List[Path]  # the untuned one, and then the tuned one if it compiled
-    _applied: int  # tasks that have their program in the tuned one
     _comparison: Comparison
     _shipped: int
     _kernels: List[KernelProfile]  # of the shipped one
@@ -86,6 +90,10 @@ class _Tuning:
         self._end = self._start + (math.inf if job.seconds is None else job.seconds)
         self._untuned: Optional[Future[Path]] = None
         self._untuned_step = "starting"
+        self._is_long = self._end - self._start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS)
+        self._first_picks: Optional[Decision] = None  # what this run would have shipped with no search
+        self._first_library: Optional[Compiled] = None
+        self._latency_ms: Optional[float] = None  # of the tuned library, once that has been profiled
 
     def tell(self, notice: str) -> None:
         self.profiler.notices.append(notice)
@@ -113,15 +121,15 @@ class _Tuning:
                 self._wait_for_untuned()
         self._extraction = self._extract()
         self._tuner = Tuner(workers, self._extraction, link, history, job.seed, job.techniques)
+        self._compiler = NetworkCompiler(workers, network, self._artifacts, self.tell)
 
     def search(self) -> None:
         """Searches until the trials are spent, or until only the time to finish is left."""
         job, tuner = self._job, self._tuner
-        is_long = self._end - self._start > _LONG_SECONDS and (job.trials is None or job.trials > _LONG_TRIALS)
-        if self._untuned and is_long:
-            self._wait_for_untuned()
-            first_picks = partial(tuner.decide, -math.inf)
-            rehearse(self._workers, self._network, self._artifacts, self._untuned.result(), first_picks, job.seed)
+        if self._untuned and job.trials != 0 and self._extraction.tasks:
+            self._first_picks = tuner.decide(-math.inf)
+        if self._untuned and self._is_long:
+            self._rehearse(self._untuned)
         if time.monotonic() + self._closing_seconds() > self._end and self._link.is_leader:
             needed = time.monotonic() - self._start + self._closing_seconds()
             self.tell(f"--minutes leaves no time to search: importing and compiling take about {needed:.0f} s")
@@ -129,28 +137,63 @@ class _Tuning:
         if self._ended_early and self._extraction.tasks:
             self.tell(early_end(tuner.failures, len(tuner.states)))
 
+    def _rehearse(self, untuned: Future[Path]) -> None:
+        """Compiles the first picks before a long search, to check them early and to time what the search cannot see."""
+        if self._first_picks:
+            self.importing(4, "compiling the first picks")
+            with suppress(CallFailed):
+                self._first_library = self._compiler.compile(self._first_picks)
+        self._wait_for_untuned()
+        tuned = [self._first_library.path] if self._first_library else []
+        rehearse(self._workers, self._network, untuned.result(), tuned, self._job.seed)
+        for first in profile(self._workers, self._network, tuned, self._job.seed) if tuned else ():
+            self._tuner.untuned_seconds = sum(each.ms or 0 for each in first.kernels if not each.algorithm) / 1e3
+
     def compile(self) -> None:
+        """Compiles the search's choice, and keeps of it what is also the fastest inside the network."""
         tuner = self._tuner
         self._link.progress(
             Progress("compiling", tuner.trials, self._closing_seconds(), tuner.latency_ms, closing=True)
         )
         self._decision = tuner.decide(self._end - self._compiling_seconds())
         self.profiler.turn_to("compiling")
-        untuned = self._untuned or self._start_untuned()
-        tuned: List[Path] = []
-        self._applied = 0
-        if self._extraction.kernels:
-            facts = self._workers, self._network, self._artifacts, self._decision
-            tuned, self._applied = compile_tuned(*facts, self.tell)
+        untuned, tuned = self._untuned or self._start_untuned(), []
+        try:
+            if self._extraction.kernels:
+                path, self._decision = self._fastest_in_network(self._compiler.compile(self._decision))
+                tuned = [path]
+        except CallFailed as failure:
+            self._workers.catch_up()  # the untuned one may fail too
+            self.tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")
         self._libraries = [untuned.result(), *tuned]
         self._workers.dismiss_builders()
 
+    def _fastest_in_network(self, searched: Compiled) -> Compiled:
+        """The search's library must beat the first picks'. A long job also mixes them, and the runners-up, by layer."""
+        if not self._first_picks or self._tuner.trials == self._tuner.earlier_trials:
+            return searched
+        in_turn = partial(profile_in_turn, self._workers, self._network, seed=self._job.seed)
+        with suppress(CallFailed):  # a rival that fails is no rival
+            first, best = self._first_library or self._compiler.compile(self._first_picks), searched
+            if self._is_long:
+                runners_up = self._compiler.compile(self._tuner.runners_up(searched.decision))
+                if profiled := in_turn([searched, first, runners_up]):
+                    entrants = [(library.decision, its_profile) for library, its_profile in profiled]
+                    best = self._compiler.compile(best_of(self._artifacts.read_plan(), entrants))
+            if profiled := in_turn([best, first]):
+                best, its_profile = min(profiled, key=lambda each: each[1].latency_ms)
+                self._latency_ms = its_profile.latency_ms
+                return best
+        return searched
+
     def check(self) -> None:
-        self._link.progress(Progress("checking", self._tuner.trials, latency_ms=self._tuner.latency_ms, closing=True))
+        estimate = self._latency_ms or self._tuner.latency_ms
+        self._link.progress(Progress("checking", self._tuner.trials, latency_ms=estimate, closing=True))
         self.profiler.turn_to("checking")
         self._comparison = check(self._workers, self._network, self._libraries, self._job.seed, self.tell)
         self._shipped = choose_library(self._network, self._comparison, self.tell, self._ended_early)
-        self._kernels = time_in_network(self._workers, self._network, self._libraries[self._shipped], self._job.seed)
+        profiles = profile(self._workers, self._network, [self._libraries[self._shipped]], self._job.seed)
+        self._kernels = profiles[0].kernels if profiles else []
 
     def result(self) -> Tuple[TuneResult, bytes, Profile]:
         """TensorRT is timed only now, when the workers have given their memory back."""
@@ -171,7 +214,7 @@ class _Tuning:
             trials=tuner.trials,
             seconds=time.monotonic() - self._start,
             tasks=self._count_tasks(),
-            tasks_tuned=self._applied if self._shipped else 0,
+            tasks_tuned=len(self._decision.programs) if self._shipped else 0,
             engine=self._workers.engine,
             target=device.target,
             threads=device.cores,
@@ -182,11 +225,11 @@ class _Tuning:
             outputs=verdict.outputs,
             weakly_checked=tuple(self._weak_outputs),
         )
-        self.profiler.mark(tuner.trials, tuner.latency_ms)
+        self.profiler.mark(tuner.trials, self._latency_ms or tuner.latency_ms)
         parts, peak = tuner.parts(self._decision), self._workers.peak.operations
         library = path.read_bytes()
-        profile = self.profiler.profile(job.names, device, tuner.earlier_trials, parts, peak, self._kernels)
-        return with_library(result, library), library, profile
+        noted = self.profiler.profile(job.names, device, tuner.earlier_trials, parts, peak, self._kernels)
+        return with_library(result, library), library, noted
 
     def _start_untuned(self) -> Future[Path]:
         def note(step: str) -> None:
@@ -210,8 +253,12 @@ class _Tuning:
             return Extraction([], [], {}, 0, 0)
 
     def _compiling_seconds(self) -> float:
-        builds = self._extraction.kernels / self._workers.builders + self._extraction.weight_bytes / _BYTES_A_BUILD
-        return builds * self._tuner.measurer.mean_build_seconds + _CHECK_SECONDS
+        """The search's library is followed by the first picks', or in a long job by the runners-up' and the mix."""
+        extraction, builders = self._extraction, self._workers.builders
+        linking = extraction.weight_bytes / _BYTES_A_BUILD
+        rivals = 0 if not self._first_picks else 2 if self._is_long else 1
+        builds = (extraction.kernels + min(rivals, 1) * len(extraction.groups)) / builders + (1 + rivals / 3) * linking
+        return builds * self._tuner.measurer.mean_build_seconds + _CHECK_SECONDS + rivals * _RIVAL_SECONDS
 
     def _closing_seconds(self) -> float:
         return self._compiling_seconds() + _REMEASURING_SECONDS * len(self._extraction.tasks)

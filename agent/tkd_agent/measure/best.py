@@ -21,6 +21,7 @@ class BestPrograms:
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._ranked: Dict[str, List[Record]] = {}
+        self._chosen: Dict[str, Record] = {}
         self._quickest: Dict[Timeable, float] = {}  # seconds, as really timed when the machine was at its best
         for record in records:
             self.add(record)
@@ -39,11 +40,12 @@ class BestPrograms:
 
     def choose(self, record: Record) -> None:
         """Makes this the task's winner, after a closer comparison than the records hold."""
-        self._ranked[record.task] = [record]
+        self._chosen[record.task] = record
 
     def of(self, task: str) -> List[Record]:
         """Returns the task's few fastest records, best first."""
-        return sorted(self._ranked.get(task, []), key=self.latency)
+        chosen = self._chosen.get(task)
+        return sorted(self._ranked.get(task, []), key=lambda record: (record is not chosen, self.latency(record)))
 
     def winner(self, task: str) -> Optional[Record]:
         return next(iter(self.of(task)), None)

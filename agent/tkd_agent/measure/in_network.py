@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import List, Optional, Tuple
+from typing import Iterator, List, Optional, Tuple
 
 import msgspec
 import numpy as np
@@ -18,7 +18,7 @@ from tkd_core.jobs.profile import KernelProfile, NetworkProfile
 
 COPYING = "copying the inputs and outputs"
 
-_FEWEST_RUNS, _MOST_RUNS = 3, 400
+_TURNS, _MOST_RUNS = 6, 400  # of each library, and in each turn
 
 
 def described_kernels(library: Path) -> Optional[List[KernelProfile]]:
@@ -29,33 +29,44 @@ def described_kernels(library: Path) -> Optional[List[KernelProfile]]:
         return None
 
 
-def profile_library(library: str, arrays: str, seconds: float) -> Optional[NetworkProfile]:
-    """Runs the library for about so many seconds, on the inputs in the file `arrays`."""
-    kernels = described_kernels(Path(library))
-    if kernels is None:
-        return None
-    with closing(Library(Path(library), name_among(attachments(Path(library))) or DEFAULT_NAME)) as loaded:
-        calls, marked = _run_in_turn(loaded, load_arrays(arrays), sum(kernel.launches for kernel in kernels), seconds)
-    # The medians of the kernels would add up to less than any call, so these are the means of the middling runs.
-    by_total = np.argsort(marked.sum(axis=1))
-    copy_in, *launches, copy_out = 1e3 * marked[by_total[len(marked) // 4 : -(len(marked) // 4) or None]].mean(axis=0)
+def profile_libraries(libraries: List[str], arrays: str, seconds: float) -> List[NetworkProfile]:
+    """Runs each library for about so many seconds, on the inputs in the file `arrays`.
+
+    They take turns, so that the machine's drift treats them alike. Only one is loaded at a time, to save memory.
+    """
+    inputs, described = load_arrays(arrays), [described_kernels(Path(path)) or [] for path in libraries]
+    calls: List[List[float]] = [[] for _ in libraries]
+    marked: List[List[np.ndarray]] = [[] for _ in libraries]
+    turns = _TURNS if len(libraries) > 1 else 1
+    for number in list(range(len(libraries))) * turns:
+        path, launches = Path(libraries[number]), sum(kernel.launches for kernel in described[number])
+        with closing(Library(path, name_among(attachments(path)) or DEFAULT_NAME)) as library:
+            for plain, parts in _runs(library, inputs, launches, seconds / turns):
+                calls[number].append(plain)
+                marked[number].append(parts)
+    return [_summary(kernels, some, np.array(parts)) for kernels, some, parts in zip(described, calls, marked)]
+
+
+def _runs(library: Library, inputs: Arrays, launches: int, seconds: float) -> Iterator[Tuple[float, np.ndarray]]:
+    """Yields the seconds of a plain call, and those of each part of the profiled call after it."""
+    library(inputs)  # the first call meets cold pages
+    end = time.perf_counter() + seconds
+    for _ in range(_MOST_RUNS):
+        start = time.perf_counter()
+        library.run(inputs)
+        yield time.perf_counter() - start, library.profile(inputs, launches)
+        if time.perf_counter() > end:
+            return
+
+
+def _summary(kernels: List[KernelProfile], calls: List[float], marked: np.ndarray) -> NetworkProfile:
+    """The medians of the kernels would add up to less than any call, so these are the means of the middling runs."""
+    by_total, quarter = np.argsort(marked.sum(axis=1)), len(marked) // 4
+    copy_in, *launches, copy_out = 1e3 * marked[by_total[quarter : len(marked) - quarter]].mean(axis=0)
     ends = np.cumsum([kernel.launches for kernel in kernels])
     timed = [replace(each, ms=_rounded(sum(launches[end - each.launches : end]))) for each, end in zip(kernels, ends)]
     copying = KernelProfile(COPYING, [], _rounded(copy_in + copy_out))
-    return NetworkProfile(_rounded(1e3 * np.median(calls)), [*timed, copying])
-
-
-def _run_in_turn(library: Library, inputs: Arrays, launches: int, seconds: float) -> Tuple[List[float], np.ndarray]:
-    """Returns the seconds of plain calls, and those of each part of the profiled calls between them."""
-    library(inputs)  # the first call meets cold pages
-    calls: List[float] = []
-    marked, end = [], time.perf_counter() + seconds
-    while len(calls) < _FEWEST_RUNS or (len(calls) < _MOST_RUNS and time.perf_counter() < end):
-        start = time.perf_counter()
-        library.run(inputs)
-        calls.append(time.perf_counter() - start)
-        marked.append(library.profile(inputs, launches))
-    return calls, np.array(marked)
+    return NetworkProfile(_rounded(1e3 * float(np.median(calls))), [*timed, copying])
 
 
 def _rounded(ms: float) -> float:

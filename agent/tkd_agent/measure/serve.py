@@ -16,7 +16,7 @@ from tkd_agent.frontend import progress
 from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
 from tkd_agent.graph.planner import make_plan
 from tkd_agent.hardware.memory import release_memory
-from tkd_agent.measure.in_network import profile_library
+from tkd_agent.measure.in_network import profile_libraries
 from tkd_agent.measure.stopwatch import time_kernels, try_kernel
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
 from tkd_agent.runtime.gpus import find_gpu
@@ -34,7 +34,7 @@ _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         is_ready, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
-        find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference, profile_library,
+        find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference, profile_libraries,
     )
 }  # fmt: skip
 

@@ -61,6 +61,7 @@ class Tuner:
         self._workers, self._extraction, self._link, self._techniques = workers, extraction, link, techniques
         self._profiler = workers.profiler
         self.states = {task.key: TaskState(task) for task in extraction.tasks}
+        self.untuned_seconds = 0.0  # of the kernels that leave nothing to decide, once the job has timed them
         self._fixed_kernels = {fixed.key: fixed for fixed in extraction.fixed_kernels}
 
         warm_start, shipped = WarmStart(), []
@@ -102,7 +103,8 @@ class Tuner:
     @property
     def latency_ms(self) -> Optional[float]:
         """This estimates the network's time from its kernels', once any has been measured."""
-        return self._scheduler.seconds * 1e3 if any(state.has_run for state in self.states.values()) else None
+        has_run = any(state.has_run for state in self.states.values())
+        return 1e3 * (self._scheduler.seconds + self.untuned_seconds) if has_run else None
 
     @property
     def failures(self) -> List[str]:
@@ -252,6 +254,21 @@ class Tuner:
                 state.note(proposal.best[:1])
                 programs[state.task.key] = proposal.best[0].program
         return Decision({group: algorithm.name for group, algorithm in chosen.items()}, programs, seconds)
+
+    def runners_up(self, decision: Decision) -> Decision:
+        """Returns the decision with each group's closest rival algorithm, or else with its tasks' second programs."""
+        algorithms, programs, scheduler = dict(decision.algorithms), {}, self._scheduler
+        for group, chosen in decision.algorithms.items():
+            rivals = [
+                each for each in scheduler.finalists(group) if each.name != chosen and scheduler.is_measured(each)
+            ]
+            algorithm = rivals[0] if rivals else next(a for a in self._extraction.groups[group] if a.name == chosen)
+            algorithms[group] = algorithm.name
+            for key in algorithm.tasks:
+                others = [each.program for each in self.best.of(key) if each.program != decision.programs.get(key)]
+                if program := next(iter(others), decision.programs.get(key)):
+                    programs[key] = program
+        return Decision(algorithms, programs)
 
     def _remeasure(self, contests: List[List[Algorithm]], deadline: float) -> None:
         tasks = {key for algorithms in contests for algorithm in algorithms for key in algorithm.tasks}

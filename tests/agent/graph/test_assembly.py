@@ -11,9 +11,9 @@ from tkd_agent.engines.protocol import Compiler, Decision
 from tkd_agent.frontend.inputs import sample_inputs, save_arrays
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_order, list_orders
+from tkd_agent.jobs.compiling import NetworkCompiler
 from tkd_agent.jobs.preparing import extract, store_networks
-from tkd_agent.jobs.shipping import compile_tuned
-from tkd_agent.measure.in_network import profile_library
+from tkd_agent.measure.in_network import profile_libraries
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.verify.compare import compare, run_and_time
 
@@ -32,6 +32,7 @@ class Compiled:
         self.workers, self.device = workers, workers.device
         (self.network,) = store_networks(["sample"], [model], {}, workers.folder)
         self.artifacts = Artifacts.beside(self.network, self.device)
+        self.compiler = NetworkCompiler(workers, self.network, self.artifacts, pytest.fail)
         with workers.runner() as self.worker:
             self.extraction = extract(self.worker, self.network, self.device, self.artifacts)
 
@@ -47,9 +48,9 @@ class Compiled:
             if any(task.key in each.tasks for each in algorithms.values())
         }
         decision = Decision({group: each.name for group, each in algorithms.items()}, programs)
-        (path,), applied = compile_tuned(self.workers, self.network, self.artifacts, decision, pytest.fail)
-        assert applied == len(programs)
-        return str(path.replace(self.workers.new_kernel_path()))
+        path, applied = self.compiler.compile(decision)
+        assert applied.programs == programs
+        return str(path)
 
     def is_correct(self, *libraries):
         verdicts = self.worker.call(compare, self.network, list(libraries), 1, 0, timeout=120).libraries
@@ -151,7 +152,7 @@ def test_a_profile_has_every_kernel_with_its_onnx_nodes(workers, tmp_path):
     compiled = Compiled(workers, onnx_model(nodes, {"x": (1, 16, 8, 8)}, weights))
     save_arrays(tmp_path / "x.npz", sample_inputs(compiled.network.inputs, 0))
     library = compiled.library("winograd-2")
-    kernels = compiled.worker.call(profile_library, library, str(tmp_path / "x.npz"), 0.0, timeout=60).kernels
+    kernels = compiled.worker.call(profile_libraries, [library], str(tmp_path / "x.npz"), 0.0, timeout=60)[0].kernels
     assert all(kernel.ms > 0 for kernel in kernels)
     assert [each.nodes for each in kernels if each.algorithm == "winograd-2"] == [["a", "b"]] * 3 + [["c", "d"]] * 3
     assert {name for kernel in kernels for name in kernel.nodes} == {*"abcdey"}
@@ -220,10 +221,9 @@ def test_a_program_that_cannot_be_built_costs_only_its_own_task(workers):
     ]
     programs = {t.key: compiled.worker.call(Compiler.sample, t, compiled.device, 2, 0, timeout=60)[0] for t in direct}
     programs[direct[0].key] = broken(programs[direct[0].key])
-    (path,), applied = compile_tuned(
-        workers, compiled.network, compiled.artifacts, Decision({}, programs), notes.append
-    )
-    assert (len(programs), applied) == (2, 1)
+    compiler = NetworkCompiler(workers, compiled.network, compiled.artifacts, notes.append)
+    path, applied = compiler.compile(Decision({}, programs))
+    assert (len(programs), list(applied.programs)) == (2, [direct[1].key])
     assert [note[:31] for note in notes] == ["1 of the chosen programs failed"]
     assert compiled.is_correct(str(path))
 

@@ -67,6 +67,18 @@ def test_an_algorithm_wins_only_with_its_transforms_counted(tmp_path, transform,
     assert tuner.decide(math.inf).algorithms == {"layer": winner}
 
 
+def test_the_runners_up_are_a_close_algorithm_or_else_the_second_programs(tmp_path):
+    tasks = [LARGE, product_task("close", 96, 256, 480), product_task("alone", 48, 128, 1024)]
+    groups = {"layer": [Algorithm(task.key, {task.key: 1}, {}) for task in tasks[:2]]}
+    groups["other"] = [Algorithm("direct", {"alone": 1}, {})]
+    tuner, _ = tuner_for(FakePool(tmp_path, likes_one_tile), extraction_of(tasks, groups))
+    tuner.run(trials=200)
+    decision = tuner.decide(math.inf)
+    others = tuner.runners_up(decision)
+    assert (decision.algorithms["layer"], others.algorithms["layer"]) == ("close", "large")
+    assert others.programs == {"large": tuner.best.winner("large").program, "alone": tuner.best.of("alone")[1].program}
+
+
 def test_a_resumed_search_counts_its_earlier_trials_and_repeats_none(tmp_path):
     first, earlier = tuner_for(FakePool(tmp_path, likes_one_tile), extraction_of([LARGE]))
     first.run(trials=10)

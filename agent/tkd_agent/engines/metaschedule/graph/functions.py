@@ -88,6 +88,10 @@ def read_graph(module: Any, network: Network, callee: Callable[[Any, str], Calle
             values[binding.var] = value(binding.value)
     graph.outputs = value(main.body.body)
     graph.anchors = {outputs[0]: names for (_, _, outputs), names in zip(graph.calls, anchors_of(module))}
+    anchored = {name for names in graph.anchors.values() for name in names}
+    for name, tensor in zip(network.outputs, graph.outputs):  # Relax renames the variable of a result
+        if name not in anchored:
+            graph.anchors[tensor] = (*graph.anchors.get(tensor, ()), name)
     return graph
 
 
