@@ -6,6 +6,8 @@ from typing import List, NamedTuple, Optional, Tuple
 
 import numpy as np
 
+from tkd_agent.bands.footprint import Footprint, Spans, footprint_of
+
 OFFSET_BITS = 40  # an element's origin is the position of its input, and then its offset in that input
 
 _MOST_BANDS, _MOST_RUNS = 32, 64
@@ -58,6 +60,23 @@ def bands_of(origins: np.ndarray) -> Optional[List[Band]]:
     return bands
 
 
+def copy_footprint(
+    origins: List[np.ndarray], results: List[List[Band]], inputs: int, element_bytes: int
+) -> Optional[Footprint]:
+    """Returns the footprint of a kernel that writes one band of one result, row after row."""
+    (band, *others), *further = results
+    if others or further or len(band.rows) > 1:
+        return None
+    rows = origins[0].reshape(band.height, -1)
+    edges = element_bytes * rows.shape[1] * np.arange(band.height + 1)
+
+    def spans(position: int) -> Optional[Spans]:
+        offsets = element_bytes * (rows[:, rows[0] >> OFFSET_BITS == position] - (position << OFFSET_BITS))
+        return (offsets.min(axis=1), offsets.max(axis=1) + element_bytes) if offsets.size else None
+
+    return footprint_of((edges[:-1], edges[1:]), list(map(spans, range(inputs))))
+
+
 def _runs(rows: np.ndarray) -> Optional[List[Run]]:
     runs: List[Run] = []
     origins, column = rows[0].tolist(), 0
@@ -68,7 +87,7 @@ def _runs(rows: np.ndarray) -> Optional[List[Run]]:
             stride = origins[column + 1] - origins[column]
             while column + length < len(origins) and origins[column + length] == origins[column] + length * stride:
                 length += 1
-        digits = _digits(rows[:, column] - origins[column])
+        digits = digits_of(rows[:, column] - origins[column])
         if digits is None or len(runs) == _MOST_RUNS:
             return None
         runs.append(Run(column, length, source, offset, stride, digits))
@@ -76,7 +95,7 @@ def _runs(rows: np.ndarray) -> Optional[List[Run]]:
     return runs
 
 
-def _digits(offsets: np.ndarray) -> Optional[Tuple[Digit, ...]]:
+def digits_of(offsets: np.ndarray) -> Optional[Tuple[Digit, ...]]:
     """Returns the digits of a row's number of which the offsets are a weighted sum, if there are any."""
     digits = []
     while len(offsets) > 1:

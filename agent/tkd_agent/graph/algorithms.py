@@ -11,7 +11,9 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
+from tkd_agent.bands.footprint import has_few_weights
 from tkd_agent.graph import winograd
+from tkd_core.hardware.device import Device
 
 Shape = Tuple[int, ...]
 
@@ -41,6 +43,7 @@ class Product(NamedTuple):
     geometry: Optional[Geometry] = None
     transposed: bool = False  # the second matrix has a row for each column of the result
     channels_first: bool = False  # the image is NCHW, and the filters are OIHW
+    rows_first: bool = False  # in a batch of products, the first operand and the result have the rows outermost
 
 
 class Pad(NamedTuple):
@@ -93,12 +96,15 @@ class Recipe(NamedTuple):
     of_result: Transform
 
 
-def recipes_for(product: Product, constant: bool, lanes: int) -> Dict[str, Recipe]:
+def recipes_for(product: Product, constant: bool, device: Device) -> Dict[str, Recipe]:
     """Returns the algorithms besides the direct one, by name. `constant` says whether the second operand is."""
     recipes: Dict[str, Recipe] = {}
+    lanes = device.vector_bytes // 4
     if product.geometry and constant:
         if _suits_winograd(product, product.geometry):
-            recipes.update((name, _winograd(product, product.geometry, tile)) for name, tile in WINOGRAD.items())
+            recipes.update(
+                (name, _winograd(product, product.geometry, tile, device)) for name, tile in WINOGRAD.items()
+            )
         if _suits_channels_first(product, product.geometry, lanes):
             recipes[CHANNELS_FIRST] = _channels_first(product)
     if padded := _padded(product, constant, lanes):
@@ -126,11 +132,16 @@ def _suits_winograd(product: Product, geometry: Geometry) -> bool:
     return (height, width) == (3, 3) and is_dense and min(inputs, outputs) >= _FEWEST_CHANNELS
 
 
-def _winograd(product: Product, geometry: Geometry, tile: int) -> Recipe:
+def _winograd(product: Product, geometry: Geometry, tile: int, device: Device) -> Recipe:
+    """With few weights, the three kernels can be a chain, if each place's planes lie together."""
     (_, _, inputs, outputs), (top, left, _, _) = product.second, geometry.padding
     grid = winograd.Grid.over(product.result, tile, top, left)
-    windows, filters = (grid.planes, grid.places, inputs), (grid.planes, outputs, inputs)
-    batched = Product(product.operands, windows, filters, (grid.planes, grid.places, outputs), transposed=True)
+    filters = grid.planes, outputs, inputs
+    grid = grid._replace(
+        by_places=has_few_weights(4 * math.prod(filters), 4 * grid.planes * grid.places * (inputs + outputs), device)
+    )
+    windows, sums = (grid.order(grid.planes, grid.places, channels) for channels in (inputs, outputs))
+    batched = Product(product.operands, windows, filters, sums, transposed=True, rows_first=grid.by_places)
     return Recipe(WinogradInput(grid, windows), None, filters, batched, WinogradOutput(grid, product.result))
 
 

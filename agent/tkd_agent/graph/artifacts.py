@@ -30,7 +30,8 @@ class Artifacts(Struct, frozen=True):
     @classmethod
     def beside(cls, network: Network, device: Device) -> Artifacts:
         """The name holds all that the files depend on besides the model, so a stale one is never taken."""
-        made_for = device.target, device.vector_bytes, device.max_threads, device.shared_bytes, network.dtype
+        limits = device.vector_bytes, device.l2_bytes, device.max_threads, device.shared_bytes
+        made_for = device.target, limits, network.dtype
         digest = hashlib.sha256(msgspec.json.encode([made_for, tvm_version(), source_digest()]))
         return cls(f"{network.path}.{digest.hexdigest()[:12]}")
 

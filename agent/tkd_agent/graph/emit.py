@@ -11,15 +11,16 @@ from typing import Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from tkd_agent.bands.chains import Chain, as_one_step, find_chains
 from tkd_agent.frontend.weights import write_array
-from tkd_agent.graph.executable import CPU, Argument, Code, Executable, Operand, Platform, Step
+from tkd_agent.graph.executable import CPU, Argument, Code, Executable, Label, Operand, Platform, Step
 from tkd_agent.graph.memory import MemoryPlan, plan_memory
 from tkd_agent.runtime import toolchain
 from tkd_core.jobs.native import DEFAULT_NAME, header_file, library_file, prefix_of
 
 TVM_ENTRY = "tkd_network"  # the function in tvm.c
 
-_TINY_BYTES = 32 << 10  # a kernel whose tensors are smaller in all ends before a second thread could help
+_TINY_BYTES, _TINY_OPERATIONS = 32 << 10, 1 << 18  # a kernel with fewer ends before a second thread could help
 _FOR_TVM = f"*{TVM_ENTRY}", "__TVMAPISetLastError", "__tvm_dev_mblob", "__tvm_ffi__library_*"
 _API = """
 const tkd_tensor *tkd_inputs(int *count) { if (count) *count = network.input_count; return network.inputs; }
@@ -53,7 +54,12 @@ def write_library(
 
 
 def write_trial(
-    code: Optional[Code], arguments: Sequence[Argument], platform: Platform, path: Path, results: int = 0
+    code: Optional[Code],
+    arguments: Sequence[Argument],
+    platform: Platform,
+    path: Path,
+    results: int = 0,
+    operations: int = 0,
 ) -> None:
     """Links a library of one kernel, or of none, that can be timed. Its inputs are all of the kernel's tensors.
 
@@ -61,10 +67,10 @@ def write_trial(
     """
     numbers = list(range(len(arguments)))
     executable = Executable(
-        tensors=[Argument(each.dtype, each.shape) for each in arguments],
+        tensors=list(arguments),
         inputs={str(number): number for number in numbers},
         outputs=[(str(number), number) for number in numbers[len(numbers) - results :]],
-        steps=[Step(code, numbers, [])] if code else [],
+        steps=[Step(code, numbers, [], Label(operations=operations))] if code else [],
         weight=lambda _: np.zeros(0),
     )
     _link(executable, platform, path, DEFAULT_NAME, (), is_trial=True)
@@ -75,7 +81,10 @@ def _link(
 ) -> None:
     executable = _with_temporaries(executable)
     inputs, outputs = list(executable.inputs.values()), [tensor for _, tensor in executable.outputs]
-    memory = plan_memory(executable.tensors, inputs, executable.steps, outputs)
+    chains, steps = find_chains(executable, platform.threads, platform.cache_bytes), list(executable.steps)
+    for chain in reversed(chains):
+        steps[chain.first : chain.end] = [as_one_step(steps[chain.first : chain.end])]
+    memory = plan_memory(executable.tensors, inputs, steps, outputs)
     files = list(dict.fromkeys(step.code.path for step in executable.steps if step.code))
     objects, modules = (files, []) if platform.backend == CPU else ([], files)
     api = _API + _TRIAL_API if is_trial else _API
@@ -90,7 +99,7 @@ def _link(
         _write_weights(executable, memory, folder / "weights")
         for number, module in enumerate(modules):
             shutil.copyfile(module, folder / f"module_{number}")
-        tables = _tables(executable, memory, modules, platform, is_trial)
+        tables = _tables(executable, memory, chains, modules, platform, is_trial)
         (folder / "network.c").write_text("\n".join([*tables, api]))
         runtime = toolchain.runtime_object(platform.backend, path.parent)
         toolchain.link(["network.c", str(runtime), *objects], exported, library_file(name), path, folder)
@@ -144,28 +153,47 @@ def _tensors(executable: Executable, named: Iterable[Tuple[str, int]]) -> str:
     return _array("tkd_tensor", (describe(name, executable.tensors[number]) for name, number in named))
 
 
-def _calls(executable: Executable, memory: MemoryPlan, modules: List[str]) -> Iterator[str]:
+def _links(chain: Chain) -> str:
+    """Each window lies behind the one before it in a core's scratch memory."""
+    links, offset = [], 0
+    for link in chain.links:
+        windows = _array("struct window", (f"{{{first}, {end}}}" for first, end in link.windows))
+        links.append(f"\n            {{{link.footprint.slices}, {link.footprint.slice_bytes}, {offset}, {windows}}}")
+        offset += link.window_bytes
+    return f"&(const struct chain){{{len(links)}, {len(chain.links[0].windows)}, {_array('struct link', links)}}}"
+
+
+def _calls(executable: Executable, memory: MemoryPlan, chains: List[Chain], modules: List[str]) -> Iterator[str]:
+    starting, steps = {chain.first: chain for chain in chains}, executable.steps
+    makers = {steps[chain.first + n].outputs[0]: n for chain in chains for n in range(len(chain.links) - 1)}
+
     def argument(tensors: List[int], operand: Operand) -> str:
         if operand.tensor is None:
             return f"{{.buffer = -1, .bytes = {operand.bytes}, .number = {operand.number}}}"
         tensor = tensors[operand.tensor]
         shape = executable.tensors[tensor].shape
-        return f"{{.buffer = {memory.homes[tensor]}, .rank = {len(shape)}, .shape = {_array('int64_t', shape)}}}"
+        home = f".buffer = -1, .link = {makers[tensor]}" if tensor in makers else f".buffer = {memory.homes[tensor]}"
+        return f"{{{home}, .rank = {len(shape)}, .shape = {_array('int64_t', shape)}}}"
 
     def call(tensors: List[int], operands: Sequence[Operand], fields: str) -> str:
         arguments = _array("struct argument", (argument(tensors, operand) for operand in operands))
         return f"\n        {{{len(operands)}, {arguments}, {fields}}}"
 
-    for code, inputs, outputs, _ in executable.steps:
+    for number, (code, inputs, outputs, label) in enumerate(steps):
         tensors = inputs + outputs
         if code is None:
             continue
         if code.function:
-            tiny = sum(executable.tensors[tensor].size for tensor in tensors) < _TINY_BYTES
-            operands = list(map(Operand, range(len(tensors))))
-            yield call(
-                tensors, operands, f".function = {code.function}, .tiny = {int(tiny)}, .is_copy = {int(code.is_copy)}"
-            )
+            size = sum(executable.tensors[tensor].size for tensor in tensors)
+            fields = {
+                "function": code.function,
+                "tiny": int(size < _TINY_BYTES and label.operations < _TINY_OPERATIONS),
+                "is_copy": int(code.is_copy),
+                "loops": _array("int", [*code.loops, 0]),
+                "chain": _links(starting[number]) if number in starting else "NULL",
+            }
+            listed = ", ".join(f".{field} = {value}" for field, value in fields.items())
+            yield call(tensors, list(map(Operand, range(len(tensors)))), listed)
         for launch in code.launches:
             grid, block = (", ".join(map(str, sizes)) for sizes in (launch.grid, launch.block))
             place = f".module = {modules.index(code.path)}, .kernel = {quoted(launch.function)}"
@@ -173,19 +201,27 @@ def _calls(executable: Executable, memory: MemoryPlan, modules: List[str]) -> It
 
 
 def _tables(
-    executable: Executable, memory: MemoryPlan, modules: List[str], platform: Platform, is_trial: bool
+    executable: Executable,
+    memory: MemoryPlan,
+    chains: List[Chain],
+    modules: List[str],
+    platform: Platform,
+    is_trial: bool,
 ) -> Iterator[str]:
     yield '#include "runtime.h"'
     yield from map(_included, ["weights", *(f"module_{number}" for number in range(len(modules)))])
     functions = dict.fromkeys(step.code.function for step in executable.steps if step.code and step.code.function)
     yield from (f"void {function}(void);" for function in functions)
-    calls = list(_calls(executable, memory, modules))
+    calls = list(_calls(executable, memory, chains, modules))
     by_tvm = (step for step in executable.steps if step.code and not step.code.is_copy)
-    aligned = {memory.homes[tensor] for step in by_tvm for tensor in step.inputs + step.outputs}
+    aligned = {memory.homes.get(tensor) for step in by_tvm for tensor in step.inputs + step.outputs}
+    constant = {memory.homes[tensor] for tensor in executable.inputs.values() if executable.tensors[tensor].constant}
     buffers = []
     for number, each in enumerate(memory.buffers):
         weights = "NULL" if each.weight is None else f"tkd_weights + {each.offset}"
-        buffers.append(f"{{{weights}, {each.offset}, {each.size}, {int(number in aligned)}}}")
+        buffers.append(
+            f"{{{weights}, {each.offset}, {each.size}, {int(number in aligned)}, {int(number in constant)}}}"
+        )
     fields = {
         "input_count": len(executable.inputs),
         "inputs": _tensors(executable, executable.inputs.items()),

@@ -7,6 +7,8 @@ from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 
+from tkd_agent.bands.footprint import Footprint
+
 CPU, OPENCL, CUDA = "cpu", "opencl", "cuda"  # the runtime's back ends
 
 
@@ -48,6 +50,8 @@ class Code(NamedTuple):
     launches: Tuple[Launch, ...] = ()
     temporaries: Tuple[int, ...] = ()  # bytes of each tensor that passes from one launch to another
     is_copy: bool = False  # TKD wrote it, and not TVM: it takes plain addresses, at any alignment
+    loops: Tuple[int, ...] = ()  # on a CPU, the iterations of each parallel loop in turn, if they are known
+    footprint: Optional[Footprint] = None  # if it can run as part of a chain
 
 
 class Label(NamedTuple):
@@ -85,3 +89,4 @@ class Platform(NamedTuple):
     threads: int = 1
     convention: str = "PACKED_FUNC"  # of a CPU's kernels, by its name in runtime.h
     instructions: Tuple[str, ...] = ()  # LLVM's names for the extensions that they may use
+    cache_bytes: int = 0  # that one core has to itself; with none, no kernels are chained

@@ -53,7 +53,7 @@ class _Planner:
 
         _, position = product.operands
         constant = self._plan.tensors[inputs[position]].constant
-        recipes = recipes_for(product, constant, lanes=self._device.vector_bytes // 4)
+        recipes = recipes_for(product, constant, self._device)
         for name, recipe in recipes.items():
             given = list(inputs)
             if recipe.weights:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy as np
+
+Index = TypeVar("Index")
 
 # By the side of an output tile, for the interpolation points of Winograd's other two transforms.
 _OF_FILTER = {
@@ -23,6 +25,7 @@ class Grid(NamedTuple):
     columns: int
     top: int  # the convolution's padding
     left: int
+    by_places: bool = False  # the transformed tensors are [place, plane, channel], and not [plane, place, channel]
 
     @classmethod
     def over(cls, output: Sequence[int], tile: int, top: int, left: int) -> Grid:
@@ -39,6 +42,10 @@ class Grid(NamedTuple):
         """These are the product's rows. A few idle ones cost less than a count, such as 49, that no tile divides."""
         places = self.batch * self.rows * self.columns
         return places if places < 7 else min(-(-places // tile) * tile for tile in (4, 5, 6))
+
+    def order(self, plane: Index, place: Index, channel: Index) -> Tuple[Index, Index, Index]:
+        """Puts the sizes or the indices of a transformed tensor in the order of its axes. It also undoes that."""
+        return (place, plane, channel) if self.by_places else (plane, place, channel)
 
 
 def transform_filters(filters: np.ndarray, tile: int) -> np.ndarray:

@@ -17,7 +17,11 @@ from tkd_core.errors import InputError
 SOURCES = Path(__file__).with_name("c")
 FLAGS = "-std=gnu11", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"
 
-_BACKENDS = {"cpu": ("cpu.c", "pool.c", "instructions.c", "top_k.c"), "opencl": ("opencl.c",), "cuda": ("cuda.c",)}
+_BACKENDS = {
+    "cpu": ("cpu.c", "kernels.c", "pool.c", "instructions.c", "top_k.c"),
+    "opencl": ("opencl.c",),
+    "cuda": ("cuda.c",),
+}
 
 
 def _compiler() -> List[str]:

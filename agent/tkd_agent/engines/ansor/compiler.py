@@ -52,13 +52,13 @@ class AnsorCompiler(TvmCompiler):
         return stages_of(function)
 
     def lower_tuned(self, function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
-        return lower_tuned(function, program, device, name, stem)
+        return lower_tuned(function, task, program, device, name, stem)
 
     def lower_fixed(self, function: Any, device: Device, name: str, stem: str) -> Code:
         return kernels.build_code(kernels.lower_fixed(function, device, name), device, name, stem)
 
     def lower_trial(self, task: Task, program: Program, device: Device, stem: str) -> Code:
-        module = kernels.lower_program(search_task(task, device).compute_dag, program, device, ENTRY)
+        module = kernels.lower_program(search_task(task, device).compute_dag, program, device, ENTRY, task.arguments)
         return kernels.build_code(module, device, ENTRY, stem)
 
     def lower_probe(self, tensors: List[Any], device: Device, stem: str) -> Code:

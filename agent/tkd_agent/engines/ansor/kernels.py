@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any, Callable, List, Mapping, Optional, Sequence
 
@@ -11,15 +12,17 @@ from tvm import auto_scheduler, relay, te, tir
 from tkd_agent.engines.ansor.gpu_limits import require_valid
 from tkd_agent.engines.ansor.programs import read_state
 from tkd_agent.engines.common.code import LLVM_OPTIONS, TUNED_PASSES, generate
+from tkd_agent.engines.common.loops import loop_pass, with_loops
 from tkd_agent.engines.common.operators import probes, vector_math
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.targets import host_target, opencl_options, processor_options
 from tkd_agent.engines.protocol import ENTRY
-from tkd_agent.graph.executable import Code
+from tkd_agent.graph.executable import Argument, Code
 from tkd_core.hardware.device import Device
 from tkd_core.records.program import Program
 
 _OPENCL_LANES = 1, 2, 3, 4, 8, 16
+_STACK_ELEMENTS = 1 << 13
 
 
 def _replacing(functions: Mapping[str, Callable[[Any], Any]], vectors: bool) -> Any:
@@ -34,10 +37,25 @@ def _replacing(functions: Mapping[str, Callable[[Any], Any]], vectors: bool) -> 
     return tir.transform.prim_func_pass(run, opt_level=0)
 
 
+@tir.transform.prim_func_pass(opt_level=0)
+def _sums_on_the_stack(function: Any, module: Any, context: Any) -> Any:
+    """TVM takes over 1 KiB of sums from the runtime. LLVM must then store them before every prefetch."""
+
+    def mend(node: Any) -> Optional[Any]:
+        sizes = [getattr(extent, "value", math.inf) for extent in node.extents]
+        if math.prod(sizes) * tvm.DataType(node.dtype).lanes > _STACK_ELEMENTS:
+            return None
+        notes = {**node.annotations, "disable_lower_builtin": True}
+        return tir.Allocate(node.buffer_var, node.dtype, node.extents, node.condition, node.body, notes)
+
+    return function.with_body(tir.stmt_functor.ir_transform(function.body, None, mend, ["tir.Allocate"]))
+
+
 # By the phase of lowering that they follow.
 _PASSES = [
     (1, _replacing(vector_math.BEFORE_VECTORS, vectors=False)),
     (3, _replacing(vector_math.AFTER_VECTORS, vectors=True)),
+    (3, _sums_on_the_stack),
 ]
 
 
@@ -62,10 +80,10 @@ def compiler_target(device: Device) -> Any:
     return tvm.target.Target(options, host=options)
 
 
-def passes(device: Device, instruments: Sequence[Any] = ()) -> Any:
-    """Returns the context in which tuned kernels are lowered and built."""
-    added = [(1, _only_opencl_vectors)] if device.kind == "gpu" else _PASSES
-    return tvm.transform.PassContext(3, config={**TUNED_PASSES, "tir.add_lower_pass": added}, instruments=instruments)
+def _lowering(device: Device, arguments: Sequence[Argument] = ()) -> Any:
+    """Returns the context in which the kernels of a tuned library are lowered."""
+    added = [(1, _only_opencl_vectors)] if device.kind == "gpu" else [(1, loop_pass(device, arguments)), *_PASSES]
+    return tvm.transform.PassContext(3, config={**TUNED_PASSES, "tir.add_lower_pass": added})
 
 
 def layout_option(packs: bool) -> int:
@@ -74,17 +92,17 @@ def layout_option(packs: bool) -> int:
     return int(options.REWRITE_FOR_PRE_TRANSFORMED if packs else options.NO_REWRITE)
 
 
-def lower_program(dag: Any, program: Program, device: Device, name: str) -> Any:
+def lower_program(dag: Any, program: Program, device: Device, name: str, arguments: Sequence[Argument] = ()) -> Any:
     """Returns a module with the one function `name`. It takes its weights packed, if the program's heading says so."""
     schedule, tensors = dag.apply_steps_from_state(read_state(program), program.heading.layout_option)
-    with passes(device):
+    with _lowering(device, arguments):
         return tvm.lower(schedule, list(tensors), name)
 
 
 def lower_fixed(function: Any, device: Device, name: str) -> Any:
     """Lowers a fused Relay function, with the schedule that its operators bring."""
     target = compiler_target(device)
-    with native_top_k(), passes(device), target:
+    with native_top_k(), _lowering(device), target:
         try:
             (lowered,) = relay.backend.te_compiler.get().lower(function, target).funcs.functions.values()
         except RuntimeError as error:
@@ -92,18 +110,25 @@ def lower_fixed(function: Any, device: Device, name: str) -> Any:
     return tvm.IRModule({name: lowered.with_attr("global_symbol", name).without_attr("target")})
 
 
+def build_lowered(module: Any, target: Any) -> Any:
+    """Does the second half of `tvm.build`. Its first would lower the module again, and drop the allocations' notes."""
+    host = target.host or target
+    modules = {tvm.target.Target(target, host): module}
+    return tvm.get_global_func("driver.tir_to_runtime")(modules, host)
+
+
 def build_code(module: Any, device: Device, name: str, stem: str) -> Code:
     """Compiles a lowered module with the one function `name`."""
 
     def build(instruments: List[Any]) -> Any:
-        with passes(device, instruments):
-            return tvm.build(module, target=target)
+        with tvm.transform.PassContext(3, config=TUNED_PASSES, instruments=instruments):
+            return build_lowered(module, target)
 
     require_valid(module, device)
     target = compiler_target(device)
     if device.kind == "cpu":
         target = tvm.target.Target({**target.host.export(), **LLVM_OPTIONS})
-    return generate(build, [name], device, stem)[0]
+    return with_loops(generate(build, [name], device, stem)[0], module[name])
 
 
 def lower_probe(tensors: List[Any], device: Device) -> Any:
@@ -126,4 +151,5 @@ def lower_probe(tensors: List[Any], device: Device) -> Any:
         (sums.unroll if on_gpu else sums.vectorize)(lane)
     elif not on_gpu:
         stage.vectorize(result.op.axis[-1])
-    return tvm.lower(schedule, tensors, ENTRY)
+    with _lowering(device):
+        return tvm.lower(schedule, tensors, ENTRY)

@@ -10,7 +10,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 import tvm
 
-from tkd_agent.copies.pattern import bands_of
+from tkd_agent.copies.pattern import bands_of, copy_footprint
 from tkd_agent.copies.source import compile_copy
 from tkd_agent.engines.common.code import Build, generate
 from tkd_agent.engines.common.devices import choose_device
@@ -101,14 +101,14 @@ class TvmCompiler(ABC):
 
     def build(self, task: Task, device: Device, program: Program, path: str) -> TrialLibrary:
         """A packed weight has another shape and the same size, and a kernel does not look at its arguments' shapes."""
-        return _link_trial(self.lower_trial(task, program, device, path), task.arguments, device, path)
+        return _link_trial(self.lower_trial(task, program, device, path), task.arguments, device, path, task.operations)
 
     def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary:
         return _link_trial(self.lower(fixed.definition, None, device, ENTRY, path).code, fixed.arguments, device, path)
 
     def build_probes(self, device: Device, path: str) -> Probes:
-        def build(tensors: List[Any], arguments: Sequence[Argument], path: str) -> TrialLibrary:
-            return _link_trial(self.lower_probe(tensors, device, path), arguments, device, path)
+        def build(tensors: List[Any], arguments: Sequence[Argument], path: str, operations: int) -> TrialLibrary:
+            return _link_trial(self.lower_probe(tensors, device, path), arguments, device, path, operations)
 
         return probes.build_probes(device, path, build)
 
@@ -127,8 +127,9 @@ class TvmCompiler(ABC):
         results = list(filter(None, map(bands_of, origins or ())))
         if not stages or not origins or len(results) < len(origins):
             return None
-        _, first = stages.inputs[0]
-        return compile_copy(results, len(stages.inputs), np.dtype(first.dtype).itemsize, name, stem)
+        inputs, element_bytes = len(stages.inputs), np.dtype(stages.inputs[0][1].dtype).itemsize
+        code = compile_copy(results, inputs, element_bytes, name, stem)
+        return code._replace(footprint=copy_footprint(origins, results, inputs, element_bytes))
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:
         graph, build, operators = self.schedule_untuned(network, device)
@@ -144,8 +145,10 @@ class TvmCompiler(ABC):
         return network.executable(graph.tensors, graph.inputs, graph.outputs, steps, lambda n: graph.weights[n]())
 
 
-def _link_trial(code: Code, arguments: Sequence[Argument], device: Device, path: str) -> TrialLibrary:
+def _link_trial(
+    code: Code, arguments: Sequence[Argument], device: Device, path: str, operations: int = 0
+) -> TrialLibrary:
     """The library takes the place of the code's own file."""
-    write_trial(code, arguments, platform_of(device), Path(path))
+    write_trial(code, arguments, platform_of(device), Path(path), operations=operations)
     os.unlink(code.path)
     return TrialLibrary(path, tuple(arguments), gpu=device.kind == "gpu")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import Any, Callable, Dict
 
 import tvm
 
@@ -44,3 +44,24 @@ def loaded_tensor(expression: Any) -> Any:
     if kind == "ProducerLoad":
         return expression.producer.op
     return expression.source if kind == "TensorLoad" else None
+
+
+def map_nodes(root: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Returns a statement in which each node of one kind has become what `change` returns for it."""
+    if HAS_RELAY:
+        return tir.stmt_functor.ir_transform(root, None, change, [f"tir.{kind.__name__}"])
+    return importlib.import_module("tvm_ffi").structural_map(root, (kind, change))
+
+
+def substitute(expression: Any, values: Dict[Any, Any]) -> Any:
+    """Returns an expression with values in the place of some of its variables."""
+    if HAS_RELAY:
+        return tir.stmt_functor.substitute(expression, values)
+    return map_nodes(expression, tvm.ir.Var, lambda variable: values.get(variable, variable))
+
+
+def prefetch(buffer: Any, index: Any) -> Any:
+    """Returns a statement that asks for an element to be brought to the second cache. Any index is harmless."""
+    operands = [tir.address_of(tir.BufferLoad(buffer, [index])), *(tir.const(n, "int32") for n in (0, 2, 1))]
+    count = [tir.const(len(operands), "uint32")] if HAS_RELAY else []
+    return tir.Evaluate(tir.call_llvm_intrin("void", "llvm.prefetch", *count, *operands))

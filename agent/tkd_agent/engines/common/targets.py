@@ -67,4 +67,4 @@ def platform_of(device: Device) -> Platform:
     if device.kind == "gpu":
         return Platform(backend_of(device.target))
     features = features_of(tvm.target.Target(processor_options(device)))
-    return Platform(CPU, device.cores, CONVENTION, tuple(sorted(features)))
+    return Platform(CPU, device.cores, CONVENTION, tuple(sorted(features)), device.l2_bytes)

@@ -59,7 +59,7 @@ class MetaScheduleCompiler(TvmCompiler):
         """The task holds the function itself."""
         scheduled, blocks = split_packing(evolution_of(task, device).schedule(program).mod)
         layouts = {position: layout_of(block) for position, block in blocks.items()}
-        return Lowered(kernels.build_code(scheduled, device, name, stem), layouts=layouts)
+        return Lowered(kernels.build_code(scheduled, device, name, stem, task.arguments), layouts=layouts)
 
     def lower_trial(self, task: Task, program: Program, device: Device, stem: str) -> Code:
         return self.lower_tuned(None, task, program, device, ENTRY, stem).code

@@ -117,14 +117,15 @@ def _in_vectors(schedule: Any, block: Any) -> None:
 def _transform(schedule: Any, blocks: List[Any]) -> None:
     """Winograd's: one tile and one vector of channels at a time, with whatever is fused after it."""
     shapes = {block.name_hint: shape_of(block.writes[0].source) for block in blocks}
-    of_input, side = "planes" in shapes, shapes["rows"][0]
+    of_input, side = blocks[-1].name_hint in (winograd.BY_PLANES, winograd.BY_PLACES), shapes["rows"][0]
     materialised = ("rows", "windows") if of_input else ("columns", "rows")
     for block in blocks[:-1]:
         if block.name_hint not in materialised:
             schedule.compute_inline(schedule.get_sblock(block.name_hint))
     *outer, c = schedule.get_loops(schedule.get_sblock(blocks[-1].name_hint))
     if of_input:
-        (i, j), places = schedule.split(outer[0], [side, side]), outer[1:]
+        plane, *places = reversed(outer) if winograd.BY_PLACES in shapes else outer
+        i, j = schedule.split(plane, [side, side])
     else:
         (y, i), (x, j) = (schedule.split(loop, [None, side]) for loop in outer[1:])
         places = [outer[0], y, x]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, List, Mapping
+from typing import Any, Callable, List, Mapping, Sequence
 
 import tvm
-import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tkd_agent.engines.common.code import LLVM_OPTIONS, TUNED_PASSES, generate
-from tkd_agent.engines.common.dialect import dtype_of
+from tkd_agent.engines.common.dialect import dtype_of, map_nodes
+from tkd_agent.engines.common.loops import loop_pass, with_loops
 from tkd_agent.engines.common.operators import vector_math
 from tkd_agent.engines.metaschedule.targets import compiler_target
-from tkd_agent.graph.executable import Code
+from tkd_agent.graph.executable import Argument, Code
 from tkd_core.hardware.device import Device
 
 _PIPELINE = "tkd"
@@ -27,7 +27,7 @@ def _replacing(functions: Mapping[str, Callable[[Any], Any]]) -> Any:
         return function(call.args[0]) if function and dtype_of(call).startswith("float32") else call
 
     def run(function: Any, module: Any, context: Any) -> Any:
-        return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, replace)))
+        return function.with_body(map_nodes(function.body, tvm.ir.Call, replace))
 
     return tirx.transform.prim_func_pass(run, opt_level=0)
 
@@ -45,14 +45,26 @@ def set_up() -> None:
     tirx.register_tir_pipeline(_PIPELINE, _pipeline)
 
 
-def build_code(function: Any, device: Device, name: str, stem: str) -> Code:
-    """Compiles a scheduled function as the kernel `name`."""
+def _flattened(module: Any) -> Any:
+    """Runs the first of the pipeline's passes, which have nothing left to do when it runs them again."""
+    passes = s_tir.transform
+    return tvm.transform.Sequential([
+        passes.CanonicalizeLoop(), passes.LowerInitBlock(), passes.PlanAndUpdateBufferAllocationLocation(),
+        passes.ConvertBlocksToOpaque(), passes.CompactBufferAllocation(), passes.LowerMatchBuffer(),
+        passes.StmtSimplify(), passes.LowerOpaqueBlock(), tirx.transform.FlattenBuffer(),
+    ])(module)  # fmt: skip
+
+
+def build_code(function: Any, device: Device, name: str, stem: str, arguments: Sequence[Argument] = ()) -> Code:
+    """Compiles a scheduled function as the kernel `name`. A tuned one's `arguments` say which are its weights."""
 
     def build(instruments: List[Any]) -> Any:
         with target, tvm.transform.PassContext(3, config=TUNED_PASSES, instruments=instruments):
-            return tirx.build(tvm.IRModule({name: function.with_attr("global_symbol", name)}), target, pipeline)
+            return tirx.build(module, target, pipeline)
 
+    module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
     target, pipeline = compiler_target(device), "default"
     if device.kind == "cpu":
         target, pipeline = tvm.target.Target({**target.export(), **LLVM_OPTIONS}), _PIPELINE
-    return generate(build, [name], device, stem)[0]
+        module = loop_pass(device, arguments)(_flattened(module))
+    return with_loops(generate(build, [name], device, stem)[0], module[name])

@@ -2,10 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dlpack.h"
 #include "instructions.h"
-#include "pool.h"
-#include "runtime.h"
+#include "kernels.h"
 
 struct instance {
     struct pool *pool;
@@ -13,65 +11,24 @@ struct instance {
     void **addresses; /* of each buffer; an input's may be the caller's own */
 };
 
-/* The pool for the kernel that this thread is in. It is NULL for a tiny kernel, and inside a parallel loop. */
-static _Thread_local struct pool *helpers;
-
-static int launch_loop(loop_body body, void *data, int wanted_pieces) {
-    (void)wanted_pieces;
-    struct pool *pool = helpers;
-    helpers = NULL;
-    bool done = pool_share(pool, body, data);
-    helpers = pool;
-    return done ? 0 : -1;
-}
-
-static void *take_workspace(int device_type, int device_id, uint64_t bytes, int code, int bits) {
-    (void)device_type, (void)device_id, (void)code, (void)bits;
-    return scratch_take(bytes);
-}
-
-static int return_workspace(int device_type, int device_id, void *memory) {
-    (void)device_type, (void)device_id;
-    scratch_return(memory);
-    return 0;
-}
-
-/* The kernels call out through these three pointers, and through nothing else of TVM's. */
-int (*__TVMBackendParallelLaunch)(loop_body, void *, int) = launch_loop;
-void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = take_workspace;
-int (*__TVMBackendFreeWorkspace)(int, int, void *) = return_workspace;
-
-/* Kernels are compiled with no checks, so none asks for a tensor's element type. */
-static int call_kernel(struct instance *instance, const struct call *call) {
-    int count = call->argument_count, types[count], result_type;
-    struct dl_tensor tensors[count];
-    struct ffi_value values[count], result = {0, 0, NULL};
-    void *pointers[count];
-    for (int n = 0; n < count; n++) {
-        const struct argument *argument = &call->arguments[n];
-        tensors[n] = (struct dl_tensor){
-            .data = instance->addresses[argument->buffer],
-            .device_type = DLPACK_CPU,
-            .rank = argument->rank,
-            .shape = argument->shape,
-        };
-        values[n] = (struct ffi_value){TENSOR_POINTER, 0, &tensors[n]};
-        pointers[n] = call->is_copy ? tensors[n].data : &tensors[n];
-        types[n] = TENSOR_POINTER;
-    }
-    helpers = call->tiny ? NULL : instance->pool;
-    if (call->is_copy) return ((int (*)(void **))call->function)(pointers);
-    if (network.convention == TVM_FFI) return ((ffi_function)call->function)(NULL, values, count, &result);
-    return ((packed_function)call->function)(pointers, types, count, &result, &result_type, NULL);
+/* A chain's kernels take turns, so its time is divided among them as its threads' time was. */
+static void mark_chain(double *marks, int length, const double *shares) {
+    mark(marks, length);
+    double seconds = marks[length] - marks[0];
+    for (int n = 1; n < length; n++) marks[n] = marks[n - 1] + seconds * shares[n - 1];
 }
 
 static int compute(struct instance *instance, double *marks) {
     mark(marks, 0);
-    for (int n = 0; n < network.call_count; n++) {
-        if (call_kernel(instance, &network.calls[n]) != 0) {
-            return fail(TKD_NO_MEMORY, "there is not enough memory for a kernel's temporary tensors");
-        }
-        mark(marks, n + 1);
+    for (int n = 0; n < network.call_count;) {
+        const struct call *call = &network.calls[n];
+        int length = call->chain ? call->chain->length : 1;
+        double shares[length];
+        bool done = call->chain ? run_chain(instance->pool, call, instance->addresses, marks ? shares : NULL)
+                                : run_kernel(instance->pool, call, instance->addresses);
+        if (!done) return fail(TKD_NO_MEMORY, "there is not enough memory for a kernel's temporary tensors");
+        if (marks) mark_chain(marks + n, length, shares);
+        n += length;
     }
     return TKD_OK;
 }
@@ -102,10 +59,27 @@ static int run(struct instance *instance, const void *const *inputs, void *const
     return TKD_OK;
 }
 
+/* In a network, each core has just written its own rows of a kernel's input, and the others must fetch them from it. */
+static int rewrite_activations(int piece, struct pieces *pieces, void *addresses) {
+    for (int n = 0; n < network.input_count; n++) {
+        int buffer = network.input_buffers[n];
+        volatile char *memory = ((char **)addresses)[buffer];
+        size_t lines = network.buffers[buffer].is_constant ? 0 : network.inputs[n].bytes / ALIGNMENT;
+        size_t end = lines * (size_t)(piece + 1) / (size_t)pieces->count;
+        for (size_t line = lines * (size_t)piece / (size_t)pieces->count; line < end; line++) {
+            memory[line * ALIGNMENT] = memory[line * ALIGNMENT];
+        }
+    }
+    return 0;
+}
+
 static int time_runs(struct instance *instance, const void *const *inputs, int repeats, double *seconds) {
     if (inputs) take_inputs(instance, inputs);
     pool_begin(instance->pool);
-    if (network.call_count > 0 && !network.calls[0].tiny) pool_rouse(instance->pool);
+    if (network.call_count > 0 && !network.calls[0].tiny) {
+        pool_rouse(instance->pool);
+        pool_share(instance->pool, rewrite_activations, instance->addresses, 0);
+    }
     int64_t start = nanoseconds_now();
     for (int n = 0; n < repeats; n++) TRY(compute(instance, NULL));
     *seconds = (double)(nanoseconds_now() - start) * 1e-9;

@@ -54,6 +54,7 @@ struct pool {
     _Alignas(ALIGNMENT) atomic_uint loops; /* counts them; idle workers watch it, and sleep on it */
     loop_body body;
     void *data;
+    int count; /* of its pieces */
     atomic_int sleepers;
     atomic_bool resting, closing;
 
@@ -105,12 +106,11 @@ static int take_piece(struct member *owner, bool from_front) {
 }
 
 static void do_pieces(struct pool *pool, int number) {
-    struct pieces pieces = {NULL, pool->size * PIECES_EACH};
     unsigned done = 0;
     for (int step = 0; step < pool->size; step++) {
         struct member *owner = &pool->members[(number + step) % pool->size];
         for (int piece; (piece = take_piece(owner, step == 0)) >= 0; done++) {
-            if (pool->body(piece, &pieces, pool->data) != 0) atomic_store(&pool->failed, true);
+            if (pool->body(piece, &(struct pieces){NULL, pool->count}, pool->data) != 0) atomic_store(&pool->failed, true);
         }
     }
     if (done && atomic_fetch_sub(&pool->unfinished, done) == done && atomic_load(&pool->lending)) {
@@ -208,14 +208,23 @@ static void await_pieces(struct pool *pool) {
     }
 }
 
-bool pool_share(struct pool *pool, loop_body body, void *data) {
+/* TVM gives each piece the same number of iterations, rounded up. With any more pieces, the last would be empty, and
+ * the threads that were dealt those would have to take the others'. */
+static int count_pieces(int most, int iterations) {
+    int each = (iterations + most - 1) / most;
+    return iterations ? (iterations + each - 1) / each : most;
+}
+
+bool pool_share(struct pool *pool, loop_body body, void *data, int iterations) {
     if (pool == NULL || pool->size == 1 || !place_workers(pool)) return body(0, &(struct pieces){NULL, 1}, data) == 0;
     pool->body = body;
     pool->data = data;
     atomic_store_explicit(&pool->failed, false, memory_order_relaxed);
-    atomic_store_explicit(&pool->unfinished, (unsigned)pool->size * PIECES_EACH, memory_order_relaxed);
-    for (unsigned n = 0; n < (unsigned)pool->size; n++) {
-        unsigned first = n * PIECES_EACH, end = first + PIECES_EACH;
+    pool->count = count_pieces(pool->size * PIECES_EACH, iterations);
+    unsigned count = (unsigned)pool->count, size = (unsigned)pool->size;
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    for (unsigned n = 0; n < size; n++) {
+        unsigned first = (n * count + size - 1) / size, end = ((n + 1) * count + size - 1) / size;
         atomic_store_explicit(&pool->members[n].pieces, end << 16 | first, memory_order_release);
     }
     announce(pool);

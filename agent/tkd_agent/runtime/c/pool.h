@@ -21,8 +21,9 @@ void pool_stop(struct pool *pool);
 /* Begins a run on the calling thread, which then makes all of that run's calls to `pool_share`. */
 void pool_begin(struct pool *pool);
 
-/* Runs a whole loop on the caller and on whichever workers have a core. It returns false if a piece failed. */
-bool pool_share(struct pool *pool, loop_body body, void *data);
+/* Runs a whole loop on the caller and on whichever workers have a core. `iterations` is 0 if they are not known.
+ * It returns false if a piece failed. */
+bool pool_share(struct pool *pool, loop_body body, void *data, int iterations);
 
 /* For timing one kernel: the first waits briefly until the workers are awake, as they are inside a network. */
 void pool_rouse(struct pool *pool);

@@ -21,19 +21,35 @@ struct buffer {
     const void *weights; /* its content inside the library, or NULL */
     size_t offset, bytes;
     bool needs_alignment; /* one of TVM's kernels uses it */
+    bool is_constant;     /* an input of a trial that stands for weights */
 };
 
-/* A kernel's argument is a tensor in a buffer, or a number of so many bytes if `buffer` is negative. */
+/* A kernel's argument is a tensor in a buffer. If `buffer` is negative, then on a CPU it is the result of one link of
+ * the kernel's chain, and on a GPU a number of so many bytes. */
 struct argument {
     int buffer, rank;
     const int64_t *shape;
-    int bytes;
+    int link, bytes;
     int64_t number;
 };
 
 /* GPU kernels as the driver takes them: OpenCL C, or a CUDA binary. A zero byte follows the code. */
 struct module {
     const char *code;
+};
+
+/* One kernel of a chain. Its loop falls into slices, each of which writes the next `slice_bytes` of its result. */
+struct link {
+    int slices;
+    size_t slice_bytes;
+    size_t offset; /* of its window in a thread's scratch memory; the last link's is that memory's size */
+    const struct window { int first, end; } *windows; /* the slices that each band needs */
+};
+
+/* Some neighbouring calls that run a band of rows at a time. */
+struct chain {
+    int length, bands;
+    const struct link *links;
 };
 
 struct call {
@@ -43,6 +59,8 @@ struct call {
     void (*function)(void);
     bool tiny;    /* it ends before a second thread could help */
     bool is_copy; /* TKD wrote it, and not TVM: it takes its tensors' plain addresses, at any alignment */
+    const int *loops;          /* the iterations of each of its parallel loops, as far as they are known, and then 0 */
+    const struct chain *chain; /* that begins with it, or NULL */
     /* On a GPU: */
     int module;
     const char *kernel;

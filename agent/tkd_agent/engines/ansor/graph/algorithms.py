@@ -72,6 +72,8 @@ def _multiplied(first: Any, second: Any, product: Product) -> Any:
         window = [product.second[filters.index(axis)] for axis in "HW"]
         geometry = product.geometry._asdict()
         return relay.nn.conv2d(first, second, data_layout=image, kernel_layout=filters, kernel_size=window, **geometry)
+    if product.rows_first:
+        return winograd.product_by_places(first, second, product.result)
     if len(product.second) == 2:
         return relay.nn.dense(first, second)
     return relay.nn.batch_matmul(first, second, transpose_b=product.transposed)

@@ -42,7 +42,7 @@ def schedule_untuned(module: Any, device: Device) -> Untuned:
 
     def build(instruments: List[Any]) -> Any:
         with tvm.transform.PassContext(3, config=UNTUNED_PASSES, instruments=instruments):
-            return tvm.build(functions, target=target)
+            return kernels.build_lowered(functions, target)
 
     graph = _read_graph(json.loads(text), weights)
     operators = {name: re.sub(r"^.*?fused_|_\d+$", "", name) for name, _, _ in graph.calls if name}

@@ -13,18 +13,19 @@ from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
 from tkd_agent.engines.ansor.programs import read_state
 from tkd_agent.engines.common.origins import Stage, Stages
-from tkd_agent.engines.protocol import Lowered
+from tkd_agent.engines.protocol import Lowered, Task
 from tkd_agent.graph.executable import Argument
 from tkd_agent.graph.packing import Layout
 from tkd_core.hardware.device import Device
 from tkd_core.records.program import Program
 
 
-def lower_tuned(function: Any, program: Program, device: Device, name: str, stem: str) -> Lowered:
+def lower_tuned(function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
     """The program is applied to this function's own graph, since tasks of one key may differ in where they pad."""
     tunable = as_tunable(function)
     assert tunable
-    code = kernels.build_code(kernels.lower_program(tunable.dag, program, device, name), device, name, stem)
+    module = kernels.lower_program(tunable.dag, program, device, name, task.arguments)
+    code = kernels.build_code(module, device, name, stem)
     packs = program.heading.layout_option != kernels.layout_option(False)
     return Lowered(code, tunable.order, _layouts(tunable.dag, program) if packs else {})
 

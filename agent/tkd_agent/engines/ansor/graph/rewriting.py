@@ -47,13 +47,15 @@ def anchors_of(function: Any) -> Tuple[str, ...]:
     return tuple(dict.fromkeys(span[len(ANCHOR) :] for span in spans if span.startswith(ANCHOR)))
 
 
-def call_operator(name: str, argument: Any, shape: Sequence[int], **attributes: int) -> Any:
+def call_operator(name: str, arguments: List[Any], shape: Sequence[int], **attributes: int) -> Any:
     """Calls an operator of `register_operator`, whose result has that shape."""
-    return relay.Call(relay.op.get(name), [argument], tvm.ir.make_node("DictAttrs", shape=list(shape), **attributes))
+    return relay.Call(relay.op.get(name), arguments, tvm.ir.make_node("DictAttrs", shape=list(shape), **attributes))
 
 
-def register_operator(name: str, compute: Callable[..., List[Any]], schedule: Callable[..., Any], pattern: int) -> None:
-    """Defines an operator of one float32 input, with a fixed schedule."""
+def register_operator(
+    name: str, compute: Callable[..., List[Any]], schedule: Callable[..., Any], pattern: int, inputs: int = 1
+) -> None:
+    """Defines an operator in float32, with its fixed schedule."""
 
     def strategy(*_: Any) -> Any:
         found = relay.op.OpStrategy()
@@ -62,7 +64,7 @@ def register_operator(name: str, compute: Callable[..., List[Any]], schedule: Ca
 
     relay.op.op.register(name)
     operator = relay.op.get(name)
-    operator.set_num_inputs(1)
+    operator.set_num_inputs(inputs)
     operator.set_attrs_type_key("DictAttrs")
     operator.add_type_rel(name, lambda _, attributes: relay.TensorType(attributes["shape"], "float32"))
     relay.op.op.register_pattern(name, pattern)

@@ -61,7 +61,7 @@ def in_vectors(call: Any, data: Any) -> Optional[Any]:
     """Returns what takes the place of a typed `nn.softmax`, or None if it does not suit."""
     shape = call.checked_type.concrete_shape
     suits = len(shape) > 1 and call.attrs.axis in (-1, len(shape) - 1) and shape[-1] >= _LANES
-    return call_operator(_NAME, data, shape) if suits and call.checked_type.dtype == "float32" else None
+    return call_operator(_NAME, [data], shape) if suits and call.checked_type.dtype == "float32" else None
 
 
 def register() -> None:

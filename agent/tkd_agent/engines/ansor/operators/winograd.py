@@ -10,26 +10,37 @@ import math
 from typing import Any, List, Sequence
 
 from tvm import relay, te
+from tvm.relay.op.strategy import generic
 
 from tkd_agent.engines.ansor.graph.rewriting import call_operator, register_operator
 from tkd_agent.engines.common.operators import winograd
 from tkd_agent.graph.winograd import Grid
 
 _INPUT, _OUTPUT = "tkd.winograd_input", "tkd.winograd_output"
+_PRODUCT = "winograd_product"  # which is a task, as nothing is whose name begins with "tkd."
 
 
 def transform_input(image: Any, grid: Grid, shape: Sequence[int]) -> Any:
     """Calls the operator that cuts an image into transformed tiles."""
-    return call_operator(_INPUT, image, shape, **grid._asdict())
+    return call_operator(_INPUT, [image], shape, **grid._asdict())
 
 
 def transform_output(products: Any, grid: Grid, shape: Sequence[int]) -> Any:
     """Calls the operator that makes an image from the tiles' products."""
-    return call_operator(_OUTPUT, products, shape, **grid._asdict())
+    return call_operator(_OUTPUT, [products], shape, **grid._asdict())
+
+
+def product_by_places(windows: Any, filters: Any, shape: Sequence[int]) -> Any:
+    """Calls the batch of products whose rows are outermost."""
+    return call_operator(_PRODUCT, [windows, filters], shape)
+
+
+def _compute_product(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
+    return [winograd.product_by_places(*inputs)]
 
 
 def _grid(attributes: Any) -> Grid:
-    return Grid(*(int(attributes[name]) for name in Grid._fields))
+    return Grid._make(int(attributes[name]) for name in Grid._fields)
 
 
 def _compute_input(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
@@ -45,8 +56,9 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     (output,), tile = outputs, int(attributes["tile"])
     schedule = te.create_schedule(output.op)
     last = schedule[output]
-    if output.op.name == "planes":
-        plane, place, c = last.op.axis
+    of_input = output.op.name in (winograd.BY_PLANES, winograd.BY_PLACES)
+    if of_input:
+        plane, place, c = _grid(attributes).order(*last.op.axis)
         (i, j), places = last.split(plane, tile + 2), [place]
         last.unroll(i)
         last.unroll(j)
@@ -58,7 +70,7 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     last.reorder(*places, vectors, i, j, lanes)
     last.parallel(last.fuse(*places))
     last.vectorize(lanes)
-    staged = ("windows", "rows") if output.op.name == "planes" else ("rows", "columns")
+    staged = ("windows", "rows") if of_input else ("rows", "columns")
     for stage in schedule.stages:
         if stage.same_as(last) or not isinstance(stage.op, te.ComputeOp):
             continue
@@ -73,6 +85,7 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
 
 
 def register() -> None:
-    """Defines both transforms in Relay."""
+    """Defines the three operators in Relay."""
+    register_operator(_PRODUCT, _compute_product, generic.naive_schedule, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE, 2)
     register_operator(_INPUT, _compute_input, _schedule, relay.op.OpPattern.OPAQUE)
     register_operator(_OUTPUT, _compute_output, _schedule, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE)

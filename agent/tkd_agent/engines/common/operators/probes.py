@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, List, Sequence
 
 from tvm import te
@@ -9,7 +10,7 @@ from tvm import te
 from tkd_agent.engines.protocol import Argument, Probes, TrialLibrary
 from tkd_core.hardware.device import Device
 
-Build = Callable[[List[Any], Sequence[Argument], str], TrialLibrary]  # from an input and a result, to a path
+Build = Callable[[List[Any], Sequence[Argument], str, int], TrialLibrary]  # with its path and its operations
 
 GPU_THREADS = 128
 _STREAMED, _COPIED, _GPU_COPIED = 1 << 19, 1 << 18, 1 << 22  # elements
@@ -19,13 +20,14 @@ _GPU_SIDE, _GPU_TURNS = 4, 1 << 11
 def build_probes(device: Device, path: str, build: Build) -> Probes:
     """Builds the three probes. A result's first axis is for cores or threads, and its others fit the registers."""
 
-    def probe(name: str, source: Any, result: Any) -> TrialLibrary:
+    def probe(name: str, source: Any, result: Any, operations: int = 0) -> TrialLibrary:
         arguments = [Argument("float32", tuple(map(int, t.shape)), t.op.name == "weights") for t in (source, result)]
-        return build([source, result], arguments, f"{path}.{name}.so")
+        return build([source, result], arguments, f"{path}.{name}.so", operations)
 
     def summing(name: str, source: Any, shape: Sequence[int], turns: int, term: Any) -> TrialLibrary:
         k = te.reduce_axis((0, turns))
-        return probe(name, source, te.compute(shape, lambda i, row, lane: te.sum(term(i, k, row, lane), k), "result"))
+        result = te.compute(shape, lambda i, row, lane: te.sum(term(i, k, row, lane), k), "result")
+        return probe(name, source, result, 2 * math.prod(shape) * turns)
 
     on_gpu, lanes = device.kind == "gpu", device.vector_bytes // 4
     workers = device.multiprocessors * device.resident_threads // GPU_THREADS * GPU_THREADS if on_gpu else device.cores

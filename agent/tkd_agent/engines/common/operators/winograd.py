@@ -8,9 +8,10 @@ from typing import Any, Callable, List, Sequence
 
 from tvm import te
 
-from tkd_agent.engines.common.dialect import tir
+from tkd_agent.engines.common.dialect import HAS_RELAY, tir
 from tkd_agent.graph.winograd import Grid
 
+BY_PLANES, BY_PLACES = "planes", "places"  # the names of a transformed input, by its outermost axis
 LANES = 16  # a cache line: all the planes that a transform touches may fall in one set
 
 # By the side of an output tile, for the interpolation points 0, 1, -1, then 2 and -2, and infinity.
@@ -42,26 +43,41 @@ def _transform(matrix: List[List[int]], source: Any) -> Any:
 
 
 def transform_input(data: Any, grid: Grid) -> Any:
-    """Takes an NHWC image to [plane, place, channel]."""
-    (tile, batch, rows, columns, top, left), side, sizes = grid, grid.tile + 2, (grid.places, data.shape[3])
+    """Takes an NHWC image to the planes of each place and channel."""
+    (tile, batch, rows, columns, top, left, _), side, sizes = grid, grid.tile + 2, (grid.places, data.shape[3])
 
     def element(i: Any, j: Any, place: Any, c: Any) -> Any:
         h, w = place // columns % rows * tile + i - top, place % columns * tile + j - left
-        inside = tir.all(h >= 0, h < data.shape[1], w >= 0, w < data.shape[2])
+        inside = tir.all(place < batch * rows * columns, h >= 0, h < data.shape[1], w >= 0, w < data.shape[2])
         return tir.if_then_else(inside, data[place // (rows * columns) % batch, h, w, c], 0.0)
 
+    def transformed(*at: Any) -> Any:
+        plane, place, c = grid.order(*at)
+        return planes[plane // side, plane % side, place, c]
+
     planes = _transform(_OF_INPUT[tile], te.compute((side, side, *sizes), element, "windows"))
+    return te.compute(grid.order(side**2, *sizes), transformed, BY_PLACES if grid.by_places else BY_PLANES)
+
+
+def product_by_places(windows: Any, filters: Any) -> Any:
+    """Multiplies [place, plane, input] by [plane, output, input]."""
+    (places, planes, inputs), outputs = windows.shape, filters.shape[1]
+    k = te.reduce_axis((0, inputs), "k")
+    notes = {"layout_free_placeholders": [filters]} if HAS_RELAY else {}
     return te.compute(
-        (side**2, *sizes), lambda plane, place, c: planes[plane // side, plane % side, place, c], "planes"
+        (places, planes, outputs),
+        lambda i, b, j: te.sum(windows[i, b, k] * filters[b, j, k], k),
+        "product",
+        attrs=notes,
     )
 
 
 def transform_output(products: Any, shape: Sequence[int], grid: Grid) -> Any:
-    """Takes [plane, place, channel] to an NHWC image of that shape."""
-    (tile, batch, rows, columns, _, _), side = grid, grid.tile + 2
+    """Takes the planes of each place and channel to an NHWC image of that shape."""
+    (tile, batch, rows, columns, *_), side = grid, grid.tile + 2
 
     def element(i: Any, j: Any, n: Any, y: Any, x: Any, c: Any) -> Any:
-        return products[i * side + j, (n * rows + y) * columns + x, c]
+        return products[grid.order(i * side + j, (n * rows + y) * columns + x, c)]
 
     gathered = te.compute((side, side, batch, rows, columns, products.shape[2]), element, "gathered")
     tiles = _transform(_OF_OUTPUT[tile], gathered)

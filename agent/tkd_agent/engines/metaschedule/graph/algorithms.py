@@ -76,6 +76,8 @@ def _transform(transform: Transform) -> _Stage:
 
 
 def _multiplication(product: Product) -> _Stage:
+    if product.rows_first:
+        return "winograd_product", winograd.product_by_places
     if not product.geometry:
         return "matmul", partial(operators.product, transposed=product.transposed)
     convolution = operators.channels_first_convolution if product.channels_first else operators.convolution

@@ -14,6 +14,7 @@ from typing import Dict, Hashable, Iterator, List, NamedTuple, Optional, Sequenc
 
 import numpy as np
 
+from tkd_agent.bands.footprint import has_few_weights
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation, Operation, Read
 
@@ -24,6 +25,7 @@ UNROLLS = 16, 64, 512  # the first that covers a register tile is the least that
 _FEWEST_LANES = 4
 _LONGEST_VECTOR = 64  # Ansor's limit on an innermost factor
 _BALANCED = 0.97  # of the cores' time
+_FEWEST_ROWS, _HIGHEST_TILE = 6, 4  # for each core, and in a register tile, for a task that runs by rows
 _LONGEST_BODY = 100  # statements; more only cost compile time
 
 
@@ -118,6 +120,36 @@ class Tilings:
         self.padded = [read for read in self.main.reads if computation[read.source].branches]
 
     @cached_property
+    def row_axis(self) -> Optional[int]:
+        """A task with many activations and few weights has this axis outermost, in all of its tilings.
+
+        A core then has the same rows in one layer after another, and the kernel can be part of a chain.
+        """
+        axis = next(axis for axis, extent in enumerate(self.main.spatial) if extent > 1)
+        packed = [read for read in self.main.reads if read.packed]
+        weights = 4 * sum(math.prod(read.shape) for read in packed)
+        activations = 4 * sum(map(math.prod, (self.main.spatial, *(r.shape for r in self.main.reads if not r.packed))))
+        has_rows = axis < self.rank - 1 and self.main.spatial[axis] >= _FEWEST_ROWS * self.device.cores
+        shares_weights = all(term != axis for read in packed for terms in read.indices for term, _ in terms)
+        return axis if has_rows and shares_weights and has_few_weights(weights, activations, self.device) else None
+
+    def _is_low(self, rows: int) -> bool:
+        """A register tile's rows are the least that a band can have."""
+        whole = self.main.spatial[self.row_axis or 0]
+        is_small = 4 * math.prod(self.main.spatial) * rows // whole <= self.device.l2_bytes // 32
+        return rows <= _HIGHEST_TILE or (is_small and whole // rows >= _FEWEST_ROWS * self.device.cores)
+
+    def _by_rows(self, tiling: Tiling) -> Tiling:
+        if self.row_axis is None:
+            return tiling
+        spatial = [
+            (first * second * third, 1, 1, tile) if axis == self.row_axis else (1, first * second, third, tile)
+            for axis, (first, second, third, tile) in enumerate(tiling.factors[: self.rank])
+        ]
+        staging = Staging.FIRST_LEVEL if tiling.staging == Staging.WHOLE else tiling.staging
+        return Tiling((*spatial, *tiling.factors[self.rank :]), staging, tiling.unroll)
+
+    @cached_property
     def register_tiles(self) -> List[Factors]:
         """Whole vectors where the extent has them, times rows of at most two other axes."""
         *others, last = self.main.spatial
@@ -127,6 +159,7 @@ class Tilings:
         most = self.device.registers
         rows = itertools.product(*([n for n in divisors(extent) if n <= most] for extent in others))
         tiles = [(*row, width) for row in rows if sum(n > 1 for n in row) <= 2 for width in widths]
+        tiles = [tile for tile in tiles if self.row_axis is None or self._is_low(tile[self.row_axis])]
         return [tile for tile in tiles if self._vectors(tile) <= most] or [min(tiles, key=math.prod)]
 
     @cached_property
@@ -154,7 +187,7 @@ class Tilings:
     def with_tile(self, tiling: Tiling, tile: Factors) -> Tiling:
         """Gives `tiling`, which may be of any task of this class, this task's extents and the register tile `tile`."""
         factors = [_refit(*axis) for axis in itertools.zip_longest(tiling.factors, self.extents, tile)]
-        return Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll)
+        return self._by_rows(Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll))
 
     def fit(self, source: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
         """Fits another task's tiling to this one, with the register tiles that are most like it, counted in vectors."""
@@ -187,19 +220,20 @@ class Tilings:
             outer[second] *= left // part
             factors.append((*outer, *inner))
         staging = Staging(int(rng.integers(len(Staging)))) if self.padded else Staging.INLINE
-        return Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2])))
+        return self._by_rows(Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2]))))
 
     def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
         """Returns the tilings that are one move away, by the kind of move."""
         tile = self.register_tile(tiling)
         close = [other for other in self.register_tiles if sum(a != b for a, b in zip(other, tile)) == 1]
-        return {
+        moves = {
             "registers": [self.with_tile(tiling, other) for other in {*close, *self._full_tiles} - {tile}],
             "blocks": list(self._moved(tiling, range(self.rank), levels=3)),
             "reduction": list(self._moved(tiling, range(self.rank, len(self.extents)), levels=2)),
             "staging": [tiling._replace(staging=s) for s in Staging if self.padded and s != tiling.staging],
             "unrolling": [tiling._replace(unroll=unroll) for unroll in UNROLLS if unroll != tiling.unroll],
         }
+        return {kind: [each for each in map(self._by_rows, some) if each != tiling] for kind, some in moves.items()}
 
     def _moved(self, tiling: Tiling, axes: range, levels: int) -> Iterator[Tiling]:
         for axis, (source, target) in itertools.product(axes, itertools.permutations(range(levels), 2)):
