@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-limits bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -88,10 +88,18 @@ bench-limits: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/limits/import_time.py
 	$(BIN)/python bench/limits/busy_records.py $<
 
-# OpenVINO's dependencies include usage reporting, and it runs without them.
-bench-native: $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps -c constraints.txt openvino
-	$(BIN)/python bench/native/measure.py
+# The peers' dependencies include usage reporting, and they run without them.
+$(VENV)/peers: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps -c constraints.txt openvino mnn ncnn pnnx
+	touch $@
+
+# MODELS is the folder of public models that docs/benchmarks.md describes.
+bench-headline: $(VENV)/peers
+	$(MAKE) install ENGINE=metaschedule
+	PYTHONPATH=bench/rigs $(BIN)/python bench/headline.py $(if $(MODELS),--models $(MODELS)) --metaschedule .venv-metaschedule/bin/python
+
+bench-native: $(VENV)/peers
+	PYTHONPATH=bench/rigs $(BIN)/python bench/native/measure.py
 
 bench-gpu: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
 	$(BIN)/python bench/gpu/compile.py
@@ -106,11 +114,11 @@ bench-methods: $(INSTALLED)
 	$(BIN)/python bench/speed/cost_models.py
 
 library: $(INSTALLED)
-	$(BIN)/python data/best.py data/cpu-tilings.json.gz
+	$(BIN)/python data/best.py data/cpu-tilings.json.gz data/cpu-tilings-avx512.json.gz
 
 shipped: library
 shipped: KIND := cpu
-shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz
+shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz avx512=data/cpu-tilings-avx512.json.gz
 shipped-gpu: KIND := gpu
 shipped-gpu: LOGS := $(foreach gpu,v100 k80 mi50,$(gpu)=$(RECORDS)/$(gpu) $(gpu)=$(RECORDS)/other-operators/$(gpu))
 shipped shipped-gpu: $(INSTALLED)

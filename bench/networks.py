@@ -146,6 +146,22 @@ def mobilenet_v3() -> bytes:
     return net.finish(net.dense(net.apply("Mul", [x, gate(x)]), 1000, 1280))
 
 
+def unet() -> bytes:
+    """A small segmenter with seeded weights: one level down and up at 256x256, and two classes at 512x512."""
+    net = _Classifier()
+
+    def layer(x: str, outputs: int, inputs: int) -> str:
+        return net.apply("Relu", [net.convolution(x, ("", ""), (outputs, inputs, 3))])
+
+    top = layer("image", 16, 3)
+    x = layer(net.apply("MaxPool", [top], kernel_shape=[2, 2], strides=[2, 2]), 32, 16)
+    x = net.apply("ConvTranspose", [x, net.weight("", (32, 16, 2, 2)), net.weight("", [16])], strides=[2, 2])
+    x = layer(net.apply("Concat", [top, x], axis=1), 16, 32)
+    x = net.apply("Conv", [x, net.weight("", (2, 16, 1, 1)), net.weight("", [2])])
+    x = net.apply("Resize", [x, "", net.constant([1, 1, 2, 2])], mode="linear")
+    return net.finish(x, (1, 3, 256, 256), (1, 2, 512, 512))
+
+
 def _one_convolution(size: int, shape: Sequence[int], groups: int = 1) -> bytes:
     net = _Classifier()
     x = net.apply("Relu", [net.convolution("image", ("", ""), shape, groups=groups)])
@@ -167,6 +183,7 @@ NETWORKS = {
     "mobilenet-v2": mobilenet_v2,
     "mobilenet-v3": mobilenet_v3,
     "minilm": minilm,
+    "unet": unet,
     # Single operators, of shapes that nothing shipped has seen.
     "convolution": lambda: _one_convolution(30, (144, 112, 3)),
     "depthwise": lambda: _one_convolution(38, (224, 224, 5), groups=224),

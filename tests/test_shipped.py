@@ -57,7 +57,7 @@ def signature(computation):
 
 @pytest.fixture(scope="module")
 def measured(records):
-    return records + read_logs([ROOT / "data" / "cpu-tilings.json.gz"]).records
+    return records + read_logs([ROOT / "data" / f"cpu-tilings{kind}.json.gz" for kind in ("", "-avx512")]).records
 
 
 def test_the_schedule_database_is_the_best_of_the_measured_tilings(measured, records):

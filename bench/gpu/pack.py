@@ -42,8 +42,9 @@ from tkd_core.system.sessions import write_simplified
 MOST_BYTES = 60_000_000
 _CARRIED = {
     tkd_agent: [
+        "bands",
         "frontend/weights.py",
-        "graph/emit.py",
+        "graph/emit",
         "graph/executable.py",
         "graph/memory.py",
         "runtime",

@@ -48,7 +48,7 @@ def quiet(out: Path) -> None:
             "executor": ("tvm", folder / FOR_EXECUTOR),
         }
         times = take_turns(entrants, folder / ARRAYS, turns=25, seconds=0.3)
-        medians = {entrant: np.array(list(map(np.median, turns))) for entrant, turns in times.items()}
+        medians = {entrant: times[entrant].medians for entrant in entrants}
         low, middle, high = np.percentile(medians["native"] / medians["executor"], [25, 50, 75])
         cells = " | ".join(f"{np.median(each):.2f}" for each in medians.values())
         print(f"| {name} | {cells} | {middle:.3f} ({low:.2f} to {high:.2f}) |", flush=True)
@@ -69,7 +69,7 @@ def busy(out: Path) -> None:
                 times = take_turns(entrants, folder / ARRAYS, turns=9, seconds=0.6)
             finally:
                 neighbour.kill()
-        cells = ("{:.1f} / {:.1f}".format(*np.percentile(np.concatenate(each), [50, 95])) for each in times.values())
+        cells = ("{:.1f} / {:.1f}".format(*np.percentile(np.concatenate(times[e].turns), [50, 95])) for e in entrants)
         print(f"| run {run} | {' | '.join(cells)} |", flush=True)
 
 

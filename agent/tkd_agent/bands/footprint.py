@@ -6,8 +6,6 @@ from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from tkd_core.hardware.device import Device
-
 Spans = Tuple[np.ndarray, np.ndarray]  # for each iteration, the first byte that it touches and the end
 
 _ALIGNMENT = 64  # bytes that the kernels assume of each tensor
@@ -22,9 +20,9 @@ class Footprint(NamedTuple):
     reads: List[List[Tuple[int, int]]]  # of each input, the span of each slice; none if a slice may read any of it
 
 
-def has_few_weights(weight_bytes: int, activation_bytes: int, device: Device) -> bool:
+def has_few_weights(weight_bytes: int, activation_bytes: int, cache_bytes: int) -> bool:
     """Says whether a kernel should go row by row, with all of its weights in each core's cache."""
-    return 4 * weight_bytes <= min(activation_bytes, device.l2_bytes * 4 // 5)
+    return 4 * weight_bytes <= min(activation_bytes, cache_bytes * 4 // 5)
 
 
 def footprint_of(written: Spans, read: Sequence[Optional[Spans]]) -> Optional[Footprint]:

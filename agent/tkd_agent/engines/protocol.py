@@ -79,6 +79,7 @@ class Decision(Struct, frozen=True):
     algorithms: Dict[str, str]  # by layer group
     programs: Dict[str, Program]  # by task
     seconds: Dict[str, float] = {}  # of those that were measured
+    chains: bool = True  # a CPU's kernels run by bands of rows, where that is expected to pay
 
 
 class SourceSchedule(Struct, frozen=True):

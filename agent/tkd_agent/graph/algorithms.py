@@ -137,9 +137,8 @@ def _winograd(product: Product, geometry: Geometry, tile: int, device: Device) -
     (_, _, inputs, outputs), (top, left, _, _) = product.second, geometry.padding
     grid = winograd.Grid.over(product.result, tile, top, left)
     filters = grid.planes, outputs, inputs
-    grid = grid._replace(
-        by_places=has_few_weights(4 * math.prod(filters), 4 * grid.planes * grid.places * (inputs + outputs), device)
-    )
+    sizes = 4 * math.prod(filters), 4 * grid.planes * grid.places * (inputs + outputs)
+    grid = grid._replace(by_places=has_few_weights(*sizes, device.l2_bytes))
     windows, sums = (grid.order(grid.planes, grid.places, channels) for channels in (inputs, outputs))
     batched = Product(product.operands, windows, filters, sums, transposed=True, rows_first=grid.by_places)
     return Recipe(WinogradInput(grid, windows), None, filters, batched, WinogradOutput(grid, product.result))
@@ -150,7 +149,8 @@ def _suits_channels_first(product: Product, geometry: Geometry, lanes: int) -> b
         return extent / (math.ceil(extent / lanes) * lanes)
 
     (_, _, columns, channels), (_, column_stride) = product.result, geometry.strides
-    return column_stride == 1 and filled(channels) < _WORTH_TURNING * filled(columns)
+    has_window = math.prod(product.second[:2]) > 1  # or turning the image costs more than the whole padded product
+    return has_window and column_stride == 1 and filled(channels) < _WORTH_TURNING * filled(columns)
 
 
 def _channels_first(product: Product) -> Recipe:

@@ -115,7 +115,7 @@ def link_tuned(
     network: Network, artifacts: Artifacts, device: Device, decision: Decision, kernels: List[Built], path: str
 ) -> None:
     """Writes the tuned library to `path`."""
-    _link(network, device, tuned_executable(network, artifacts, decision, kernels), path)
+    _link(network, device, tuned_executable(network, artifacts, decision, kernels), path, decision.chains)
     tasks = artifacts.read_plan().tasks
     programs = {str(each.order.task): each.order.program for each in kernels if each.order.program}
     measured = [
@@ -138,13 +138,14 @@ def build_untuned(network: Network, device: Device, path: str) -> None:
             _link(network, device, executable, path)
 
 
-def _link(network: Network, device: Device, executable: Executable, path: str) -> None:
+def _link(network: Network, device: Device, executable: Executable, path: str, chains: bool = False) -> None:
     compiler = load_compiler()
+    platform = compiler.platform(device) if chains else compiler.platform(device)._replace(cache_bytes=0)
     inputs = {name: executable.tensors[tensor] for name, tensor in executable.inputs.items()}
     outputs = [executable.tensors[tensor] for _, tensor in executable.outputs]
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         for_tvm = compiler.describe_for_tvm(inputs, outputs, folder)
-        write_library(executable, compiler.platform(device), Path(path), network.library, for_tvm)
+        linked = write_library(executable, platform, Path(path), network.library, for_tvm)
     with zipfile.ZipFile(path, "a") as archive:
-        described = msgspec.json.encode(describe_kernels(executable, network.graph().graph))
+        described = msgspec.json.encode(describe_kernels(executable, network.graph().graph, linked))
         archive.writestr(zipfile.ZipInfo(KERNELS), described, zipfile.ZIP_DEFLATED)

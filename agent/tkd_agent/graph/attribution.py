@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Sequence
 
+from tkd_agent.bands.chains import Chain
 from tkd_agent.frontend.rewriting.editor import origin_of
 from tkd_agent.graph.executable import Executable, Step
 from tkd_core.jobs.profile import KernelProfile
@@ -15,9 +16,11 @@ from tkd_core.jobs.profile import KernelProfile
 _FOLDED_BACKWARDS = "BatchNormalization", "Dropout", "Identity"  # these vanish into the node before them
 
 
-def describe_kernels(executable: Executable, graph: Any) -> List[KernelProfile]:
+def describe_kernels(executable: Executable, graph: Any, chains: Sequence[Chain] = ()) -> List[KernelProfile]:
     """Describes each step that runs a kernel, in order, with no time yet. `graph` is the model's."""
     steps = [step for step in executable.steps if step.code]
+    numbers = {n: number for number, chain in enumerate(chains, 1) for n in range(chain.first, chain.end)}
+    chained = (numbers.get(n, 0) for n, step in enumerate(executable.steps) if step.code)
     layers: List[List[Step]] = []  # the kernels of one algorithm, such as Winograd's three, share their nodes
     for step in steps:
         anchors, algorithm = step.label.anchors, step.label.algorithm
@@ -36,6 +39,7 @@ def describe_kernels(executable: Executable, graph: Any) -> List[KernelProfile]:
                 algorithm=step.label.algorithm,
                 operations=step.label.operations,
                 launches=len(step.code.launches) if step.code and not step.code.function else 1,
+                chain=next(chained),
             )
         )
     return described

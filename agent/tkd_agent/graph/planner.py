@@ -23,7 +23,8 @@ _Use = Tuple[str, Tuple[bool, ...]]  # a function's key, and which of its inputs
 
 def make_plan(network: Network, device: Device, artifacts: Artifacts) -> Extraction:
     """Imports the network, writes its plan and its weights to `artifacts`, and returns what there is to decide."""
-    graph = load_compiler().fuse(rewritten(network, artifacts.path("rewritten.onnx")), device)
+    lanes = device.vector_bytes // 4 if device.kind == "cpu" else 1
+    graph = load_compiler().fuse(rewritten(network, artifacts.path("rewritten.onnx"), lanes), device)
     plan = Plan(tensors=list(graph.tensors), inputs=graph.inputs, outputs=graph.outputs)
     planner = _Planner(plan, device)
     for function, inputs, outputs in counted(graph.calls, "planning layer"):

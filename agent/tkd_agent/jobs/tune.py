@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import List, Optional, Sequence, Set, Tuple
 
+from msgspec.structs import replace
+
 from tkd_agent.engines.protocol import Decision, Extraction
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
@@ -174,17 +176,22 @@ class _Tuning:
             return searched
         in_turn = partial(profile_in_turn, self._workers, self._network, seed=self._job.seed)
         with suppress(CallFailed):  # a rival that fails is no rival
-            first, best = self._first_library or self._compiler.compile(self._first_picks), searched
+            first, rivals = self._first_library or self._compiler.compile(self._first_picks), [searched]
             if self._is_long:
                 runners_up = self._compiler.compile(self._tuner.runners_up(searched.decision))
                 if profiled := in_turn([searched, first, runners_up]):
                     entrants = [(library.decision, its_profile) for library, its_profile in profiled]
-                    best = self._compiler.compile(best_of(self._artifacts.read_plan(), entrants))
-            if profiled := in_turn([best, first]):
+                    mix = best_of(self._artifacts.read_plan(), entrants)
+                    rivals += [self._compiler.compile(replace(mix, chains=chains)) for chains in self._chainings()]
+            if profiled := in_turn([*rivals, first]):
                 best, its_profile = min(profiled, key=lambda each: each[1].latency_ms)
                 self._latency_ms = its_profile.latency_ms
                 return best
         return searched
+
+    def _chainings(self) -> Tuple[bool, ...]:
+        """Chains are chosen by an estimate, which a device may prove wrong."""
+        return (True, False) if self._workers.device.kind == "cpu" else (True,)
 
     def check(self) -> None:
         estimate = self._latency_ms or self._tuner.latency_ms
@@ -256,7 +263,7 @@ class _Tuning:
         """The search's library is followed by the first picks', or in a long job by the runners-up' and the mix."""
         extraction, builders = self._extraction, self._workers.builders
         linking = extraction.weight_bytes / _BYTES_A_BUILD
-        rivals = 0 if not self._first_picks else 2 if self._is_long else 1
+        rivals = 0 if not self._first_picks else 3 if self._is_long else 1
         builds = (extraction.kernels + min(rivals, 1) * len(extraction.groups)) / builders + (1 + rivals / 3) * linking
         return builds * self._tuner.measurer.mean_build_seconds + _CHECK_SECONDS + rivals * _RIVAL_SECONDS
 

@@ -16,7 +16,7 @@ from tkd_core.records.logs import Record
 SHIPPED_SCHEDULES = SHIPPED_STUDENTS["cpu"].with_name("cpu-library.json")
 
 _SOURCES = 16
-_OTHER_DEVICE = 2.0  # as far away as a task with one axis seven times as long
+_OTHER_DEVICE, _OTHER_VECTORS = 2.0, 2.0  # each as far away as a task with one axis seven times as long
 
 
 def _distance(one: Computation, other: Computation) -> float:
@@ -56,6 +56,7 @@ class ScheduleDatabase:
 
         def distance(record: Record) -> float:
             abroad = 0 if record.device.may_be(self._device) else _OTHER_DEVICE
+            abroad += 0 if record.device.vector_bytes == self._device.vector_bytes else _OTHER_VECTORS
             return _distance(task.computation, record.computation or ()) + abroad
 
         fastest = {**self._fastest, **{self._owner(winner): winner for winner in winners}}

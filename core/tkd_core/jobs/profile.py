@@ -41,6 +41,7 @@ class KernelProfile(Struct, frozen=True, omit_defaults=True):
     algorithm: str = ""
     operations: int = 0
     launches: int = 1  # which only a GPU's kernel has more of
+    chain: int = 0  # the number of the chain that it runs in, from 1
 
 
 class NetworkProfile(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -20,9 +21,9 @@ def constant(name, *values):
     return node("Constant", [], [name], value=numpy_helper.from_array(np.array(values, np.int64)))
 
 
-def operators_after_rewriting(folder, nodes, inputs, weights):
+def operators_after_rewriting(folder, nodes, inputs, weights, lanes=1):
     (network,) = store_networks(["sample"], [onnx_model(nodes, inputs, weights)], {}, folder)
-    faster = rewritten(network, folder / "rewritten.onnx")
+    faster = rewritten(network, folder / "rewritten.onnx", lanes)
     np.testing.assert_allclose(*(first_case(each, 0).outputs[0] for each in (faster, network)), atol=1e-5)
     return Counter(each.op_type for each in faster.graph().graph.node)
 
@@ -99,3 +100,65 @@ def test_a_move_of_pixels_is_not_taken_for_one_of_channels(tmp_path, order):
         node("Conv", ["b", "w"], ["y"]),
     ]
     assert operators_after_rewriting(tmp_path, nodes, {"x": (4, 4, 4, 4)}, {"w": (4, 4, 1, 1)})["Transpose"] == 1
+
+
+def filters_after_rewriting(folder, nodes, inputs, weights):
+    operators_after_rewriting(folder, nodes, inputs, weights, lanes=16)
+    graph = onnx.load(folder / "rewritten.onnx").graph
+    shapes = {weight.name: tuple(weight.dims) for weight in graph.initializer}
+    return [shapes[each.input[1]] for each in graph.node if each.op_type == "Conv"]
+
+
+def gated_block(channels):
+    nodes = [
+        node("Conv", ["x", "expand", "bias"], ["a"]),
+        node("Sigmoid", ["a"], ["b"]),  # which is not zero in the added channels
+        node("Conv", ["b", "window"], ["c"], group=channels, pads=[1] * 4),
+        node("GlobalAveragePool", ["c"], ["d"]),
+        node("Mul", ["c", "d"], ["e"]),
+        node("Conv", ["e", "project"], ["f"]),
+    ]
+    shapes = (channels, 5, 1, 1), (channels,), (channels, 1, 3, 3), (16, channels, 1, 1)
+    return nodes, dict(zip(["expand", "bias", "window", "project"], shapes))
+
+
+def test_a_blocks_channels_are_padded_from_end_to_end(tmp_path):
+    nodes, weights = gated_block(72)
+    found = filters_after_rewriting(tmp_path, nodes, {"x": (2, 5, 6, 7)}, weights)
+    assert found == [(80, 5, 1, 1), (80, 1, 3, 3), (16, 80, 1, 1)]
+
+
+def test_a_reader_that_counts_the_channels_gets_only_the_real_ones(tmp_path):
+    nodes, weights = gated_block(24)
+    nodes += [node("ReduceMean", ["b"], ["mean"], axes=[1]), node("Add", ["f", "mean"], ["y"])]
+    assert filters_after_rewriting(tmp_path, nodes, {"x": (1, 5, 6, 7)}, weights)[1] == (32, 1, 3, 3)
+
+
+def test_channels_stay_as_they_are_if_too_many_would_be_added(tmp_path):
+    nodes, weights = gated_block(20)
+    operators_after_rewriting(tmp_path, nodes, {"x": (1, 5, 6, 7)}, weights, lanes=16)
+    assert not (tmp_path / "rewritten.onnx").exists()
+
+
+@pytest.mark.parametrize(("groups", "each", "parts"), [(2, 16, 2), (8, 4, 2), (3, 2, 1)])
+def test_a_convolution_in_groups_becomes_plain_ones_that_fill_a_vector(tmp_path, groups, each, parts):
+    nodes = [node("Conv", ["x", "filters", "bias"], ["a"], group=groups, pads=[1] * 4), node("Relu", ["a"], ["y"])]
+    weights = {"filters": (groups * each, 3, 3, 3), "bias": (groups * each,)}
+    found = filters_after_rewriting(tmp_path, nodes, {"x": (2, 3 * groups, 6, 7)}, weights)
+    assert found == [(groups * each // parts, 3 * groups // parts, 3, 3)] * parts
+
+
+def test_convolutions_over_a_sequence_change_the_layout_only_at_their_ends(tmp_path):
+    nodes = [
+        node("Conv", ["x", "first", "bias"], ["a"], pads=[4, 0], dilations=[2]),
+        node("Tanh", ["a"], ["b"]),
+        node("Conv", ["b", "second"], ["c"], auto_pad="SAME_UPPER"),
+        node("Add", ["b", "c"], ["d"]),
+        node("Mul", ["d", "scale"], ["e"]),
+        node("MaxPool", ["e"], ["f"], kernel_shape=[3], strides=[2]),
+        node("ConvTranspose", ["f", "up"], ["y"], strides=[2]),
+    ]
+    weights = {"first": (16, 3, 3), "bias": (16,), "second": (16, 16, 4), "scale": (16, 1), "up": (16, 8, 2)}
+    assert filters_after_rewriting(tmp_path, nodes, {"x": (2, 3, 41)}, weights)[:2] == [(16, 3, 3, 1), (16, 16, 4, 1)]
+    between = [each.op_type for each in onnx.load(tmp_path / "rewritten.onnx").graph.node][:8]
+    assert between == ["Reshape", "Conv", "Tanh", "Conv", "Add", "Mul", "MaxPool", "Conv"]

@@ -1,6 +1,9 @@
 """Whole networks, from ONNX to a library that matches ONNX Runtime, by a real worker."""
 
+import re
+import subprocess
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +16,9 @@ from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_order, list_orders
 from tkd_agent.jobs.compiling import NetworkCompiler
 from tkd_agent.jobs.preparing import extract, store_networks
-from tkd_agent.measure.in_network import profile_libraries
+from tkd_agent.measure.in_network import described_kernels, profile_libraries
 from tkd_agent.measure.pool import WorkerPool
+from tkd_agent.runtime.binding import Library
 from tkd_agent.verify.compare import compare, run_and_time
 
 pytestmark = pytest.mark.engine
@@ -36,7 +40,7 @@ class Compiled:
         with workers.runner() as self.worker:
             self.extraction = extract(self.worker, self.network, self.device, self.artifacts)
 
-    def library(self, algorithm="direct", pick=1):
+    def library(self, algorithm="direct", pick=1, chains=True):
         """With sampled programs: the engine's are at even places, and tilings at odd ones."""
         algorithms = {
             group: next((each for each in algorithms if each.name == algorithm), algorithms[0])
@@ -47,7 +51,7 @@ class Compiled:
             for task in self.extraction.tasks
             if any(task.key in each.tasks for each in algorithms.values())
         }
-        decision = Decision({group: each.name for group, each in algorithms.items()}, programs)
+        decision = Decision({group: each.name for group, each in algorithms.items()}, programs, chains=chains)
         path, applied = self.compiler.compile(decision)
         assert applied.programs == programs
         return str(path)
@@ -107,9 +111,11 @@ def test_attention_matches_and_packs_only_constants(workers, length):
         node("MatMul", ["queries", "keys"], ["scores"]),
         node("Softmax", ["scores"], ["weights"], axis=-1),
         node("ReduceMean", ["scores"], ["mean"], axes=[-1]),
-        node("Add", ["weights", "mean"], ["y"]),
+        node("Add", ["weights", "mean"], ["shifted"]),
+        node("Constant", [], ["last"], value=numpy_helper.from_array(np.array([-1]))),
+        node("ReduceSum", ["shifted", "last"], ["y"]),
     ]
-    model = with_outputs(onnx_model(nodes, {"x": (2, length, 16)}, {"matrix": (16, 16)}), "weights")
+    model = with_outputs(onnx_model(nodes, {"x": (2, length, 16)}, {"matrix": (16, 16)}), "weights", "shifted")
     compiled = Compiled(workers, model)
     tasks = compiled.extraction.tasks
     kinds = {
@@ -118,7 +124,7 @@ def test_attention_matches_and_packs_only_constants(workers, length):
         if task.tiled
     }
     assert kinds == {(True, True), (False, False)}
-    assert [task.name.partition("_")[0] for task in tasks if not task.tiled] == ["mean"]
+    assert any("sum" in task.name for task in tasks if not task.tiled)
     assert compiled.is_correct(compiled.library(), compiled.library("untuned"), compiled.library("padded"))
     padded = [
         algorithm
@@ -177,6 +183,36 @@ def test_what_only_moves_elements_is_copied_in_runs(workers):
     ]
     assert len(built) >= 3 and all(kernel.code.is_copy for kernel in built)
     assert compiled.is_correct(compiled.library())
+
+
+def test_chained_kernels_give_the_very_numbers_that_they_give_alone(workers):
+    nodes = [
+        node("Conv", ["x", "stem"], ["a"], pads=[1] * 4),
+        node("MaxPool", ["a"], ["b"], kernel_shape=[3, 3], pads=[0, 1, 2, 1], strides=[2, 2]),
+        node("Conv", ["b", "expand"], ["c"]),
+        node("Conv", ["c", "depthwise"], ["d"], pads=[3, 2, 1, 2], dilations=[2, 2], group=64),
+        node("Conv", ["d", "project"], ["e"]),
+        node("Add", ["e", "b"], ["f"]),
+        node("Conv", ["f", "window"], ["y"], pads=[1] * 4),
+    ]
+    shapes = (16, 3, 3, 3), (64, 16, 1, 1), (64, 1, 3, 3), (16, 64, 1, 1), (16, 16, 3, 3)
+    weights = dict(zip(["stem", "expand", "depthwise", "project", "window"], shapes))
+    compiled = Compiled(workers, onnx_model(nodes, {"x": (1, 3, 396, 160)}, weights))
+    chained, alone = (Path(compiled.library("winograd-4", chains=chains)) for chains in (True, False))
+    in_chains = {name for kernel in described_kernels(chained) if kernel.chain for name in kernel.nodes}
+    assert in_chains >= {*"abcdy"} and not any(kernel.chain for kernel in described_kernels(alone))
+    inputs = sample_inputs(compiled.network.inputs, 0)
+    np.testing.assert_array_equal(*(Library(path)(inputs)[0] for path in (chained, alone)))
+    assert compiled.is_correct(str(chained))
+
+
+def test_a_kernel_asks_for_its_next_weights(workers):
+    compiled = Compiled(
+        workers, onnx_model([node("MatMul", ["x", "matrix"], ["y"])], {"x": (24, 256)}, {"matrix": (256, 192)})
+    )
+    library = compiled.library()
+    assert re.search(r"prefetcht1|pldl2keep", subprocess.check_output(["objdump", "-d", library], text=True))
+    assert compiled.is_correct(library)
 
 
 def test_a_computed_gate_leaves_the_next_weights_constant(workers):

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import traceback
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.rewriting.channels import fold_channel_moves
 from tkd_agent.frontend.rewriting.convolutions import as_plain_convolutions
-from tkd_agent.frontend.rewriting.editor import Editor
+from tkd_agent.frontend.rewriting.editor import Editor, attribute
+from tkd_agent.frontend.rewriting.groups import split_groups
+from tkd_agent.frontend.rewriting.padding import pad_channels, padded_count
+from tkd_agent.frontend.rewriting.sequences import as_images
 from tkd_agent.frontend.simplify import simplified
 
-_REWRITES = as_plain_convolutions, fold_channel_moves
 _WORTH_A_LOOK = {"ConvTranspose", "Gather", "Slice", "Split", "Transpose"}  # beside a convolution
 
 
-def rewritten(network: Network, path: Path) -> Network:
-    """Returns a network at `path` that computes the same with less work between its layers, or else `network`."""
-    operators = {node.op_type for node in network.graph().graph.node}
-    if not operators & {"Conv", "ConvTranspose"} or not operators & _WORTH_A_LOOK:
+def rewritten(network: Network, path: Path, lanes: int = 1) -> Network:
+    """Returns a network at `path` that computes the same with less work between its layers, or else `network`.
+
+    `lanes` are those of the vectors that will run along its channels.
+    """
+    if not _is_worth_a_look(network.graph().graph, lanes):
         return network
     try:
         editor = Editor(simplified(network, path), path.parent)
-        changed = [rewrite(editor) for rewrite in _REWRITES]
+        changed = [as_images(editor), as_plain_convolutions(editor), split_groups(editor, lanes)]
+        changed += [fold_channel_moves(editor), pad_channels(editor, lanes)]
     except Exception:  # ONNX's and its runtime's errors share no base class, and the model is still right as it was
         traceback.print_exc()
         return network
@@ -32,3 +38,16 @@ def rewritten(network: Network, path: Path) -> Network:
         return network
     editor.write(path)
     return replace(network, path=str(path))
+
+
+def _is_worth_a_look(graph: Any, lanes: int) -> bool:
+    """Folding the constants takes a second, and a copy of the weights."""
+    shapes = {weight.name: weight.dims for weight in graph.initializer}
+    convolutions = [node for node in graph.node if node.op_type in ("Conv", "ConvTranspose")]
+    if convolutions and any(node.op_type in _WORTH_A_LOOK for node in graph.node):
+        return True
+    filters = [(shapes[node.input[1]], attribute(node, "group", 1)) for node in convolutions if node.input[1] in shapes]
+    return any(
+        padded_count(shape[0], lanes) > shape[0] or len(shape) == 3 or min(groups, shape[1]) > 1
+        for shape, groups in filters
+    )

@@ -11,14 +11,10 @@ from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
-from tkd_agent.frontend.rewriting.editor import Editor, attribute
+from tkd_agent.frontend.rewriting.editor import Editor
+from tkd_agent.frontend.rewriting.kinds import channels_of, is_channelwise, is_dense, is_depthwise
 from tkd_agent.frontend.rewriting.selections import Channel, Selections
 
-# These treat every channel alike, and by itself.
-_CHANNELWISE = {
-    "AveragePool", "Clip", "Elu", "GlobalAveragePool", "HardSigmoid", "HardSwish", "LeakyRelu", "MaxPool", "Relu",
-    "Resize", "Sigmoid", "Tanh",
-}  # fmt: skip
 _MOST_RUNS = 16  # that are copied one by one
 
 _Run = Tuple[str, int, int]  # a tensor, and the first and the end of some of its channels
@@ -55,50 +51,22 @@ class _Folder:
                 self._pick(name)
             return
         order = self._orders.get(node.input[0]) if node.input else None
-        if self._is_dense(node):
+        if is_dense(self._editor, node):
             self._reorder_weights(node, 1, order)
             order = self._best_order(node.output[0])
             self._reorder_weights(node, 0, order)
-        elif self._is_depthwise(node):
+        elif is_depthwise(self._editor, node):
             self._reorder_weights(node, 0, order)
         if order is not None:
             self._orders[node.output[0]] = order
         self._editor.keep(node)
 
-    def _has_fixed_filters(self, node: Any) -> bool:
-        is_image = node.op_type == "Conv" and not node.domain and len(self._editor.shape(node.output[0]) or ()) == 4
-        return is_image and all(map(self._editor.is_constant, filter(None, node.input[1:])))
-
-    def _is_dense(self, node: Any) -> bool:
-        return self._has_fixed_filters(node) and attribute(node, "group", 1) == 1
-
-    def _is_depthwise(self, node: Any) -> bool:
-        return (
-            self._has_fixed_filters(node)
-            and self._keeps_channels(node)
-            and self._channels(node.input[0]) == attribute(node, "group")
-        )
-
-    def _channels(self, name: str) -> Optional[int]:
-        shape = self._editor.shape(name) or ()
-        return shape[1] if len(shape) == 4 else None
-
-    def _keeps_channels(self, node: Any) -> bool:
-        return self._channels(node.output[0]) is not None and self._channels(node.output[0]) == self._channels(
-            node.input[0]
-        )
-
-    def _passes_order_on(self, node: Any) -> bool:
-        is_plain = node.op_type in _CHANNELWISE and not node.domain and len(node.output) == 1
-        has_one_input = all(map(self._editor.is_constant, filter(None, node.input[1:])))
-        return (is_plain and has_one_input and self._keeps_channels(node)) or self._is_depthwise(node)
-
     def _takes_any_order(self, name: str) -> bool:
         """The tensors that are computed from this one have been asked already."""
         return name not in self._editor.outputs and all(
             self.selections.is_absorbed(reader)
-            or self._is_dense(reader)
-            or (self._passes_order_on(reader) and self._any_order[reader.output[0]])
+            or is_dense(self._editor, reader)
+            or (is_channelwise(self._editor, reader) and self._any_order[reader.output[0]])
             for reader in self._editor.readers(name)
         )
 
@@ -106,9 +74,9 @@ class _Folder:
         """Returns the order in which a convolution should write its channels, or None to leave them."""
         if not self._any_order[name]:
             return None
-        while len(readers := self._editor.readers(name)) == 1 and self._passes_order_on(readers[0]):
+        while len(readers := self._editor.readers(name)) == 1 and is_channelwise(self._editor, readers[0]):
             name = readers[0].output[0]
-        channels = range(self._channels(name) or 0)
+        channels = range(channels_of(self._editor, name) or 0)
         order = sorted(channels, key=lambda number: self._pickers.get(Channel(name, number), []))
         return None if order == list(channels) else np.array(order)
 
@@ -135,7 +103,9 @@ class _Folder:
         runs = _runs(picks)
         if len(runs) <= _MOST_RUNS:
             parts = [
-                source if end - first == self._channels(source) else editor.add_slice(source, [1], [first], [end])
+                source
+                if end - first == channels_of(self._editor, source)
+                else editor.add_slice(source, [1], [first], [end])
                 for source, first, end in runs
             ]
             if len(parts) > 1:
@@ -143,7 +113,7 @@ class _Folder:
             else:
                 editor.add("Identity", parts, name)
             return
-        starts = dict(zip(sources, np.cumsum([0, *(self._channels(source) for source in sources)])))
+        starts = dict(zip(sources, np.cumsum([0, *(channels_of(self._editor, source) for source in sources)])))
         indices = editor.add_constant(np.array([starts[source] + number for source, number in picks], np.int64))
         whole = editor.add("Concat", sources, axis=1) if len(sources) > 1 else sources[0]
         # In NHWC, where both engines compute, this reads within one pixel.

@@ -64,14 +64,10 @@ def _rewrite(editor: Editor, node: Any) -> None:
     rows, columns = (end - first).tolist()
     if strides.prod() > 1:  # in NHWC, where both engines compute, this moves whole rows of channels
         result = editor.add("Transpose", [result], perm=_TO_NHWC)
-        result = _reshaped(editor, result, batch * rows, columns, strides[0], strides[1] * outputs)
+        result = editor.add_reshape(result, [batch * rows, columns, strides[0], strides[1] * outputs])
         result = editor.add("Transpose", [result], perm=[0, 2, 1, 3])
-        result = _reshaped(editor, result, batch, rows * strides[0], columns * strides[1], outputs)
+        result = editor.add_reshape(result, [batch, rows * strides[0], columns * strides[1], outputs])
         result = editor.add("Transpose", [result], perm=_TO_NCHW)
     if ((end - first) * strides).tolist() != wanted:
         result = editor.add_slice(result, [2, 3], cut % strides, cut % strides + wanted)
     editor.add("Identity", [result], node.output[0])
-
-
-def _reshaped(editor: Editor, tensor: str, *shape: int) -> str:
-    return editor.add("Reshape", [tensor, editor.add_constant(np.array(shape, np.int64))])

@@ -16,7 +16,7 @@ _NEW = " #tkd"  # in the name of a tensor that a rewrite has added
 
 def origin_of(name: str) -> str:
     """Returns the model's own tensor that a tensor was made for, which is itself unless a rewrite has added it."""
-    return name.rpartition(_NEW)[0] if _NEW in name else name
+    return name.partition(_NEW)[0]
 
 
 def attribute(node: Any, name: str, default: Any = None) -> Any:
@@ -93,16 +93,25 @@ class Editor:
         self._new.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def add_slice(self, tensor: str, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int]) -> str:
+    def add_slice(
+        self, tensor: str, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int], output: Optional[str] = None
+    ) -> str:
         numbers = [self.add_constant(np.array(each, np.int64)) for each in (starts, ends, axes)]
-        return self.add("Slice", [tensor, *numbers])
+        return self.add("Slice", [tensor, *numbers], output)
+
+    def add_reshape(self, tensor: str, shape: Sequence[int], output: Optional[str] = None) -> str:
+        return self.add("Reshape", [tensor, self.add_constant(np.array(shape, np.int64))], output)
 
     def commit(self) -> None:
-        """Makes the kept and added nodes the graph's, and drops the weights that none of them reads."""
-        graph, nodes, self._new = self._model.graph, self._new, []
+        """Makes the kept and added nodes the graph's. It drops the nodes and the weights that no output needs."""
+        graph, nodes, read = self._model.graph, [], set(self.outputs)
+        while self._new:
+            node = self._new.pop()
+            if read.intersection(node.output):
+                nodes.append(node)
+                read.update(node.input)
         del graph.node[:], graph.value_info[:]
-        graph.node.extend(nodes)
-        read = {name for node in nodes for name in node.input} | self.outputs
+        graph.node.extend(reversed(nodes))
         for number in reversed(range(len(graph.initializer))):
             if graph.initializer[number].name not in read:
                 del graph.initializer[number]

@@ -18,7 +18,7 @@ from tkd_agent.engines.ansor.graph import converters, nodes
 from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.ansor.graph.refusals import dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
-from tkd_agent.engines.ansor.operators import dense, softmax, winograd
+from tkd_agent.engines.ansor.operators import dense, rows, winograd
 from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.refusals import failed_import
 from tkd_agent.frontend.network import Network
@@ -41,7 +41,7 @@ def set_up() -> None:
     nodes.register()
     relay.op.op.register_convert_op_layout("nn.conv2d", _convert_convolution, level=11)
     dense.register()
-    softmax.register()
+    rows.register()
     winograd.register()
     tvm.register_func("relay.backend.build", _build_folding_kernel, override=True)
 
@@ -119,7 +119,7 @@ def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
         window = call.args[0].checked_type.concrete_shape[1:3]
         return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
     on_cpu = tvm.target.Target.current().kind.name == "llvm"
-    return softmax.in_vectors(call, arguments[0]) if name == "nn.softmax" and on_cpu else None
+    return rows.in_vectors(call, arguments) if on_cpu else None
 
 
 @transform.function_pass(opt_level=0)

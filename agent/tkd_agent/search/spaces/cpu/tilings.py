@@ -24,6 +24,7 @@ Loop = Tuple[int, int]  # axis and extent
 UNROLLS = 16, 64, 512  # the first that covers a register tile is the least that a tiling needs
 _FEWEST_LANES = 4
 _LONGEST_VECTOR = 64  # Ansor's limit on an innermost factor
+_MOST_VECTORS = 7  # in a row of a tile, even past that limit: with only one, the loads are as many as the products
 _BALANCED = 0.97  # of the cores' time
 _FEWEST_ROWS, _HIGHEST_TILE = 6, 4  # for each core, and in a register tile, for a task that runs by rows
 _LONGEST_BODY = 100  # statements; more only cost compile time
@@ -131,7 +132,7 @@ class Tilings:
         activations = 4 * sum(map(math.prod, (self.main.spatial, *(r.shape for r in self.main.reads if not r.packed))))
         has_rows = axis < self.rank - 1 and self.main.spatial[axis] >= _FEWEST_ROWS * self.device.cores
         shares_weights = all(term != axis for read in packed for terms in read.indices for term, _ in terms)
-        return axis if has_rows and shares_weights and has_few_weights(weights, activations, self.device) else None
+        return axis if has_rows and shares_weights and has_few_weights(weights, activations, self.device.l2_bytes) else None
 
     def _is_low(self, rows: int) -> bool:
         """A register tile's rows are the least that a band can have."""
@@ -154,7 +155,8 @@ class Tilings:
         """Whole vectors where the extent has them, times rows of at most two other axes."""
         *others, last = self.main.spatial
         widths = [width for width in divisors(last) if width <= _LONGEST_VECTOR]
-        whole = [width for width in widths if width % self.lanes == 0]
+        longest = max(_LONGEST_VECTOR, _MOST_VECTORS * self.lanes)
+        whole = [width for width in divisors(last) if width % self.lanes == 0 and width <= longest]
         widths = whole or sorted(widths, key=lambda width: -width / math.ceil(width / self.lanes))[:3]
         most = self.device.registers
         rows = itertools.product(*([n for n in divisors(extent) if n <= most] for extent in others))
