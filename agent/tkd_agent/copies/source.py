@@ -10,12 +10,19 @@ from tkd_agent.graph.executable import Code
 from tkd_agent.runtime import toolchain
 
 
-def compile_copy(results: Sequence[List[Band]], inputs: int, element_bytes: int, name: str, stem: str) -> Code:
+def compile_copy(
+    results: Sequence[List[Band]],
+    inputs: int,
+    element_bytes: int,
+    name: str,
+    stem: str,
+    instructions: Sequence[str] = (),
+) -> Code:
     """Returns the kernel `name`, which takes so many inputs and then its results. Its path begins with `stem`."""
     source = Path(f"{stem}.c")
     source.write_text("\n".join(_lines(results, inputs, element_bytes, name)))
     try:
-        toolchain.compile_object(source, Path(f"{stem}.o"))
+        toolchain.compile_object(source, Path(f"{stem}.o"), instructions)
     finally:
         source.unlink()
     return Code(f"{stem}.o", name, is_copy=True)

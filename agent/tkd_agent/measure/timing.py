@@ -53,7 +53,7 @@ def take_turns(samplers: Sequence[Reading]) -> List[List[float]]:
     return [list(costs) for costs in zip(*turns[1:])]
 
 
-def time_in_turn(calls: Mapping[str, Callable[[], object]], seconds: float = 4.0, turns: int = 5) -> Dict[str, float]:
+def time_in_turn(calls: Mapping[str, Callable[[], object]], seconds: float = 2.0, turns: int = 5) -> Dict[str, float]:
     """Returns the median seconds of each call. They take turns, so that drift treats them alike.
 
     One that is slow and far behind, as a network with no schedules is, drops out after its first call.

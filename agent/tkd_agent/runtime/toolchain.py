@@ -55,12 +55,13 @@ def runtime_object(backend: str, folder: Path) -> Path:
     return path
 
 
-def compile_object(source: Path, path: Path) -> None:
-    """Compiles a kernel that TKD has written in C. Its loops must not become calls of memcpy, which cost more."""
-    _run(
-        ["-O3", "-fno-builtin", "-fvisibility=hidden", "-c", str(source.resolve()), "-o", str(path.resolve())],
-        path.parent,
-    )
+def compile_object(source: Path, path: Path, instructions: Sequence[str] = ()) -> None:
+    """Compiles a kernel that TKD has written in C. Its loops must not become calls of memcpy, which cost more.
+
+    `instructions` are LLVM's names for the extensions that it may use. Every 64-bit Arm processor has its vectors.
+    """
+    flags = "-O3", "-fno-builtin", "-fvisibility=hidden", *(["-mavx2"] if "avx2" in instructions else [])
+    _run([*flags, "-c", str(source.resolve()), "-o", str(path.resolve())], path.parent)
 
 
 def link(files: Sequence[str], exported: Sequence[str], soname: str, path: Path, scratch: Path) -> None:

@@ -28,8 +28,11 @@ class Peak(NamedTuple):
         return max(arithmetic, weights, activations / 2) + _LAUNCH_SECONDS  # reading alone is faster than copying
 
     def guess(self, kernel: Union[Task, FixedKernel]) -> float:
-        """Returns the seconds of a good program, which seldom hides its memory traffic behind its arithmetic."""
+        """Returns the seconds of a good program, which prefetches most of its weights while it computes."""
         arithmetic, weights, activations = self._seconds(kernel)
         if isinstance(kernel, FixedKernel):
             return 2 * (weights + activations) + _LAUNCH_SECONDS
-        return 1.1 * arithmetic / kernel.fill + (weights + activations) * (1 if kernel.tiled else 3) + _LAUNCH_SECONDS
+        computing = 1.1 * arithmetic / kernel.fill
+        if not kernel.tiled:
+            return computing + 3 * (weights + activations) + _LAUNCH_SECONDS
+        return max(computing, weights) + min(computing, weights) / 4 + activations + _LAUNCH_SECONDS

@@ -116,4 +116,4 @@ def run_and_time(library: str, names: List[str], arrays: str) -> float:
     with np.load(arrays) as stored:
         call = partial(open_library(library), dict(zip(names, stored.values())))
     np.savez(arrays, *call())
-    return time_in_turn({library: call}, seconds=2.0)[library] * 1e3
+    return time_in_turn({library: call})[library] * 1e3

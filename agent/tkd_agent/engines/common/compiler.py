@@ -118,17 +118,17 @@ class TvmCompiler(ABC):
         fused = tvm.ir.load_json(function)
         if tuned:
             return self.lower_tuned(fused, *tuned, device, name, stem)
-        copy = self._lower_copy(fused, name, stem) if device.kind == "cpu" else None
+        copy = self._lower_copy(fused, device, name, stem) if device.kind == "cpu" else None
         return Lowered(copy or self.lower_fixed(fused, device, name, stem))
 
-    def _lower_copy(self, function: Any, name: str, stem: str) -> Optional[Code]:
+    def _lower_copy(self, function: Any, device: Device, name: str, stem: str) -> Optional[Code]:
         stages = self.stages(function)
         origins = origins_of(stages) if stages else None
         results = list(filter(None, map(bands_of, origins or ())))
         if not stages or not origins or len(results) < len(origins):
             return None
         inputs, element_bytes = len(stages.inputs), np.dtype(stages.inputs[0][1].dtype).itemsize
-        code = compile_copy(results, inputs, element_bytes, name, stem)
+        code = compile_copy(results, inputs, element_bytes, name, stem, platform_of(device).instructions)
         return code._replace(footprint=copy_footprint(origins, results, inputs, element_bytes))
 
     def lower_untuned(self, network: Network, device: Device, stem: str) -> Executable:

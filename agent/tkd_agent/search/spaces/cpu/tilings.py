@@ -132,7 +132,11 @@ class Tilings:
         activations = 4 * sum(map(math.prod, (self.main.spatial, *(r.shape for r in self.main.reads if not r.packed))))
         has_rows = axis < self.rank - 1 and self.main.spatial[axis] >= _FEWEST_ROWS * self.device.cores
         shares_weights = all(term != axis for read in packed for terms in read.indices for term, _ in terms)
-        return axis if has_rows and shares_weights and has_few_weights(weights, activations, self.device.l2_bytes) else None
+        return (
+            axis
+            if has_rows and shares_weights and has_few_weights(weights, activations, self.device.l2_bytes)
+            else None
+        )
 
     def _is_low(self, rows: int) -> bool:
         """A register tile's rows are the least that a band can have."""
@@ -147,7 +151,9 @@ class Tilings:
             (first * second * third, 1, 1, tile) if axis == self.row_axis else (1, first * second, third, tile)
             for axis, (first, second, third, tile) in enumerate(tiling.factors[: self.rank])
         ]
-        staging = Staging.FIRST_LEVEL if tiling.staging == Staging.WHOLE else tiling.staging
+        is_narrow = any(read.shape[-1] < _FEWEST_LANES for read in self.padded)  # so a copy is slow, and is made once
+        is_once = tiling.staging == Staging.WHOLE or (is_narrow and tiling.staging != Staging.INLINE)
+        staging = Staging.FIRST_LEVEL if is_once else tiling.staging
         return Tiling((*spatial, *tiling.factors[self.rank :]), staging, tiling.unroll)
 
     @cached_property
@@ -162,7 +168,7 @@ class Tilings:
         rows = itertools.product(*([n for n in divisors(extent) if n <= most] for extent in others))
         tiles = [(*row, width) for row in rows if sum(n > 1 for n in row) <= 2 for width in widths]
         tiles = [tile for tile in tiles if self.row_axis is None or self._is_low(tile[self.row_axis])]
-        return [tile for tile in tiles if self._vectors(tile) <= most] or [min(tiles, key=math.prod)]
+        return [tile for tile in tiles if self._registers(tile) <= most] or [min(tiles, key=math.prod)]
 
     @cached_property
     def _full_tiles(self) -> List[Factors]:
@@ -182,6 +188,10 @@ class Tilings:
 
     def _vectors(self, tile: Sequence[int]) -> int:
         return math.prod(tile[:-1]) * math.ceil(tile[-1] / self.lanes)
+
+    def _registers(self, tile: Sequence[int]) -> int:
+        """Beside its sums, a product holds all of the shorter side's operands, and one of the longer side's."""
+        return self._vectors(tile) + min(math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)) + 1
 
     def register_tile(self, tiling: Tiling) -> Factors:
         return tuple(factors[-1] for factors in tiling.factors[: self.rank])
