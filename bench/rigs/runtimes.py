@@ -124,7 +124,8 @@ def _serve(runtime: str, source: str, arrays: str) -> None:
     inputs = load_arrays(arrays)
     expected = inputs.pop("")
     call = {each.__name__: each for each in (native, tvm, onnxruntime, openvino, mnn, ncnn)}[runtime](source, inputs)
-    np.testing.assert_allclose(call().ravel(), expected.ravel(), atol=1e-3 * np.abs(expected).max())
+    share = 1e-2 if runtime in PEERS.values() else 1e-3  # MNN approximates some functions coarsely
+    np.testing.assert_allclose(call().ravel(), expected.ravel(), atol=share * np.abs(expected).max())
     print(file=replies)
     for seconds in sys.stdin:
         ends = [time.perf_counter()]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Dict, List, Sequence
 
+import numpy as np
 import tvm
 from tvm import te, tir
 
 from tkd_agent.engines.common.devices import with_vectors_and_caches
+from tkd_agent.engines.common.expressions import Unknown, evaluate
 from tkd_core.hardware.device import Device, device_from_target
 from tkd_core.ir.computation import Computation, Index, Operation, Read
 
@@ -59,8 +61,11 @@ def _describe_operation(operation: Any, operations: List[Any]) -> Operation:
 
 def _evaluate(expression: Any, axes: List[Any], moved: int = -1, position: int = 0) -> int:
     """With one axis at a position and the rest at zero. An index that depends on data counts as zero."""
-    values = {axis.var: tir.const(position if n == moved else 0, axis.var.dtype) for n, axis in enumerate(axes)}
-    value = tvm.arith.Analyzer().simplify(tir.stmt_functor.substitute(expression, values))
+    try:
+        return int(evaluate(expression, [(axis.var, np.array(position * (n == moved))) for n, axis in enumerate(axes)]))
+    except Unknown:
+        values = {axis.var: tir.const(position * (n == moved), axis.var.dtype) for n, axis in enumerate(axes)}
+    value = tvm.arith.Analyzer().simplify(tir.stmt_functor.substitute(expression, values))  # which is far slower
     return int(value) if isinstance(value, tir.IntImm) else 0
 
 

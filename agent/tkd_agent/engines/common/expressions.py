@@ -46,6 +46,8 @@ def look_up(key: Any, pairs: Sequence[Tuple[Any, np.ndarray]]) -> np.ndarray:
 def evaluate(expression: Any, places: List[Tuple[Any, np.ndarray]]) -> Any:
     """Evaluates an index or a condition. A float keeps its precision, since a resize rounds it."""
     kind = type(expression).__name__
+    if kind == "Var":
+        return look_up(expression, places)
     if kind in _BINARY:
         return _BINARY[kind](evaluate(expression.a, places), evaluate(expression.b, places))
     if kind == "Div":  # which rounds an integer towards zero

@@ -12,6 +12,7 @@ from tvm import relay
 from tvm.relay.backend.graph_executor_codegen import GraphExecutorCodegen
 
 from tkd_agent.engines.ansor import kernels
+from tkd_agent.engines.ansor.graph.folding import fold_constants
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.constants import as_array
@@ -34,7 +35,7 @@ def schedule_untuned(module: Any, device: Device) -> Untuned:
     target = kernels.compiler_target(device)
     with native_top_k(), tvm.transform.PassContext(opt_level=3):
         announce("optimising the graph")
-        optimized, _ = relay.optimize(module, target)
+        optimized, _ = relay.optimize(_with_folded_weights(module, target), target)
         announce("scheduling the kernels")
         with target:
             text, lowered, weights = GraphExecutorCodegen(None, target).codegen(optimized, optimized["main"])
@@ -47,6 +48,15 @@ def schedule_untuned(module: Any, device: Device) -> Untuned:
     graph = _read_graph(json.loads(text), weights)
     operators = {name: re.sub(r"^.*?fused_|_\d+$", "", name) for name, _, _ in graph.calls if name}
     return Untuned(graph, build, operators)
+
+
+def _with_folded_weights(module: Any, target: Any) -> Any:
+    """Runs early those of `relay.optimize`'s passes that give it weights to fold. It would build a kernel for each."""
+    passes = relay.transform
+    with target:
+        return tvm.transform.Sequential([
+            passes.InferType(), passes.SimplifyInference(), fold_constants, passes.BackwardFoldScaleAxis(), fold_constants,
+        ])(module)  # fmt: skip
 
 
 def _read_graph(written: Dict[str, Any], weights: Dict[str, Any]) -> Graph[Optional[str]]:

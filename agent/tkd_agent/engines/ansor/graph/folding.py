@@ -1,7 +1,8 @@
-"""Relay's pass for the constants that NumPy can fold."""
+"""Relay's passes that fold constants and simplify expressions, as far as they have anything to do."""
 
 from __future__ import annotations
 
+import re
 from typing import Any, List, Optional
 
 import tvm
@@ -11,6 +12,10 @@ from tvm.relay.frontend.common import infer_type
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
 from tkd_agent.engines.common.constants import as_array, as_tensor, is_large
 from tkd_agent.engines.common.folding import FOLDED, TRANSPOSE, folded
+
+_MERGED = {"reshape"}, {"transpose", "layout_transform"}, {"cast", "clip"}  # one of a set reads another
+_MERGED_BY_CONSTANTS = "add", "multiply"
+_SIMPLIFIED = re.compile(r"sqrt|full|zeros|ones|.*_like|qnn\..*")
 
 
 def _fold(call: Any, arguments: List[Any]) -> Optional[Any]:
@@ -56,3 +61,25 @@ def fold_constants(module: Any, context: Any) -> Any:
         return module
     module = tvm.IRModule.from_expr(relay.Function(main.params, rewrite_calls(main.body, _fold)))
     return relay.transform.InferType()(relay.transform.FoldConstant()(relay.transform.InferType()(module)))
+
+
+def _may_simplify(node: Any) -> bool:
+    def has_constant(call: Any) -> bool:
+        return any(isinstance(argument, relay.Constant) for argument in call.args)
+
+    name = operator_name(node)
+    for argument in node.args if name else ():
+        before = operator_name(argument)
+        if name == before and name in _MERGED_BY_CONSTANTS and has_constant(node) and has_constant(argument):
+            return True
+        if any({name, before} <= kind for kind in _MERGED):
+            return True
+    return bool(_SIMPLIFIED.fullmatch(name))
+
+
+@tvm.transform.module_pass(opt_level=0)
+def simplify_expressions(module: Any, context: Any) -> Any:
+    """Relay's pass infers every type some fifty times, which takes seconds even if none of its patterns is there."""
+    if not any(map(_may_simplify, in_order(module["main"].body))):
+        return module
+    return tvm.transform.Sequential([relay.transform.SimplifyExpr()])(module)

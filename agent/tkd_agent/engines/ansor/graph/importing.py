@@ -15,7 +15,7 @@ from tvm.relay.op.nn._nn import convert_conv2d
 
 from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.graph import converters, nodes
-from tkd_agent.engines.ansor.graph.folding import fold_constants
+from tkd_agent.engines.ansor.graph.folding import fold_constants, simplify_expressions
 from tkd_agent.engines.ansor.graph.refusals import dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import dense, rows, winograd
@@ -149,7 +149,7 @@ def fused_graph(network: Network, target: Any) -> Any:
         transform.RemoveUnusedFunctions(), *for_quantised, transform.Legalize(), transform.SimplifyInference(),
         fold_constants, transform.BackwardFoldScaleAxis(),
         transform.ConvertLayout(_LAYOUTS), transform.CanonicalizeOps(), fold_constants,
-        transform.SimplifyExpr(), transform.EliminateCommonSubexpr(), fold_constants,
+        simplify_expressions, transform.EliminateCommonSubexpr(), fold_constants,
         transform.ToGraphNormalForm(), transform.InferType(), _tunable_operators,
     ])  # fmt: skip
     announce("optimising the graph")
