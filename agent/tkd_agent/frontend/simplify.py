@@ -38,4 +38,11 @@ def simplified(network: Network, path: Path) -> Any:
         write_simplified(given.name, str(path), LARGE_BYTES)
     model = onnx.load(str(path), load_external_data=False)
     opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    return version_converter.convert_version(model, _CONVERTED_OPSET) if opset < _OLDEST_OPSET else model
+    if opset >= _OLDEST_OPSET:
+        return model
+    converted = version_converter.convert_version(model, _CONVERTED_OPSET)
+    external = {weight.name: weight for weight in model.graph.initializer if weight.external_data}
+    for weight in converted.graph.initializer:  # the converter forgets where those lie
+        if weight.name in external:
+            weight.CopyFrom(external[weight.name])
+    return converted

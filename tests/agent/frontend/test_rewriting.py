@@ -21,8 +21,8 @@ def constant(name, *values):
     return node("Constant", [], [name], value=numpy_helper.from_array(np.array(values, np.int64)))
 
 
-def operators_after_rewriting(folder, nodes, inputs, weights, lanes=1):
-    (network,) = store_networks(["sample"], [onnx_model(nodes, inputs, weights)], {}, folder)
+def operators_after_rewriting(folder, nodes, inputs, weights, lanes=1, opset=13):
+    (network,) = store_networks(["sample"], [onnx_model(nodes, inputs, weights, opset=opset)], {}, folder)
     faster = rewritten(network, folder / "rewritten.onnx", lanes)
     np.testing.assert_allclose(*(first_case(each, 0).outputs[0] for each in (faster, network)), atol=1e-5)
     return Counter(each.op_type for each in faster.graph().graph.node)
@@ -162,3 +162,9 @@ def test_convolutions_over_a_sequence_change_the_layout_only_at_their_ends(tmp_p
     assert filters_after_rewriting(tmp_path, nodes, {"x": (2, 3, 41)}, weights)[:2] == [(16, 3, 3, 1), (16, 16, 4, 1)]
     between = [each.op_type for each in onnx.load(tmp_path / "rewritten.onnx").graph.node][:8]
     assert between == ["Reshape", "Conv", "Tanh", "Conv", "Add", "Mul", "MaxPool", "Conv"]
+
+
+def test_an_old_model_keeps_its_large_weights(tmp_path):
+    nodes = [node("Conv", ["x", "filters"], ["a"]), node("ConvTranspose", ["a", "up"], ["y"], strides=[2, 2])]
+    weights = {"filters": (128, 256, 1, 1), "up": (128, 4, 2, 2)}
+    assert operators_after_rewriting(tmp_path, nodes, {"x": (1, 256, 2, 2)}, weights, opset=9)["Conv"] == 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 from typing import Any, Callable, List, Mapping, Optional, Sequence
 
@@ -13,6 +12,7 @@ from tkd_agent.engines.ansor.gpu_limits import require_valid
 from tkd_agent.engines.ansor.programs import read_state
 from tkd_agent.engines.common.code import LLVM_OPTIONS, TUNED_PASSES, generate
 from tkd_agent.engines.common.loops import loop_pass, with_loops
+from tkd_agent.engines.common.loops.stack import sums_on_the_stack
 from tkd_agent.engines.common.operators import probes, vector_math
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.targets import host_target, opencl_options, processor_options
@@ -22,7 +22,6 @@ from tkd_core.hardware.device import Device
 from tkd_core.records.program import Program
 
 _OPENCL_LANES = 1, 2, 3, 4, 8, 16
-_STACK_ELEMENTS = 1 << 13
 
 
 def _replacing(functions: Mapping[str, Callable[[Any], Any]], vectors: bool) -> Any:
@@ -37,25 +36,11 @@ def _replacing(functions: Mapping[str, Callable[[Any], Any]], vectors: bool) -> 
     return tir.transform.prim_func_pass(run, opt_level=0)
 
 
-@tir.transform.prim_func_pass(opt_level=0)
-def _sums_on_the_stack(function: Any, module: Any, context: Any) -> Any:
-    """TVM takes over 1 KiB of sums from the runtime. LLVM must then store them before every prefetch."""
-
-    def mend(node: Any) -> Optional[Any]:
-        sizes = [getattr(extent, "value", math.inf) for extent in node.extents]
-        if math.prod(sizes) * tvm.DataType(node.dtype).lanes > _STACK_ELEMENTS:
-            return None
-        notes = {**node.annotations, "disable_lower_builtin": True}
-        return tir.Allocate(node.buffer_var, node.dtype, node.extents, node.condition, node.body, notes)
-
-    return function.with_body(tir.stmt_functor.ir_transform(function.body, None, mend, ["tir.Allocate"]))
-
-
 # By the phase of lowering that they follow.
 _PASSES = [
     (1, _replacing(vector_math.BEFORE_VECTORS, vectors=False)),
     (3, _replacing(vector_math.AFTER_VECTORS, vectors=True)),
-    (3, _sums_on_the_stack),
+    (3, sums_on_the_stack),
 ]
 
 

@@ -99,6 +99,8 @@ def _in_vectors(schedule: Any, block: Any) -> None:
     along = reductions == 0 or _is_along_a_row(schedule.get(block))
     place = len(loops) - 1 - (0 if along else reductions)
     lanes = math.gcd(_extents(schedule, loops[place : place + 1])[0], _LANES) if place >= 0 else 1
+    if along and reductions and _extents(schedule, loops[-1:]) == [lanes]:  # it sums one vector's lanes
+        return
     if lanes < 4 or schedule.get(loops[place]).kind or len(schedule.get_child_blocks(loops[place])) > 1:
         return
     _, vector = schedule.split(loops[place], [None, lanes])

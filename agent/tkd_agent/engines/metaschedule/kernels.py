@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 from tkd_agent.engines.common.code import LLVM_OPTIONS, TUNED_PASSES, generate
 from tkd_agent.engines.common.dialect import dtype_of, map_nodes
 from tkd_agent.engines.common.loops import loop_pass, with_loops
+from tkd_agent.engines.common.loops.stack import sums_on_the_stack
 from tkd_agent.engines.common.operators import vector_math
 from tkd_agent.engines.metaschedule.targets import compiler_target
 from tkd_agent.graph.executable import Argument, Code
@@ -35,7 +36,7 @@ def _replacing(functions: Mapping[str, Callable[[Any], Any]]) -> Any:
 def _pipeline() -> Any:
     lowering, for_host, for_device = tirx.get_tir_pipeline("default")
     early, late = _replacing(vector_math.BEFORE_VECTORS), _replacing(vector_math.AFTER_VECTORS)
-    return tvm.transform.Sequential([early, lowering, late]), for_host, for_device
+    return tvm.transform.Sequential([early, lowering, late, sums_on_the_stack]), for_host, for_device
 
 
 def set_up() -> None:

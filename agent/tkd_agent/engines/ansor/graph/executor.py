@@ -53,10 +53,9 @@ def schedule_untuned(module: Any, device: Device) -> Untuned:
 def _with_folded_weights(module: Any, target: Any) -> Any:
     """Runs early those of `relay.optimize`'s passes that give it weights to fold. It would build a kernel for each."""
     passes = relay.transform
+    plain = [passes.InferType(), passes.SimplifyInference(), fold_constants]
     with target:
-        return tvm.transform.Sequential([
-            passes.InferType(), passes.SimplifyInference(), fold_constants, passes.BackwardFoldScaleAxis(), fold_constants,
-        ])(module)  # fmt: skip
+        return tvm.transform.Sequential([*plain, passes.BackwardFoldScaleAxis(), fold_constants])(module)
 
 
 def _read_graph(written: Dict[str, Any], weights: Dict[str, Any]) -> Graph[Optional[str]]:

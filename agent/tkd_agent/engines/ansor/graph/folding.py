@@ -14,7 +14,6 @@ from tkd_agent.engines.common.constants import as_array, as_tensor, is_large
 from tkd_agent.engines.common.folding import FOLDED, TRANSPOSE, folded
 
 _MERGED = {"reshape"}, {"transpose", "layout_transform"}, {"cast", "clip"}  # one of a set reads another
-_MERGED_BY_CONSTANTS = "add", "multiply"
 _SIMPLIFIED = re.compile(r"sqrt|full|zeros|ones|.*_like|qnn\..*")
 
 
@@ -64,17 +63,10 @@ def fold_constants(module: Any, context: Any) -> Any:
 
 
 def _may_simplify(node: Any) -> bool:
-    def has_constant(call: Any) -> bool:
-        return any(isinstance(argument, relay.Constant) for argument in call.args)
-
+    """Two sums with constants are not worth it, since they end in one kernel anyway."""
     name = operator_name(node)
-    for argument in node.args if name else ():
-        before = operator_name(argument)
-        if name == before and name in _MERGED_BY_CONSTANTS and has_constant(node) and has_constant(argument):
-            return True
-        if any({name, before} <= kind for kind in _MERGED):
-            return True
-    return bool(_SIMPLIFIED.fullmatch(name))
+    pairs = ({name, operator_name(argument)} for argument in (node.args if name else ()))
+    return bool(_SIMPLIFIED.fullmatch(name)) or any(pair <= kind for pair in pairs for kind in _MERGED)
 
 
 @tvm.transform.module_pass(opt_level=0)

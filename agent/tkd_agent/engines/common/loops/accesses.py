@@ -76,6 +76,9 @@ class _Reader:
         elif kind == "DeclBuffer" and not HAS_RELAY:  # a flat view of another buffer
             if (position := self._positions.get(node.data.args[0])) is not None:
                 self._positions[node.buffer] = position
+        elif kind == "Evaluate":  # such as the zero that is left of a block that packed weights
+            if not isinstance(node.value, tir.IntImm):
+                raise Unreadable
         elif kind not in _DECLARATIONS:
             raise Unreadable
         elif kind != "AllocBuffer":

@@ -23,6 +23,29 @@ class _Clip(importer.OnnxOpConverter):
         return result
 
 
+def _between(value: Any, least: float, most: float) -> Any:
+    return relax.op.minimum(relax.op.maximum(value, _like(value, least)), _like(value, most))
+
+
+def _like(tensor: Any, number: float) -> Any:
+    return relax.const(number, tensor.ty.dtype)
+
+
+class _HardSigmoid(importer.OnnxOpConverter):
+    """Relax's has its Clip inside."""
+
+    @classmethod
+    def _impl_v1(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+        x, slope, offset = inputs[0], attributes.get("alpha", 0.2), attributes.get("beta", 0.5)
+        return _between(builder.normalize(relax.op.add(relax.op.multiply(x, _like(x, slope)), _like(x, offset))), 0, 1)
+
+
+class _HardSwish(importer.OnnxOpConverter):
+    @classmethod
+    def _impl_v14(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+        return relax.op.multiply(inputs[0], _HardSigmoid._impl_v1(builder, inputs, {"alpha": 1 / 6}, weights))
+
+
 def _in_pairs(combine: Callable[[Any, Any], Any]) -> Any:
     """Relax stacks the operands along a new axis, which its layout pass cannot follow."""
 
@@ -36,6 +59,8 @@ def _in_pairs(combine: Callable[[Any, Any], Any]) -> Any:
 
 _OWN = {
     "Clip": _Clip,
+    "HardSigmoid": _HardSigmoid,
+    "HardSwish": _HardSwish,
     "Sum": _in_pairs(relax.op.add),
     "Max": _in_pairs(relax.op.maximum),
     "Min": _in_pairs(relax.op.minimum),

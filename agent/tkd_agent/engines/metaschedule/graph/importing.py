@@ -28,6 +28,7 @@ from tkd_core.hardware.device import Device
 
 INPUT = "input_"  # and its position among the model's
 
+_INJECTIVE, _OPAQUE = 2, 8  # the patterns of an operator that only moves elements, and of one that fuses with none
 _LAYOUTS = {"relax.nn.conv2d": ["NHWC", "HWIO"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
 
 
@@ -90,13 +91,24 @@ def untuned_module(network: Network) -> Any:
     return module
 
 
+@tvm.transform.module_pass(opt_level=0)
+def _kept_apart(module: Any, context: Any) -> Any:
+    """Relax would fuse a slice from the start, or a global pool, after a convolution, which then has no tilings."""
+    for name, function in module.functions_items():
+        if name.name_hint.startswith("strided_slice"):
+            module[name] = function.with_attr("op_pattern", _INJECTIVE)
+        elif name.name_hint.startswith("mean") and len(function.params[0].ty.shape) == 4:
+            module[name] = function.with_attr("op_pattern", _OPAQUE)
+    return module
+
+
 def fused_graph(network: Network, device: Device) -> Any:
     """Imports and fuses the network in NHWC, where vectors run along the channels, whatever the image's size."""
     passes = tvm.transform.Sequential([
         fold_constants, transform.EliminateCommonSubexpr(), relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(operators.LEGALIZERS), transform.AnnotateTIROpPattern(), transform.FoldConstant(),
-        transform.DeadCodeElimination(), fuse_operators, transform.FuseTIR(),
+        transform.DeadCodeElimination(), _kept_apart, fuse_operators, transform.FuseTIR(),
     ])  # fmt: skip
     module = untuned_module(network)
     announce("optimising the graph")

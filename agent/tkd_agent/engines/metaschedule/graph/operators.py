@@ -8,8 +8,10 @@ from __future__ import annotations
 import json
 from typing import Any, List, Optional, Sequence
 
+import tvm
 from tvm import te, topi
 
+from tkd_agent.engines.common.operators import rows
 from tkd_agent.graph.algorithms import Geometry
 
 _NOTE = "tkd.geometry"
@@ -100,4 +102,16 @@ def _legalize_product(builder: Any, call: Any) -> Any:
     return builder.call_te(product, *call.args, primfunc_name_hint="matmul")
 
 
-LEGALIZERS = {"relax.nn.conv2d": _legalize_convolution, "relax.matmul": _legalize_product}
+def _legalize_softmax(builder: Any, call: Any) -> Any:
+    *outer, length = map(int, call.ty.shape.values)
+    is_long_row = outer and length >= rows.LANES and call.attrs.axis in (-1, len(outer))
+    if not is_long_row or str(call.ty.dtype.dtype) != "float32" or tvm.target.Target.current().kind.name != "llvm":
+        return call.op.get_attr("FLegalize")(builder, call)
+    return builder.call_te(rows.softmax, *call.args, primfunc_name_hint="softmax")
+
+
+LEGALIZERS = {
+    "relax.nn.conv2d": _legalize_convolution,
+    "relax.matmul": _legalize_product,
+    "relax.nn.softmax": _legalize_softmax,
+}
