@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 
 from tkd_agent.graph.emit import write_library
-from tkd_agent.graph.executable import Argument, Code, Executable, Platform, Step
+from tkd_agent.graph.executable import Argument, Code, Executable, Label, Platform, Step
 
 # As TVM writes it: `piece` does the elements of one part of a parallel loop.
 KERNEL = """
@@ -45,14 +45,17 @@ LONG = 1 << 14  # elements that are worth a second thread
 
 def handmade_library(
     folder, element="t.x[LENGTH - 1 - n] + t.weights[n]", before="", length=LONG, calls=1, name="model",
-    names=("x", "y"), instructions=(),
+    names=("x", "y"), instructions=(), operations=0,
 ):  # fmt: skip
     """A chain of `calls` of one kernel on int32, whose weights count from 0. `before` runs at each piece's start."""
     macros = f"-DLENGTH={length}", f"-DELEMENT={element}", f"-DBEFORE={before}"
     command = *shlex.split(os.environ.get("CC", "cc")), "-fPIC", "-c", "-xc", "-", *macros, "-o", folder / "kernel.o"
     subprocess.run(command, input=KERNEL.encode(), check=True)
     tensors = [Argument("int32", (length,), constant=number == 0) for number in range(calls + 2)]
-    steps = [Step(Code(str(folder / "kernel.o"), "kernel"), [n + 1, 0], [n + 2]) for n in range(calls)]
+    steps = [
+        Step(Code(str(folder / "kernel.o"), "kernel"), [n + 1, 0], [n + 2], Label(operations=operations))
+        for n in range(calls)
+    ]
     executable = Executable(
         tensors, {names[0]: 1}, [(names[1], calls + 1)], steps, lambda _: np.arange(length, dtype="int32")
     )

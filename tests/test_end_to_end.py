@@ -57,7 +57,7 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     agent = start("tkd_agent", "serve", "--host", address, "--name", "board", "--state", tmp_path / "agent")
     try:
         out = tmp_path / "out"
-        options = "--trials", 100, "--model", backwards_student(tmp_path), "--host", address, "--device", "board"
+        options = "--trials", 126, "--model", backwards_student(tmp_path), "--host", address, "--device", "board"
         options += "--without", "budget"  # so that no task converges
         done = run("tkd_host", "tune", tiny, "--out", out, *options)
         again = run("tkd_host", "tune", tiny, "--out", tmp_path / "again", *options)
@@ -72,7 +72,7 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     assert result_in(tmp_path / "again")["trials"] == 0, again.stderr
     assert "tuned before" in again.stderr
     assert result["students"] >= 2
-    assert result["trials"] == len(measured) == 100
+    assert result["trials"] == len(measured) == 126
     if ENGINE == "ansor":
         from tvm import auto_scheduler
 

@@ -44,7 +44,7 @@ def signature(computation):
     main = max((step for step in computation if step.reduction), key=lambda s: math.prod(s.spatial + s.reduction))
     if len(main.reduction) == 1:  # Winograd's products, or a matrix product
         return (
-            3 if main.spatial[0] in (16, 36) and len(main.spatial) == 3 else 1,
+            3 if {16, 36} & {*main.spatial[:2]} and len(main.spatial) == 3 else 1,
             1,
             main.reduction[0],
             main.spatial[-1],

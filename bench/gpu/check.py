@@ -120,7 +120,7 @@ class Check:
         return self._end - time.monotonic()
 
     def _code(self, stored: List[Any]) -> Code:
-        path, function, launches, temporaries, _ = stored
+        path, function, launches, temporaries, *_ = stored
         launches = [Launch(name, grid, block, tuple(Operand(*o) for o in some)) for name, grid, block, some in launches]
         module = HERE / path
         if self._platform.backend == CUDA:

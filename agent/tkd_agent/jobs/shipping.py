@@ -18,6 +18,7 @@ from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
 from tkd_agent.verify.compare import Comparison, Verdict, compare, is_correct
 from tkd_agent.verify.isolate import Broken, Misread
+from tkd_core.errors import TkdError
 from tkd_core.hardware.device import backend_of
 from tkd_core.jobs.profile import NetworkProfile
 
@@ -80,13 +81,13 @@ def choose_library(network: Network, comparison: Comparison, tell: Tell, converg
     correct = [number for number, verdict in enumerate(verdicts) if verdict.correct]
     if not correct:
         remedy = "leave out --dtype" if network.dtype else "if that is close enough, give --tolerance"
-        raise Misread(
-            f"TVM's build of {network.name} differs from ONNX Runtime, even untuned ({verdicts[0].fault}); "
-            f"nothing is shipped; {remedy}"
-        )
+        fault = f"TVM's build of {network.name} differs from ONNX Runtime, even untuned ({verdicts[0].fault})"
+        if network.tolerance is not None:  # with a strict one, any operator would seem to be at fault
+            raise TkdError(f"{fault}; nothing is shipped; give a larger --tolerance, or leave it out")
+        raise Misread(f"{fault}; nothing is shipped; {remedy}")
     shipped, tuned = min(correct, key=lambda number: verdicts[number].ms), verdicts[-1]
     if shipped != len(verdicts) - 1 and tuned.ms:
-        slower = "is slower" if converged else "is slower; give it more --minutes"
+        slower = "is slower" if converged else "is slower; give it more --minutes or --trials"
         why = slower if tuned.correct else f"differs from ONNX Runtime ({tuned.fault})"
         tell(f"the untuned library is shipped, because the tuned one {why}")
     return shipped

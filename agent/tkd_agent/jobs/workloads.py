@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 # Channels in and out, image size, kernel, stride, and what is fused after it.
 _CONVOLUTIONS = [
-    (3, 48, 160, 5, 2, "relu"), (3, 24, 192, 3, 2, "clip"), (4, 32, 128, 7, 2, "relu"),
+    (3, 48, 160, 5, 2, "relu"), (4, 24, 192, 3, 2, "clip"), (4, 32, 128, 7, 2, "relu"),
     (32, 32, 64, 3, 1, "relu"), (48, 64, 42, 3, 1, "residual"), (32, 48, 56, 3, 1, "relu"),
     (128, 64, 28, 3, 1, "residual"), (256, 512, 7, 3, 1, "residual"), (192, 640, 8, 3, 1, "relu"),
     (384, 576, 5, 3, 1, "relu"), (32, 64, 80, 3, 2, "relu"), (96, 192, 28, 3, 2, "relu"),

@@ -106,7 +106,7 @@ def assess(names: Sequence[str], found: Sequence[np.ndarray], expected: Sequence
         if wrong.any():
             worst = np.unravel_index(np.argmax(np.where(wrong, errors, -1)), ours.shape or (1,))[: ours.ndim]
             faults.append(
-                f"output {name!r} has {_shown(ours[worst])} for {_shown(theirs.values[worst])} "
+                f"output {name!r} has {ours[worst]!s} for {theirs.values[worst]!s} "
                 f"at {list(map(int, worst))}, and {wrong.sum()} of its {wrong.size} elements are wrong"
             )
     return Finding(largest if np.isfinite(largest) else None, next(iter(faults), None))
@@ -141,7 +141,3 @@ def _is_tied(ours: np.ndarray, theirs: np.ndarray, tie: Tie) -> np.ndarray:
         return np.take_along_axis(values, places, tie.axis).astype(float).reshape(ours.shape)
 
     return exists & (np.abs(chosen(scores, ours) - chosen(scores, theirs)) <= chosen(tie.slack, theirs))
-
-
-def _shown(value: np.generic) -> str:
-    return f"{value:.6g}" if value.dtype.kind == "f" else str(value)

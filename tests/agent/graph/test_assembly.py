@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
 from samples import broken, onnx_model, tiny_network
@@ -185,7 +186,8 @@ def test_what_only_moves_elements_is_copied_in_runs(workers):
     assert compiled.is_correct(compiled.library())
 
 
-def test_chained_kernels_give_the_very_numbers_that_they_give_alone(workers):
+def test_chained_kernels_give_the_very_numbers_that_they_give_alone(workers, monkeypatch):
+    monkeypatch.setattr(workers, "device", replace(workers.device, l2_bytes=1 << 20))
     nodes = [
         node("Conv", ["x", "stem"], ["a"], pads=[1] * 4),
         node("MaxPool", ["a"], ["b"], kernel_shape=[3, 3], pads=[0, 1, 2, 1], strides=[2, 2]),
@@ -197,10 +199,12 @@ def test_chained_kernels_give_the_very_numbers_that_they_give_alone(workers):
     ]
     shapes = (16, 3, 3, 3), (64, 16, 1, 1), (64, 1, 3, 3), (16, 64, 1, 1), (16, 16, 3, 3)
     weights = dict(zip(["stem", "expand", "depthwise", "project", "window"], shapes))
-    compiled = Compiled(workers, onnx_model(nodes, {"x": (1, 3, 396, 160)}, weights))
+    compiled = Compiled(workers, onnx_model(nodes, {"x": (2, 3, 196, 160)}, weights))
     chained, alone = (Path(compiled.library("winograd-4", chains=chains)) for chains in (True, False))
-    in_chains = {name for kernel in described_kernels(chained) if kernel.chain for name in kernel.nodes}
-    assert in_chains >= {*"abcdy"} and not any(kernel.chain for kernel in described_kernels(alone))
+    in_chains = {
+        name for kernel in described_kernels(chained) if kernel.chain for name in (*kernel.nodes, kernel.algorithm)
+    }
+    assert in_chains >= {*"abcd", "winograd-4"} and not any(kernel.chain for kernel in described_kernels(alone))
     inputs = sample_inputs(compiled.network.inputs, 0)
     np.testing.assert_array_equal(*(Library(path)(inputs)[0] for path in (chained, alone)))
     assert compiled.is_correct(str(chained))
@@ -213,6 +217,18 @@ def test_a_kernel_asks_for_its_next_weights(workers):
     library = compiled.library()
     assert re.search(r"prefetcht1|pldl2keep", subprocess.check_output(["objdump", "-d", library], text=True))
     assert compiled.is_correct(library)
+
+
+@pytest.mark.parametrize(("name", "options"), [("LeakyRelu", {"alpha": 0.1}), ("HardSigmoid", {"alpha": 0.3})])
+def test_an_activation_stays_in_its_convolutions_kernel(workers, name, options):
+    nodes = [
+        node("Conv", ["x", "filters"], ["a"]),
+        node(name, ["a"], ["b"], **options),
+        node("Conv", ["b", "filters"], ["y"]),
+    ]
+    compiled = Compiled(workers, onnx_model(nodes, {"x": (1, 16, 6, 6)}, {"filters": (16, 16, 1, 1)}))
+    assert len(compiled.artifacts.read_plan().layers) == 4  # with a change of layout at each end
+    assert compiled.is_correct(compiled.library())
 
 
 def test_a_computed_gate_leaves_the_next_weights_constant(workers):

@@ -113,6 +113,8 @@ def test_a_tiny_kernel_stays_on_one_thread_and_a_long_one_does_not(folder):
     slowly = "usleep(2000)"
     assert run(handmade_library(folder, "on_worker", slowly)).any()
     assert not run(handmade_library(folder, "on_worker", slowly, length=256), X[:256]).any()
+    # The probe of the device's peak is such a kernel: it computes much on few bytes.
+    assert run(handmade_library(folder, "on_worker", slowly, length=256, operations=10**6), X[:256]).any()
 
 
 @needs_two_cores

@@ -68,7 +68,7 @@ def test_each_element_is_judged_by_its_own_size(tmp_path, expected, found, right
 def test_a_fault_is_placed_and_counted(tmp_path):
     reference = reference_of(always(tmp_path, np.ones((2, 3), "f4")), 0)
     found = np.array([[1, 2, 1], [1, 1, 4]], "f4")
-    assert reference.assess([[found]]) == (3, "output 'y' has 4 for 1 at [1, 2], and 2 of its 6 elements are wrong")
+    assert reference.assess([[found]]) == (3, "output 'y' has 4.0 for 1.0 at [1, 2], and 2 of its 6 elements are wrong")
 
 
 @pytest.mark.parametrize(("tolerance", "right"), [(None, False), (0.1, True), (0.01, False)])

@@ -43,10 +43,13 @@ def rewritten(network: Network, path: Path, lanes: int = 1) -> Network:
 def _is_worth_a_look(graph: Any, lanes: int) -> bool:
     """Folding the constants takes a second, and a copy of the weights."""
     shapes = {weight.name: weight.dims for weight in graph.initializer}
+    shapes.update((node.output[0], node.attribute[0].t.dims) for node in graph.node if node.op_type == "Constant")
     convolutions = [node for node in graph.node if node.op_type in ("Conv", "ConvTranspose")]
     if convolutions and any(node.op_type in _WORTH_A_LOOK for node in graph.node):
         return True
-    filters = [(shapes[node.input[1]], attribute(node, "group", 1)) for node in convolutions if node.input[1] in shapes]
+    filters = [
+        (shapes[node.input[1]], attribute(node, "group", 1)) for node in convolutions if shapes.get(node.input[1])
+    ]
     return any(
         padded_count(shape[0], lanes) > shape[0] or len(shape) == 3 or min(groups, shape[1]) > 1
         for shape, groups in filters

@@ -46,6 +46,16 @@ class _HardSwish(importer.OnnxOpConverter):
         return relax.op.multiply(inputs[0], _HardSigmoid._impl_v1(builder, inputs, {"alpha": 1 / 6}, weights))
 
 
+class _LeakyRelu(importer.OnnxOpConverter):
+    """Relax's layout pass does not know its own."""
+
+    @classmethod
+    def _impl_v1(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+        x, slope = inputs[0], attributes.get("alpha", 0.01)
+        scaled = relax.op.multiply(x, _like(x, slope))
+        return relax.op.nn.relu(x) if slope == 0 else (relax.op.maximum if slope <= 1 else relax.op.minimum)(x, scaled)
+
+
 def _in_pairs(combine: Callable[[Any, Any], Any]) -> Any:
     """Relax stacks the operands along a new axis, which its layout pass cannot follow."""
 
@@ -61,6 +71,7 @@ _OWN = {
     "Clip": _Clip,
     "HardSigmoid": _HardSigmoid,
     "HardSwish": _HardSwish,
+    "LeakyRelu": _LeakyRelu,
     "Sum": _in_pairs(relax.op.add),
     "Max": _in_pairs(relax.op.maximum),
     "Min": _in_pairs(relax.op.minimum),

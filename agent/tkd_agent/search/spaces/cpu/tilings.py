@@ -127,6 +127,10 @@ class Tilings:
         A core then has the same rows in one layer after another, and the kernel can be part of a chain.
         """
         axis = next(axis for axis, extent in enumerate(self.main.spatial) if extent > 1)
+        if (
+            self.rank == 4 and self.main.spatial[0] < _FEWEST_ROWS * self.device.cores
+        ):  # a few images, one after another
+            axis = max(axis, 1)
         packed = [read for read in self.main.reads if read.packed]
         weights = 4 * sum(math.prod(read.shape) for read in packed)
         activations = 4 * sum(map(math.prod, (self.main.spatial, *(r.shape for r in self.main.reads if not r.packed))))
@@ -138,17 +142,20 @@ class Tilings:
             else None
         )
 
-    def _is_low(self, rows: int) -> bool:
-        """A register tile's rows are the least that a band can have."""
-        whole = self.main.spatial[self.row_axis or 0]
-        is_small = 4 * math.prod(self.main.spatial) * rows // whole <= self.device.l2_bytes // 32
-        return rows <= _HIGHEST_TILE or (is_small and whole // rows >= _FEWEST_ROWS * self.device.cores)
+    def _is_low(self, tile: Factors) -> bool:
+        """A register tile's rows are the least that a band can have, and lie in one image."""
+        *images, rows = tile[: (self.row_axis or 0) + 1]
+        slices = math.prod(self.main.spatial[: len(images) + 1]) // rows
+        is_small = 4 * math.prod(self.main.spatial) // slices <= self.device.l2_bytes // 32
+        return math.prod(images) == 1 and (
+            rows <= _HIGHEST_TILE or (is_small and slices >= _FEWEST_ROWS * self.device.cores)
+        )
 
     def _by_rows(self, tiling: Tiling) -> Tiling:
         if self.row_axis is None:
             return tiling
         spatial = [
-            (first * second * third, 1, 1, tile) if axis == self.row_axis else (1, first * second, third, tile)
+            (first * second * third, 1, 1, tile) if axis <= self.row_axis else (1, first * second, third, tile)
             for axis, (first, second, third, tile) in enumerate(tiling.factors[: self.rank])
         ]
         is_narrow = any(read.shape[-1] < _FEWEST_LANES for read in self.padded)  # so a copy is slow, and is made once
@@ -167,7 +174,7 @@ class Tilings:
         most = self.device.registers
         rows = itertools.product(*([n for n in divisors(extent) if n <= most] for extent in others))
         tiles = [(*row, width) for row in rows if sum(n > 1 for n in row) <= 2 for width in widths]
-        tiles = [tile for tile in tiles if self.row_axis is None or self._is_low(tile[self.row_axis])]
+        tiles = [tile for tile in tiles if self.row_axis is None or self._is_low(tile)]
         return [tile for tile in tiles if self._registers(tile) <= most] or [min(tiles, key=math.prod)]
 
     @cached_property
@@ -269,7 +276,7 @@ class Tilings:
         for count, (_, extent) in enumerate(loops, 1):
             iterations *= extent
             balance = iterations / (math.ceil(iterations / self.device.cores) * self.device.cores)
-            if best[1] < min(balance, _BALANCED):
+            if count > (self.row_axis or 0) and best[1] < min(balance, _BALANCED):
                 best = count, balance
         return best
 
