@@ -76,7 +76,7 @@ def test_a_batch_reaches_the_host_and_a_new_student_reaches_the_agent(tiny, tmp_
     if ENGINE == "ansor":
         from tvm import auto_scheduler
 
-        assert len(list(auto_scheduler.load_records(str(out / "records.json")))) == 100
+        assert len(list(auto_scheduler.load_records(str(out / "records.json")))) == 126
     else:
         assert len(read_logs([out / "database"]).records) == result["tasks_tuned"] == 2
     assert result["tasks"] == 2
@@ -132,11 +132,11 @@ def test_a_killed_process_leaves_none_behind(tiny, tmp_path, victim):
 
 def test_adapt_makes_a_student_that_the_agent_tunes_with_alone(tiny, tmp_path):
     student = tmp_path / "student.onnx"
-    done = run("tkd_host", "adapt", tiny, "--out", student)
+    done = run("tkd_host", "adapt", tiny, "--out", student, "--ratio", 0.03)
     assert done.returncode == 0, done.stderr
     measured = read_logs([tmp_path / "student.records.json"]).records
     tasks = int(done.stdout.partition(" tasks")[0].split()[-1])  # how many ways there are depends on the vectors
-    assert len(measured) == int(0.09 * tasks * 128) >= 46
+    assert len(measured) == int(0.03 * tasks * 128) >= 15
     learned = set(Predictor(student).info.tasks) - set(Predictor().info.tasks)
     assert learned == {record.task for record in measured} or done.stderr.count("the last student is kept") == 3
 

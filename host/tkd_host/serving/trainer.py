@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 TIME_SHARE = 0.1  # of a job's time: the agent may be on this machine, and cannot time while the host trains
 _TUNING_RECORDS, _ADAPTING_RECORDS = 4000, 40_000  # the newest, that a student learns from
+_FEWEST_RECORDS = 32  # of a job, before it is worth the seconds that loading torch takes from the agent
 _AT_ONCE = 500  # records in a transaction, which the server waits for
 _TOO_FEW = "there are too few measurements yet to test a new one on"
 
@@ -58,7 +59,7 @@ class _JobTrainer:
         wanted = job.want != (sent.answers if sent else "")
         if sent is None and waits_for_trainer(job):
             self._send(job, "")
-        elif wanted or (job.records > max(self._learned, 0) and self._has_time(job)):
+        elif wanted or (job.records > max(self._learned, 0) and self._is_due(job)):
             won = job.records > self._learned and self._learn(job)
             if won or wanted:
                 student = self._send(job, job.want)
@@ -70,8 +71,9 @@ class _JobTrainer:
         self._job_store.save_training_result(job, TrainingResult(m.Student(file, answers)))
         return file
 
-    def _has_time(self, job: StoredJob) -> bool:
-        return gets_updates(job) and self._spent + self._last_cost <= TIME_SHARE * job.seconds
+    def _is_due(self, job: StoredJob) -> bool:
+        has_news = gets_updates(job) and job.records >= _FEWEST_RECORDS
+        return has_news and self._spent + self._last_cost <= TIME_SHARE * job.seconds
 
     def _open(self, job: StoredJob) -> Distiller:
         if self._distiller is None:
