@@ -5,6 +5,7 @@ Each takes in the elementwise operators before it, such as an attention's mask, 
 
 from __future__ import annotations
 
+import math
 from typing import Any, List, Optional
 
 from tvm import relay, te
@@ -13,6 +14,7 @@ from tkd_agent.engines.ansor.graph.rewriting import call_operator, operator_name
 from tkd_agent.engines.common.operators import rows
 
 _SOFTMAX, _MEAN = "tkd.softmax", "tkd.mean"
+_ROWS_TOGETHER, _SHORT_ROW = 4, 512  # a short softmax mostly waits for its sums, so a few take each step together
 
 
 def _softmax(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
@@ -27,9 +29,11 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     (output,) = outputs
     schedule = te.create_schedule(output.op)
     last = schedule[output]
-    row = last.fuse(*output.op.axis[:-1])
+    *_, height, width = map(int, output.shape)
+    few = math.gcd(height, _ROWS_TOGETHER) if 1 < width <= _SHORT_ROW else 1
+    row = last.fuse(*output.op.axis[:-2], last.split(output.op.axis[-2], few)[0])
     last.parallel(row)
-    if int(output.shape[-1]) % rows.LANES == 0:  # or LLVM is left to vectorise the copy
+    if width % rows.LANES == 0:  # or LLVM is left to vectorise the copy
         last.vectorize(last.split(output.op.axis[-1], rows.LANES)[1])
     for stage in schedule.stages:
         name = stage.op.name

@@ -11,9 +11,13 @@ from typing import Any
 
 from tkd_agent.engines.common.dialect import PREFIX, dtype_of, tir
 
-_EXP = [1 / math.factorial(power) for power in range(8)]
-_ERF_SCALE, _ERF = 0.3275911, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]  # A&S 7.1.26
-_SMALL = 0.04  # below it tanh and erf use their series, since 1 - y loses the digits of a small result
+# These were fitted for the least largest relative error, which is under 1e-7. Each has its lowest power first.
+_EXP = [1, 0.999999707, 0.499991483, 0.166676376, 0.0418980979, 0.00829028368]  # for |x| up to log(2) / 2
+_ERF_ABOVE = [1.12837915, 0.190406593, 0.0527487573, 0.00376562743, 0.000284883733, 2.05009562e-06]  # in x * x
+_ERF_BELOW = [1, 0.50207619, 0.11410918, 0.0149692367, 0.00116253953, 3.80918566e-05]
+_ERF_END = 3.92  # from where erf is 1 in float32
+_EXP_START, _EXP_END = -87.5, 89.0  # which give 0 and infinity
+_SMALL = 0.04  # below it tanh uses its series, since 1 - y loses the digits of a small result
 
 
 def _like(x: Any, value: float) -> Any:
@@ -29,13 +33,13 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 
 
 def exp(x: Any) -> Any:
-    """Computes 2^n exp(r), with 2^n written straight into a float's exponent."""
-    n = tir.min(tir.floor(x * _like(x, 1 / math.log(2)) + _like(x, 0.5)), _like(x, 127))
+    """Computes 2^(n - 1) times 2 exp(r). The power is written straight into an exponent, which 2^128 would not fit."""
+    x = tir.Select(x < _like(x, _EXP_START), _like(x, _EXP_START), x)  # a NaN stays, as it might not in min and max
+    x = tir.Select(x > _like(x, _EXP_END), _like(x, _EXP_END), x)
+    n = tir.floor(x * _like(x, 1 / math.log(2)) + _like(x, 0.5))
     whole = tir.Cast(dtype_of(x).replace("float", "int"), n)
-    power = tir.reinterpret(dtype_of(x), (whole + _like(whole, 127)) << _like(whole, 23))
-    value = _polynomial(x - n * _like(x, math.log(2)), _EXP) * power
-    usual = tir.Select(x > _like(x, -87.3), value, tir.Select(x < _like(x, 0), _like(x, 0), x))  # keeps a NaN
-    return tir.Select(x > _like(x, 88.72), _like(x, math.inf), usual)
+    power = tir.reinterpret(dtype_of(x), (whole + _like(whole, 126)) << _like(whole, 23))
+    return _polynomial(x + n * _like(x, -math.log(2)), [2 * each for each in _EXP]) * power
 
 
 def sigmoid(x: Any) -> Any:
@@ -49,10 +53,8 @@ def tanh(x: Any) -> Any:
 
 def erf(x: Any) -> Any:
     """This one takes a scalar, since it is put in before the loops become vectors."""
-    one = _like(x, 1)
-    size = one - _polynomial(one / (one + _like(x, _ERF_SCALE) * tir.abs(x)), _ERF) * tir.exp(-x * x)
-    small = x * _polynomial(x * x, [2 / math.sqrt(math.pi), -2 / math.sqrt(math.pi) / 3])
-    return tir.Select(tir.abs(x) < _like(x, _SMALL), small, size * tir.Select(x < _like(x, 0), -one, one))
+    one, ratio = _like(x, 1), x * _polynomial(x * x, _ERF_ABOVE) / _polynomial(x * x, _ERF_BELOW)
+    return tir.Select(x > _like(x, _ERF_END), one, tir.Select(x < _like(x, -_ERF_END), -one, ratio))
 
 
 # What replaces each of TVM's intrinsics. TVM would not vectorise a loop that still called erf.
