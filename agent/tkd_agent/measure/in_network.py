@@ -60,9 +60,10 @@ def _runs(library: Library, inputs: Arrays, launches: int, seconds: float) -> It
 
 
 def _summary(kernels: List[KernelProfile], calls: List[float], marked: np.ndarray) -> NetworkProfile:
-    """The medians of the kernels would add up to less than any call, so these are the means of the middling runs."""
-    by_total, quarter = np.argsort(marked.sum(axis=1)), len(marked) // 4
-    copy_in, *launches, copy_out = 1e3 * marked[by_total[quarter : len(marked) - quarter]].mean(axis=0)
+    """The kernels' medians would add up to less than any call, so each gets its usual share of the median run."""
+    totals, quarter = marked.sum(axis=1), len(marked) // 4
+    means = marked[np.argsort(totals)[quarter : len(marked) - quarter]].mean(axis=0)
+    copy_in, *launches, copy_out = 1e3 * np.median(totals) * means / means.sum()
     ends = np.cumsum([kernel.launches for kernel in kernels])
     timed = [replace(each, ms=_rounded(sum(launches[end - each.launches : end]))) for each, end in zip(kernels, ends)]
     copying = KernelProfile(COPYING, [], _rounded(copy_in + copy_out))

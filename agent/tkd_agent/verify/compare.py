@@ -18,6 +18,7 @@ from tkd_core.errors import InputError
 from tkd_core.system.sessions import CPU_PROVIDER, CUDA_PROVIDER, open_session
 
 _NAMED = 3  # outputs, in a message
+_TIMING_SECONDS = 1.0  # for all the runtimes together
 
 
 class Verdict(Struct, frozen=True):
@@ -103,7 +104,7 @@ def compare(network: Network, libraries: List[str], threads: int, seed: int, cud
     # First, since a driver may compile at a first launch.
     found = {path: list(map(library, reference.inputs)) for path, library in loaded.items()}
     calls = {path: partial(library, inputs) for path, library in loaded.items()}
-    seconds = time_in_turn({**calls, "": partial(session.run, None, inputs)})
+    seconds = time_in_turn({**calls, "": partial(session.run, None, inputs)}, _TIMING_SECONDS)
     verdicts = []
     for path, runs in found.items():
         outputs = {name: (array.dtype.name, array.shape) for name, array in zip(network.outputs, runs[0])}
