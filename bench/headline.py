@@ -6,7 +6,6 @@ Every TKD library is one whole `tkd tune` from an empty state. Keep the machine 
 from __future__ import annotations
 
 import argparse
-import json
 import shutil
 import statistics
 import subprocess
@@ -14,7 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import onnx
@@ -24,16 +23,17 @@ from runtimes import PEERS, Timed, take_turns
 from tkd_agent.frontend.inputs import save_arrays
 from tkd_agent.frontend.simplify import sized
 from tkd_agent.jobs.preparing import store_networks
-from tkd_agent.measure.in_network import described_kernels
+from tkd_agent.measure.in_network import described_kernels, profile_libraries
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.search.roofline import Peak
 from tkd_agent.verify.compare import first_case
+from tkd_core.jobs.results import read_report, read_result, report_paths
 
 BUILT = "resnet18", "mobilenet-v2", "mobilenet-v3", "minilm", "unet"
 PUBLIC = "fastestdet", "ultraface_rfb320"
 TUNED, FIRST_PICKS, METASCHEDULE = "TKD", "TKD, --trials 0", "TKD on MetaSchedule"
 
-_LIBRARY, _MODEL, _ARRAYS = "libmodel.so", "model.onnx", "arrays.npz"
+_LIBRARY, _MODEL, _ARRAYS, _INPUTS = "libmodel.so", "model.onnx", "arrays.npz", "inputs.npz"
 _TOKENS = 1, 128
 
 
@@ -67,6 +67,7 @@ def prepare(name: str, models: Path, folder: Path) -> None:
     onnx.load_external_data_for_model(model, str(folder))
     onnx.save(model, folder / _MODEL)
     inputs, outputs = first_case(network, 0)
+    save_arrays(folder / _INPUTS, inputs)
     save_arrays(folder / _ARRAYS, {**inputs, "": outputs[0]})
 
 
@@ -78,7 +79,7 @@ def tune(python: str, model: Path, out: Path, options: Sequence[object]) -> Path
         start = time.monotonic()
         command = [python, "-m", "tkd_host", "tune", model, "--out", out, *options]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
-        (out / "seconds").write_text(f"{time.monotonic() - start:.0f}")
+        (out / "seconds").write_text(f"{time.monotonic() - start:.1f}")
     return out
 
 
@@ -94,13 +95,26 @@ def measure(name: str, given: argparse.Namespace) -> Row:
         jobs[METASCHEDULE] = tune(given.metaschedule, model, folder / f"metaschedule-{given.minutes:g}", budget)
     entrants = {label: ("native", out / _LIBRARY) for label, out in jobs.items()}
     entrants.update((label, (runtime, model)) for label, runtime in PEERS.items())
-    return Row(name, take_turns(entrants, folder / _ARRAYS, given.turns, seconds=0.3), jobs)
+    return Row(name, take_turns(entrants, folder / _ARRAYS, given.turns, seconds=0.12), jobs)
 
 
 def floor_ms(library: Path, peak: Peak) -> float:
     """The least for the library's own arithmetic, or for reading its weights once, whichever is more."""
     operations = sum(kernel.operations for kernel in described_kernels(library) or ())
     return 1e3 * max(operations / peak.operations, library.stat().st_size / peak.weight_bytes)
+
+
+def profiled_share(job: Path) -> float:
+    """Returns the sum of a library's kernels over the time of a whole call."""
+    (profile,) = profile_libraries([str(job / _LIBRARY)], str(job.with_name(_INPUTS)), seconds=1)
+    return sum(kernel.ms or 0 for kernel in profile.kernels) / profile.latency_ms
+
+
+def estimated_share(job: Path) -> Optional[float]:
+    """Returns the last latency on a job's progress line over the one in its result."""
+    profile = read_report(report_paths(job, tuning=True)[0]).account
+    estimate = profile.moments[-1].latency_ms if profile else None
+    return estimate / read_result(job).latency_ms if estimate else None
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -119,19 +133,21 @@ def report(rows: List[Row], peak: Peak) -> None:
     ]
     print_table(["Over the best peer", *ours], [[name, *(f"{each:.2f}" for each in some)] for name, some in named])
 
-    def costs(row: Row) -> List[str]:
-        library, trials = (
-            row.jobs[TUNED] / _LIBRARY,
-            json.loads((row.jobs[TUNED] / "result.json").read_text())["trials"],
-        )
+    def sizes(row: Row) -> List[str]:
+        library = row.jobs[TUNED] / _LIBRARY
         resident = [f"{row.timed[each].resident_bytes / 1e6:.0f}" for each in (TUNED, row.best_peer)]
-        seconds = [(row.jobs[each] / "seconds").read_text() for each in (FIRST_PICKS, TUNED)]
-        sizes = [f"{library.stat().st_size / 1e6:.1f}", resident[0], f"{resident[1]}, {row.best_peer}"]
-        gain = f"{row.over(TUNED, FIRST_PICKS):.2f}"
-        return [row.network, f"{floor_ms(library, peak):.2f}", *sizes, *seconds, str(trials), gain]
+        stored = f"{library.stat().st_size / 1e6:.1f}"
+        return [row.network, f"{floor_ms(library, peak):.2f}", stored, resident[0], f"{resident[1]}, {row.best_peer}"]
 
-    heading = "Floor, ms", "Library, MB", "Process, MB", "The best peer's", "Seconds for --trials 0", "Seconds tuned"
-    print_table(["TKD", *heading, "Trials", "Over --trials 0"], list(map(costs, rows)))
+    def tuning(row: Row, entrant: str) -> List[str]:
+        job = row.jobs[entrant]
+        shares = row.over(entrant, FIRST_PICKS), profiled_share(job), estimated_share(job)
+        spent = (job / "seconds").read_text(), str(read_result(job).trials)
+        return [row.network, entrant, *spent, *(f"{share:.2f}" if share else "" for share in shares)]
+
+    print_table(["TKD", "Floor, ms", "Library, MB", "Process, MB", "The best peer's"], list(map(sizes, rows)))
+    heading = "Seconds", "Trials", "Over --trials 0", "Kernels over a call", "Last estimate over the result"
+    print_table(["Network", "Job", *heading], [tuning(row, entrant) for row in rows for entrant in ours])
     print(f"The peaks are {peak.operations / 1e9:.0f} GFLOP/s, and {peak.weight_bytes / 1e9:.0f} GB/s of weights.")
 
 
@@ -143,7 +159,7 @@ def main() -> None:
     add("--minutes", type=float, default=5, help="of each job; 0 is --trials 0 (default: 5)")
     add("--seeds", type=int, default=1)
     add("--metaschedule", metavar="PYTHON", help="also tune with that environment's engine")
-    add("--turns", type=int, default=9)
+    add("--turns", type=int, default=31)
     add("--out", type=Path, default=Path("build/headline"), help="delete it to tune again")
     given = parser.parse_args()
     if not given.models and set(PUBLIC) & set(given.networks or ()):

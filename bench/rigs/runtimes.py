@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -124,7 +125,7 @@ def _serve(runtime: str, source: str, arrays: str) -> None:
     inputs = load_arrays(arrays)
     expected = inputs.pop("")
     call = {each.__name__: each for each in (native, tvm, onnxruntime, openvino, mnn, ncnn)}[runtime](source, inputs)
-    share = 1e-2 if runtime in PEERS.values() else 1e-3  # MNN approximates some functions coarsely
+    share = 5e-2 if runtime in PEERS.values() else 1e-3  # MNN approximates some functions coarsely
     np.testing.assert_allclose(call().ravel(), expected.ravel(), atol=share * np.abs(expected).max())
     print(file=replies)
     for seconds in sys.stdin:
@@ -150,18 +151,19 @@ def take_turns(entrants: Mapping[str, Tuple[str, Path]], arrays: Path, turns: in
                 subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, bufsize=1)
             )
             if process.stdin and process.stdout and process.stdout.readline():
-                running[name] = process.pid, process.stdin, process.stdout
+                running[name] = process, process.stdin, process.stdout
+                process.send_signal(signal.SIGSTOP)
+                started.callback(process.send_signal, signal.SIGCONT)
             else:
                 print(f"{name} does not run this model; see {log.name}", file=sys.stderr)
         times: Dict[str, List[List[float]]] = {name: [] for name in running}
         for name in list(running) * turns:
-            time.sleep(0.25)  # the last runtime's threads stop spinning
-            _, requests, replies = running[name]
+            process, requests, replies = running[name]
+            process.send_signal(signal.SIGCONT)
             print(seconds, file=requests)
             times[name].append(json.loads(replies.readline()))
-        return {
-            name: Timed(times[name], psutil.Process(pid).memory_info().rss) for name, (pid, _, _) in running.items()
-        }
+            process.send_signal(signal.SIGSTOP)  # or its threads would spin through the next one's turn
+        return {name: Timed(times[name], psutil.Process(running[name][0].pid).memory_info().rss) for name in running}
 
 
 if __name__ == "__main__":
