@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import onnx
@@ -35,6 +35,7 @@ TUNED, FIRST_PICKS, METASCHEDULE = "TKD", "TKD, --trials 0", "TKD on MetaSchedul
 
 _LIBRARY, _MODEL, _ARRAYS, _INPUTS = "libmodel.so", "model.onnx", "arrays.npz", "inputs.npz"
 _TOKENS = 1, 128
+_PROBES = 10
 
 
 class Row(NamedTuple):
@@ -96,6 +97,14 @@ def measure(name: str, given: argparse.Namespace) -> Row:
     entrants = {label: ("native", out / _LIBRARY) for label, out in jobs.items()}
     entrants.update((label, (runtime, model)) for label, runtime in PEERS.items())
     return Row(name, take_turns(entrants, folder / _ARRAYS, given.turns, seconds=0.12), jobs)
+
+
+def measure_peak(folder: Path) -> Tuple[str, Peak]:
+    """Returns the device's description, and the best rates that its probes reach just now."""
+    with WorkerPool(folder, "cpu", None, threading.Event()) as workers:
+        for _ in range(_PROBES):
+            workers.measure_peak(64 << 20)
+        return f"{workers.device.name}, {workers.device.cores} threads", workers.peak
 
 
 def floor_ms(library: Path, peak: Peak) -> float:
@@ -165,12 +174,13 @@ def main() -> None:
     if not given.models and set(PUBLIC) & set(given.networks or ()):
         parser.error("that network is a public file; give its folder with --models")
 
-    rows = [measure(name, given) for name in given.networks or (BUILT + PUBLIC if given.models else BUILT)]
-    with WorkerPool(given.out, "cpu", None, threading.Event()) as workers:
-        for _ in range(given.turns):
-            workers.measure_peak(64 << 20)
-        print(f"{workers.device.name}, {workers.device.cores} threads\n")
-    report(rows, workers.peak)
+    rows, peaks = [], []
+    for name in given.networks or (BUILT + PUBLIC if given.models else BUILT):
+        rows.append(measure(name, given))
+        device, peak = measure_peak(given.out)  # a shared machine has slow spells, so one moment does not give its peak
+        peaks.append(peak)
+    print(f"{device}\n")
+    report(rows, Peak(*map(max, zip(*peaks))))
 
 
 if __name__ == "__main__":
