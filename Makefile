@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -30,7 +30,11 @@ demo: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/tkd tune $< --out build/demo$(VENV:.venv%=%) --minutes 4.5
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_gpu_jobs.py
+
+# Whole GPU jobs, on PoCL, under Oclgrind and on emulated CUDA. They take minutes, and need those tools.
+test-gpu: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/test_gpu_jobs.py
 
 # Those that take seconds: they start no job, train no model and build no kernel with TVM.
 test-quick: $(INSTALLED)
@@ -74,6 +78,9 @@ bench-metaschedule: build/resnet18.onnx
 bench-models: $(INSTALLED)
 	$(BIN)/pip install --quiet -c constraints.txt transformers
 	$(BIN)/python bench/models/table.py
+
+bench-operators: $(INSTALLED)
+	$(BIN)/python bench/models/operators.py
 
 bench-quick: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py --quick

@@ -20,8 +20,8 @@ import onnx
 
 import networks
 from runtimes import PEERS, Timed, take_turns
+from tkd_agent.frontend.folding import sized
 from tkd_agent.frontend.inputs import save_arrays
-from tkd_agent.frontend.simplify import sized
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.measure.in_network import described_kernels, profile_libraries
 from tkd_agent.measure.pool import WorkerPool

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,10 @@ NAME, INPUT = "<img src=x onerror=document.title=1> [a].onnx", "</td><script>ale
 FULL_LINKER = """#!/bin/sh
 case "$*" in *.onnx.*) echo "ld: No space left on device" >&2; exit 1;; esac
 exec {real} "$@"
+"""
+MISREADING = """
+from tkd_agent.frontend.simplify.rules import RULES
+RULES["Softsign"] = lambda call: call.input().apply("Tanh")
 """
 IN_PYTHON = f"""
 import numpy, pytest
@@ -146,32 +151,48 @@ def test_a_library_of_the_other_engine_is_named(tmp_path):
     assert (done.returncode, f"is the '{other}' engine's" in done.stderr) == (2, True)
 
 
-def test_an_operator_that_tvm_misreads_is_named_before_a_long_search(tmp_path):
+def test_an_operator_that_is_misread_is_named_before_a_long_search(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(MISREADING)
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["a"]),
-        helper.make_node("Constant", [], ["sizes"], value_ints=[1, 1, 4, 4]),
-        helper.make_node("Resize", ["a", "", "", "sizes"], ["b"], "shrink", mode="linear", antialias=1),
+        helper.make_node("Softsign", ["a"], ["b"], "squash"),
         helper.make_node("Relu", ["b"], ["y"]),
     ]
-    (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 1, 16, 16)}, {"w": (16, 16)}, opset=18))
-    done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--minutes", 5, cwd=tmp_path)
+    (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (16, 16)}, {"w": (16, 16)}))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--minutes", 5, cwd=tmp_path, env=environment)
     assert (done.returncode, "differs from ONNX Runtime" in done.stderr) == (1, True), done.stderr
-    assert "the Resize operator 'shrink' fails by itself" in done.stderr
+    assert "the Softsign operator 'squash' fails by itself" in done.stderr
+    assert done.stderr.endswith("--outputs a\n")
     assert not (tmp_path / "out" / "records.json").exists()
 
 
-@pytest.mark.engine
-def test_an_operator_that_tvm_cannot_compile_is_named(tmp_path):
-    unknown = {"mode": "linear", "coordinate_transformation_mode": "half_pixel_symmetric"}
+def test_the_option_that_a_refusal_gives_works(tmp_path):
+    branches = {
+        f"{name}_branch": helper.make_graph(
+            [helper.make_node(op, ["a"], [name])], name, [], [onnx.ValueInfoProto(name=name)]
+        )
+        for name, op in (("then", "Relu"), ("else", "Neg"))
+    }
     nodes = [
-        helper.make_node("Relu", ["x"], ["a"]),
-        helper.make_node("Constant", [], ["scales"], value_floats=[1.0, 1.0, 1.5, 1.5]),
-        helper.make_node("Resize", ["a", "", "scales"], ["y"], "grow", **unknown),
+        helper.make_node("Abs", ["x"], ["a"]),
+        helper.make_node("Constant", [], ["usual"], value_int=16000),
+        helper.make_node("Equal", ["rate", "usual"], ["is_usual"]),
+        helper.make_node("If", ["is_usual"], ["the scores"], **branches),
+        helper.make_node("Unique", ["the scores"], ["y"]),
     ]
-    (tmp_path / "net.onnx").write_bytes(onnx_model(nodes, {"x": (1, 1, 8, 8)}, opset=19))
-    done = run("tkd_agent", "tune", "net.onnx", "--out", "out", "--trials", 0, cwd=tmp_path)
-    assert (done.returncode, "the Resize operator 'grow' fails by itself" in done.stderr) == (1, True), done.stderr
-    assert "is shipped" not in done.stderr
+    model = onnx.load_from_string(onnx_model(nodes, {"x": (8,)}))
+    model.graph.input.append(helper.make_tensor_value_info("rate", TensorProto.INT64, []))
+    onnx.save(model, tmp_path / "net.onnx")
+    options = []
+    while (
+        done := run("tkd_agent", "tune", "net.onnx", "--out", "out", "--trials", 0, *options, cwd=tmp_path)
+    ).returncode:
+        assert (done.returncode, len(options) < 4) == (2, True), done.stderr
+        options += shlex.split(done.stderr.rpartition(": ")[2])
+    assert options == ["--fix", "rate=16000", "--outputs", "the scores"]
+    result = json.loads((tmp_path / "out" / "result.json").read_text())
+    assert (list(result["inputs"]), list(result["outputs"])) == (["x"], ["the scores"])
 
 
 def test_a_failing_linker_is_not_blamed_on_an_operator(tmp_path):

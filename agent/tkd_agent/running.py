@@ -15,7 +15,7 @@ import numpy as np
 
 from tkd_agent.engines.installed import installed_engine
 from tkd_agent.engines.protocol import Compiler, load_compiler
-from tkd_agent.frontend.inputs import Arrays, fit, parse_array, sample_inputs, save_arrays
+from tkd_agent.frontend.inputs import Arrays, fit, sample_inputs, save_arrays
 from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_agent.measure.in_network import described_kernels, profile_libraries
 from tkd_agent.measure.libraries import native_name, open_library
@@ -24,6 +24,7 @@ from tkd_agent.runtime.binding import WRONG_PROCESSOR, Library, RuntimeFailure
 from tkd_agent.verify.compare import run_and_time
 from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.hardware.device import kind_of
+from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.profile import NetworkProfile
 from tkd_core.jobs.results import LIBRARY, RECORDS, RESULT, read_result
 from tkd_core.jobs.specs import TuneResult

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from picks import NETWORKS, TX2, builders, first_picks, model_file
 from tkd_agent.engines.protocol import load_compiler
+from tkd_agent.frontend.simplify import simplified
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.runtime import nvrtc
 from tkd_core.hardware.device import cuda_architecture
@@ -33,7 +34,8 @@ def main() -> None:
             for dtype in (None, "float16"):
                 network = replace(store_networks([name], [model.read_bytes()], shapes, work)[0], dtype=dtype)
                 extraction, decision, kernels = first_picks(pool, network, device, work)
-                untuned = compiler.lower_untuned(network, device, str(work / "untuned")).steps
+                with simplified(network, device) as plain:
+                    untuned = compiler.lower_untuned(plain, device, str(work / "untuned")).steps
                 tuned_count = sum(len({launch.function for launch in each.code.launches}) for each in kernels)
                 untuned_count = len({launch.function for step in untuned if step.code for launch in step.code.launches})
                 picks = f"{len(decision.programs)} of {len(extraction.tasks)}"

@@ -140,6 +140,6 @@ MODELS: Dict[str, Writer] = {
     "Opset 21": _opset_21,
     "Nothing to tune": partial(_one, "Relu"),
     "Symbolic batch, not sized": partial(_symbolic, []),
-    "An operator that TVM lacks": partial(_one, "Det"),
+    "An operator that TKD lacks": partial(_one, "Det"),
     "A size that depends on data": partial(_one, "NonZero"),
 }

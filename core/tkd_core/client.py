@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Callable, Dict, List, Mapping, Optional, Sequence, Union
 
 from tkd_core.errors import InputError, Interrupted, TkdError, error_for
+from tkd_core.jobs.graphs import Fixed
 from tkd_core.jobs.native import DEFAULT_NAME
 from tkd_core.jobs.networks import read_network, tuning_files
 from tkd_core.jobs.specs import (
@@ -93,13 +94,15 @@ class Client:
         seed: int = 0,
         name: str = DEFAULT_NAME,
         tolerance: Optional[float] = None,
+        outputs: Sequence[str] = (),
+        fix: Optional[Fixed] = None,
     ) -> str:
         """Queue a tuning job, and return its id."""
         spec = tuning_job(
             network, minutes=minutes, trials=trials, shapes=shapes, inputs=inputs,
             target=target, dtype=dtype, threads=threads, seed=seed, name=name, tolerance=tolerance,
         )  # fmt: skip
-        files = tuning_files(network, inputs)
+        files = tuning_files(network, inputs, outputs, fix)
         return self.submit(spec, files, cost_model=read_cost_model(model), device=device, alone=alone)
 
     def adapt(

@@ -49,7 +49,7 @@ def inputs(tmp_path, tiny):
     (tmp_path / "text.onnx").write_text("hello")
     (tmp_path / "dynamic.onnx").write_bytes(tiny_network(batch="batch"))
     # ONNX Runtime has this operator, and TVM does not.
-    (tmp_path / "det.onnx").write_bytes(onnx_model([helper.make_node("Det", ["x"], ["y"])], {"x": (3, 4, 4)}))
+    (tmp_path / "det.onnx").write_bytes(onnx_model([helper.make_node("Det", ["x"], ["y"])], {"x": (3, 5, 5)}))
     custom = helper.make_node("Frobnicate", ["x"], ["y"], domain="example")
     (tmp_path / "custom.onnx").write_bytes(onnx_model([custom], {"x": (4,)}, domains=["example"]))
     bundle = onnx.load(SHIPPED_STUDENTS["cpu"])
@@ -73,7 +73,7 @@ def inputs(tmp_path, tiny):
         ("report tiny.onnx", "has no report; give the --out"),
         ("tune tiny.onnx --out out --shape y=1", "not an input"),
         ("tune tiny.onnx --out out --shape x=0", "such as x=1,3,224,224"),
-        ("tune det.onnx --out out", "cannot import: Det;"),
+        ("tune det.onnx --out out", "the Det operator 'y' of det.onnx has over 4 rows;"),
         ("tune custom.onnx --out out", "Frobnicate"),
         ("tune tiny.onnx --out tiny.onnx/out", "choose a folder that you can write"),
         ("tune tiny.onnx --out out --model other.onnx", "needs the features tiles version 9"),

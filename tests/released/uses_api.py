@@ -73,6 +73,7 @@ def errors():
     assert (tkd_host.TkdError, tkd_host.InputError, tkd_host.Interrupted) == (TkdError, InputError, Interrupted)
     assert all(issubclass(kind, TkdError) for kind in (InputError, Interrupted))
     assert raises(InputError, tkd_host.tune, "absent.onnx", "nowhere")
+    assert raises(InputError, lambda: tkd_host.tune(MODEL, "nowhere", outputs=["absent"], fix={"x": "x.npy"}))
 
 
 def a_hosts_client():
@@ -91,6 +92,7 @@ def a_hosts_client():
         )  # fmt: skip
         assert client.collect(job, "collected.onnx").pool == 2
 
+        assert raises(InputError, lambda: client.tune(MODEL, outputs=["absent"], fix={"x": "x.npy"}))
         job = client.tune(MODEL, trials=99)
         assert isinstance(client.job(job), JobStatus)
         assert client.cancel(job).state in ("cancelling", "cancelled")

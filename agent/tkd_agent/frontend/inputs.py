@@ -9,7 +9,7 @@ from typing import Dict, Iterable, Mapping
 import numpy as np
 
 from tkd_agent.frontend.network import Inputs
-from tkd_core.errors import InputError, gist
+from tkd_core.errors import InputError
 from tkd_core.system.files import write_file
 
 Arrays = Dict[str, np.ndarray]
@@ -22,16 +22,6 @@ def sample_inputs(inputs: Inputs, seed: int) -> Arrays:
         name: np.asarray(rng.normal(size=shape) if "float" in dtype else rng.integers(2, size=shape), dtype)
         for name, (dtype, shape) in inputs.items()
     }
-
-
-def parse_array(name: str, content: bytes) -> np.ndarray:
-    """Reads the content of a .npy file for the input `name`. It unpickles nothing."""
-    try:
-        return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
-    except Exception as error:  # a damaged header raises whatever Python's tokenizer does
-        raise InputError(
-            f"the file for input {name!r} is not an array ({gist(error)}); write it with numpy.save"
-        ) from None
 
 
 def require_inputs(names: Iterable[str], inputs: Mapping[str, object]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tkd_agent.frontend.shapes import Declared
 from tkd_agent.frontend.weights import move_out
@@ -28,6 +29,13 @@ _DTYPES = {
 
 Inputs = Dict[str, Tuple[str, Tuple[int, ...]]]  # element type and shape, by name
 
+ADDED = " #tkd"  # in the name of a tensor that a rewrite has added, after that of the model's own
+
+
+def origin_of(name: str) -> str:
+    """Returns the model's own tensor that a tensor was made for, which is itself unless a rewrite has added it."""
+    return name.partition(ADDED)[0]
+
 
 class Network(Struct, frozen=True):
     """A model that lies in the job's folder, with the size of every input settled."""
@@ -42,6 +50,13 @@ class Network(Struct, frozen=True):
     library: str = DEFAULT_NAME  # the name of its library's files and functions
     tolerance: Optional[float] = None  # of the check, if the user gave one
     weight_bytes: int = 0  # in the file of large weights beside it
+    given: Optional[str] = None  # the path of the user's model, if this one is a rewrite of it
+
+    def rewritten_at(self, path: Path) -> Network:
+        return replace(self, path=str(path), given=self.given or self.path)
+
+    def as_given(self) -> Network:
+        return replace(self, path=self.given or self.path, given=None)
 
     def graph(self) -> Any:
         """Returns the ONNX model, in which a large weight only says where it lies."""

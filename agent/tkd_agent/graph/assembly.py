@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from tkd_agent.engines.protocol import ENTRY, Decision, NeedsTvm, TrialLibrary, load_compiler
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.simplify import simplified
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.attribution import describe_kernels
 from tkd_agent.graph.emit import write_library, write_trial
@@ -127,13 +128,13 @@ def link_tuned(
 def build_untuned(network: Network, device: Device, path: str) -> None:
     """Compiles with TVM's own passes and schedules. If that needs TVM's runtime, the library is TVM's own too."""
     compiler = load_compiler()
-    with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+    with simplified(network, device) as plain, tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         try:
-            executable = compiler.lower_untuned(network, device, str(Path(folder, "untuned")))
+            executable = compiler.lower_untuned(plain, device, str(Path(folder, "untuned")))
         except NeedsTvm as need:
             if not compiler.runs_by_itself(device):
                 raise NeedsTvm(f"{need}, which neither TKD's runtime nor this TVM's can do on the GPU") from None
-            compiler.export_for_tvm(network, device, path)
+            compiler.export_for_tvm(plain, device, path)
         else:
             _link(network, device, executable, path)
 

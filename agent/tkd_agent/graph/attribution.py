@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import Any, Dict, List, Sequence
 
 from tkd_agent.bands.chains import Chain
-from tkd_agent.frontend.rewriting.editor import origin_of
+from tkd_agent.frontend.network import origin_of
 from tkd_agent.graph.executable import Executable, Step
+from tkd_core.jobs.graphs import varying
 from tkd_core.jobs.profile import KernelProfile
 
 _FOLDED_BACKWARDS = "BatchNormalization", "Dropout", "Identity"  # these vanish into the node before them
@@ -48,11 +49,8 @@ def describe_kernels(executable: Executable, graph: Any, chains: Sequence[Chain]
 def nodes_of(graph: Any, anchors: Sequence[Sequence[str]]) -> List[List[str]]:
     """Returns the names of each kernel's nodes. One with no name goes by its output, and constants are left out."""
     weights = {weight.name for weight in graph.initializer}
-    varying, nodes = {value.name for value in graph.input} - weights, []
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):
-            varying.update(filter(None, node.output))
-            nodes.append(node)
+    computed = varying(graph.node, {value.name for value in graph.input} - weights)
+    nodes = [node for node in graph.node if computed.intersection(node.output)]
     makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     owners: Dict[int, List[int]] = {}  # the kernels of each node
     for kernel, names in enumerate(anchors):

@@ -10,6 +10,7 @@ from tkd_agent.engines.protocol import Extraction, Task, load_compiler
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import counted
 from tkd_agent.frontend.rewriting import rewritten
+from tkd_agent.frontend.simplify import simplified
 from tkd_agent.graph.algorithms import DIRECT, UNTUNED, recipes_for
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.executable import Argument
@@ -24,7 +25,8 @@ _Use = Tuple[str, Tuple[bool, ...]]  # a function's key, and which of its inputs
 def make_plan(network: Network, device: Device, artifacts: Artifacts) -> Extraction:
     """Imports the network, writes its plan and its weights to `artifacts`, and returns what there is to decide."""
     lanes = device.vector_bytes // 4 if device.kind == "cpu" else 1
-    graph = load_compiler().fuse(rewritten(network, artifacts.path("rewritten.onnx"), lanes), device)
+    with simplified(network, device) as plain:
+        graph = load_compiler().fuse(rewritten(plain, artifacts.path("rewritten.onnx"), lanes), device)
     plan = Plan(tensors=list(graph.tensors), inputs=graph.inputs, outputs=graph.outputs)
     planner = _Planner(plan, device)
     for function, inputs, outputs in counted(graph.calls, "planning layer"):

@@ -11,8 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tkd_agent.engines.protocol import Extraction, Task
-from tkd_agent.frontend.inputs import fit, parse_array, require_inputs, save_arrays
+from tkd_agent.frontend.inputs import fit, require_inputs, save_arrays
 from tkd_agent.frontend.network import Model, Network
+from tkd_agent.frontend.refusals import refuse_branches_on_settings
 from tkd_agent.frontend.shapes import check_names, is_open, settle
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_untuned
@@ -24,6 +25,7 @@ from tkd_agent.measure.worker import Worker
 from tkd_agent.verify.isolate import Broken
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
+from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.specs import Shapes, TuneJob
 
 OnStep = Callable[[str], None]
@@ -55,6 +57,7 @@ def store_to_tune(job: TuneJob, files: Sequence[Path], folder: Path) -> Network:
         if not array.size:
             raise InputError(f"the data for input {name!r} is empty; give an array with sizes of 1 or more")
     network = _store(model, {**{name: array.shape for name, array in samples.items()}, **job.shapes}, folder)
+    refuse_branches_on_settings(network)
     path = f"{network.path}.samples.npz" if samples else None
     if path:
         save_arrays(Path(path), fit(samples, network.inputs))

@@ -13,6 +13,7 @@ from tkd_agent.predictor import Predictor
 from tkd_core.cli.console import stop_on_signals
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device, kind_of
+from tkd_core.jobs.graphs import Fixed
 from tkd_core.jobs.native import DEFAULT_NAME
 from tkd_core.jobs.networks import tuning_files
 from tkd_core.jobs.specs import Progress, Shapes, TuneResult, less_spent, tuning_job
@@ -71,6 +72,8 @@ def tune_alone(
     inputs: Optional[Mapping[str, PathLike]] = None,
     name: str = DEFAULT_NAME,
     tolerance: Optional[float] = None,
+    outputs: Sequence[str] = (),
+    fix: Optional[Fixed] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Does what `tkd_host.tune` does, but `model` must be a bundle, and nothing retrains it."""
@@ -89,7 +92,7 @@ def tune_alone(
         tolerance=tolerance,
     )
     workspace, kind = Workspace.for_tuning(Path(out), job.name), kind_of(target)
-    files, student = tuning_files(network, inputs), model or SHIPPED_STUDENTS[kind]
+    files, student = tuning_files(network, inputs, outputs, fix), model or SHIPPED_STUDENTS[kind]
     Predictor(student).info.require_kind(kind)
     with stop_on_signals() as stop, workspace:
         workspace.resume(job, files)

@@ -18,7 +18,7 @@ SOURCES = Path(__file__).with_name("c")
 FLAGS = "-std=gnu11", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"
 
 _BACKENDS = {
-    "cpu": ("cpu.c", "kernels.c", "pool.c", "instructions.c", "top_k.c"),
+    "cpu": ("cpu.c", "kernels.c", "pool.c", "instructions.c", "recurrence.c", "top_k.c"),
     "opencl": ("opencl.c",),
     "cuda": ("cuda.c",),
 }

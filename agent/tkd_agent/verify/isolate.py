@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Iterator, List, Optional
 
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.refusals import cutting
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.jobs.link import Link
 from tkd_agent.measure.pool import WorkerPool
@@ -38,18 +39,19 @@ def naming_the_operator(workers: WorkerPool, network: Network, seed: int, link: 
         culprit = _find_culprit(workers, network, seed, type(fault))
         if culprit is None:
             raise
-        raise TkdError(f"{fault}; {culprit} fails by itself too, so export the model without it") from None
+        nodes = [node for node in network.graph().graph.node if set(node.output).intersection(culprit.outputs)]
+        raise TkdError(f"{fault}; {culprit.name} fails by itself too, so {cutting(network, nodes)}") from None
 
 
-def _find_culprit(workers: WorkerPool, network: Network, seed: int, fault: type) -> Optional[str]:
+def _find_culprit(workers: WorkerPool, network: Network, seed: int, fault: type) -> Optional[Network]:
     """Only one that fails in the same way counts."""
     starts: List[float] = []  # of the tries, so that a wait for the lock does not count
-    culprits: List[str] = []
+    culprits: List[Network] = []
 
     def try_alone(builder: Worker, isolated: Network) -> None:
         starts.append(time.monotonic())
         if not culprits and starts[-1] - starts[0] < _SECONDS and _fault_of(builder, workers, isolated, seed) is fault:
-            culprits.append(isolated.name)
+            culprits.append(isolated)
 
     try:
         with tempfile.TemporaryDirectory(dir=workers.folder) as folder:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
-from typing import Any, List, Set
+from typing import Any, List
 
 import numpy as np
 
 from tkd_agent.frontend.inputs import Arrays, save_arrays
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.refusals import label
 from tkd_agent.verify.compare import first_case
+from tkd_core.jobs.graphs import branches, needed_nodes, varying
 from tkd_core.system.sessions import open_session
 
 _MOST = 48
@@ -21,8 +23,9 @@ def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
     import onnx
 
     model = onnx.load(network.path)
-    varying = _varying(model.graph, set(network.inputs))
-    candidates = [node for node in _live(model.graph) if varying.intersection(node.output) and not _branches(node)]
+    live = needed_nodes(model.graph.node, network.outputs)
+    computed = varying(live, network.inputs)
+    candidates = [node for node in live if computed.intersection(node.output) and not branches(node)]
     nodes = _by_rarity(candidates)[:_MOST]
     names = sorted({name for node in nodes for name in (*node.input, *node.output) if name} - set(network.inputs))
     inputs = first_case(network, seed).inputs
@@ -35,44 +38,17 @@ def cut_out(network: Network, seed: int, folder: str) -> List[Network]:
         path = Path(folder, f"{len(operators)}.onnx")
         onnx.save(_alone(model, node, values, given), str(path))
         save_arrays(path.with_suffix(".npz"), given)
-        name = f"the {node.op_type} operator {node.name or node.output[0]!r}"
         types = {name: (array.dtype.name, array.shape) for name, array in given.items()}
         # With no `dtype`: a value may overflow it and do the network no harm, as an attention mask's does.
         outputs, samples = tuple(filter(None, node.output)), str(path.with_suffix(".npz"))
-        operators.append(Network(name, str(path), types, outputs, samples=samples, tolerance=network.tolerance))
+        operators.append(Network(label(node), str(path), types, outputs, samples=samples, tolerance=network.tolerance))
 
     ones = np.ones(4, np.float32)
     add(onnx.helper.make_node("Neg", ["x"], ["y"]), {"x": ones, "y": -ones}, {"x": ones})
     for node in nodes:
         if all(isinstance(values[name], np.ndarray) for name in (*node.input, *node.output) if name):
-            add(node, values, {name: values[name] for name in node.input if name in varying})
+            add(node, values, {name: values[name] for name in node.input if name in computed})
     return operators
-
-
-def _branches(node: Any) -> List[Any]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _reads(node: Any) -> Set[str]:
-    """A branch or a loop's body also reads values of the graph around it."""
-    return set(node.input).union(*(_reads(inner) for graph in _branches(node) for inner in graph.node))
-
-
-def _live(graph: Any) -> List[Any]:
-    """The nodes that reach an output."""
-    needed = {value.name for value in graph.output}
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(filter(None, _reads(node)))
-    return [node for node in graph.node if needed.intersection(node.output)]
-
-
-def _varying(graph: Any, names: Set[str]) -> Set[str]:
-    """The values that change with the inputs' data. TVM sees all others as constants."""
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and names & _reads(node):
-            names.update(filter(None, node.output))
-    return names
 
 
 def _by_rarity(nodes: List[Any]) -> List[Any]:

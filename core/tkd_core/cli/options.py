@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from typing import Any, Dict, Tuple
+from contextlib import suppress
+from typing import Any, Dict, Tuple, Union
 
 _SIZE = "[1-9][0-9]{0,9}"
 _SIZES = re.compile(rf"[\[(]? *({_SIZE}( *[,x\u00d7* ] *{_SIZE})* *,? *)?[\])]?", re.IGNORECASE)
@@ -27,6 +28,16 @@ def _input(text: str) -> Tuple[str, str]:
     if not name or not path:
         raise argparse.ArgumentTypeError(f"{text!r} is not an input's name and a file, such as x=image.npy")
     return name, os.path.expanduser(path)
+
+
+def _fixed(text: str) -> Tuple[str, Union[float, str]]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an input's name and a number or a file, such as rate=16000")
+    for kind in (int, float):
+        with suppress(ValueError):
+            return name, kind(value)
+    return name, os.path.expanduser(value)
 
 
 def add_input(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -93,10 +104,22 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="the share by which outputs may differ from ONNX Runtime's (default: 0.001, and its own noise)",
     )
+    parser.add_argument(
+        "--outputs", action="append", default=[], metavar="NAME", help="end the model at this tensor; repeats"
+    )
+    parser.add_argument(
+        "--fix",
+        type=_fixed,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="make an input a constant, from a number or a .npy file; repeats",
+    )
     add_job_options(parser, "5, or no limit with --trials")
 
 
 def tune_options(arguments: argparse.Namespace) -> Dict[str, Any]:
     """Return the keywords of a tuning call, from the options that `add_tune_options` added."""
     plain = {name: getattr(arguments, name) for name in ("trials", "model", "without", "dtype", "name", "tolerance")}
-    return {**plain, "inputs": dict(arguments.input), **job_options(arguments)}
+    edits = {"outputs": arguments.outputs, "fix": dict(arguments.fix)}
+    return {**plain, **edits, "inputs": dict(arguments.input), **job_options(arguments)}

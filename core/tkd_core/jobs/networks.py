@@ -4,16 +4,32 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Iterator, List, Mapping, Optional
+from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
 from tkd_core.errors import InputError
+from tkd_core.jobs.graphs import Fixed, end_at, fix_inputs
 from tkd_core.system.files import PathLike, read_file, unreadable
 from tkd_core.system.limits import NETWORK_BYTES
 
 
-def tuning_files(network: PathLike, inputs: Optional[Mapping[str, PathLike]]) -> List[bytes]:
-    """Reads a job's files, in the order of a TuneJob's `names` and `samples`."""
-    return [read_network(network), *(read_file(path, NETWORK_BYTES) for path in (inputs or {}).values())]
+def tuning_files(
+    network: PathLike,
+    inputs: Optional[Mapping[str, PathLike]],
+    outputs: Sequence[str] = (),
+    fix: Optional[Fixed] = None,
+) -> List[bytes]:
+    """Reads a job's files, in the order of a TuneJob's `names` and `samples`.
+
+    The model is edited here, so that any host and any agent can take the job, and all check what the user asked for.
+    """
+    content = read_network(network)
+    if outputs or fix:
+        model = parse_network(content, str(network))
+        fix_inputs(model, str(network), fix or {})
+        if outputs:
+            end_at(model, str(network), [outputs] if isinstance(outputs, str) else outputs)
+        content = model.SerializeToString()
+    return [content, *(read_file(path, NETWORK_BYTES) for path in (inputs or {}).values())]
 
 
 def read_network(path: PathLike) -> bytes:

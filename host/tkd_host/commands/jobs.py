@@ -13,6 +13,7 @@ from tkd_core.cli.console import stop_on_signals
 from tkd_core.client import read_cost_model
 from tkd_core.costmodel.metrics import pools
 from tkd_core.errors import InputError
+from tkd_core.jobs.graphs import Fixed
 from tkd_core.jobs.native import DEFAULT_NAME
 from tkd_core.jobs.networks import read_network, tuning_files
 from tkd_core.jobs.specs import (
@@ -58,6 +59,8 @@ def tune(
     inputs: Optional[Mapping[str, PathLike]] = None,
     name: str = DEFAULT_NAME,
     tolerance: Optional[float] = None,
+    outputs: Sequence[str] = (),
+    fix: Optional[Fixed] = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> TuneResult:
     """Tune an ONNX model, and write its library, its records, its result and its report in the folder `out`."""
@@ -76,11 +79,8 @@ def tune(
         tolerance=tolerance,
     )
     with Workspace.for_tuning(Path(out), name) as workspace:
-        where = _Where(host, device, key, alone)
-        with _finished(job, partial(tuning_files, network, inputs), model, workspace, where, progress) as (
-            outcome,
-            library,
-        ):
+        where, read_files = _Where(host, device, key, alone), partial(tuning_files, network, inputs, outputs, fix)
+        with _finished(job, read_files, model, workspace, where, progress) as (outcome, library):
             assert outcome.tuned
             return workspace.ship(outcome.tuned, library, outcome.account)
 

@@ -1,58 +1,50 @@
-"""Operators of later opsets, which TVM's importer lacks or misreads, against ONNX Runtime."""
+"""Simplified models through the installed engine, against ONNX Runtime."""
+
+import random
+import threading
 
 import onnx
 import pytest
 from onnx import helper
 
+import operators
 from samples import ENGINE, onnx_model, planned
 from tkd_agent.engines.protocol import load_compiler
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.jobs.preparing import store_networks
+from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.verify.compare import is_correct
 from tkd_core.errors import InputError
 
 pytestmark = pytest.mark.engine
 node = helper.make_node
-AXES = node("Constant", [], ["axes"], value_ints=[1, -1])
-SIZES = node("Constant", [], ["sizes"], value_ints=[2, 6, 16])
-CASES = {
-    **{
-        name: (18, [AXES, node(name, ["x", "axes"], ["y"], keepdims=0)])
-        for name in ("ReduceMean", "ReduceL2", "ReduceLogSumExp")
-    },
-    "all axes": (18, [node("ReduceMax", ["x"], ["y"])]),
-    "no axis": (18, [node("ReduceSum", ["x"], ["y"], noop_with_empty_axes=1)]),
-    "Gelu": (
-        20,
-        [node("Gelu", ["x"], ["a"], approximate="tanh"), node("Gelu", ["x"], ["b"]), node("Sub", ["a", "b"], ["y"])],
-    ),
-    "Split": (18, [node("Split", ["x"], ["a", "b", "c"], axis=2, num_outputs=3), node("Add", ["b", "c"], ["y"])]),
-    "automatic padding": (13, [node("MaxPool", ["x"], ["y"], kernel_shape=[2], strides=[2], auto_pad="SAME_UPPER")]),
-    "Resize": (13, [SIZES, node("Resize", ["x", "", "", "sizes"], ["y"], mode="linear")]),
-    "GridSample": (
-        20,
-        [
-            node("Constant", [], ["shape"], value_ints=[1, 6, 7, 2]),
-            node("Reshape", ["x", "shape"], ["image"]),
-            node("GridSample", ["image", "grid"], ["y"], mode="linear"),
-        ],
-    ),
-    **{
-        f"GridSample of {image} by {grid}": (
-            20,
-            [
-                node("Constant", [], ["shape"], value_ints=[1, 6, 7, 2]),
-                node("Reshape", ["x", "shape"], ["reshaped"]),
-                node("Tanh", ["reshaped"], ["a"]),
-                node("Neg", ["a"], ["minus_a"]),
-                node("GridSample", [image, grid], ["y"]),
-            ],
-        )
-        for image, grid in (("a", "a"), ("a", "minus_a"), ("minus_a", "a"))
-    },
-    "GroupNormalization": (21, [node("GroupNormalization", ["x", "scale", "bias"], ["y"], num_groups=2)]),
-    "RMSNormalization": (23, [node("RMSNormalization", ["x", "row"], ["y"])]),
-}
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    with WorkerPool(tmp_path_factory.mktemp("work"), "cpu", None, threading.Event()) as opened:
+        yield opened
+
+
+def test_a_sample_of_onnxs_own_tests_pass_or_are_refused_by_name(workers):
+    cases = filter(None, map(operators.read_case, random.Random(0).sample(operators.names(), 16)))
+    outcomes = [operators.try_case(workers, case) for case in cases]
+    others = [each for each in outcomes if each[0] != operators.PASSED]
+    assert all(outcome == operators.REFUSED and " operator " in cause for outcome, cause in others), others
+    assert len(outcomes) - len(others) >= 10
+
+
+def test_recurrent_layers_of_each_kind_run_as_loops(workers):
+    nodes, weights, kinds = [], {}, [("RNN", 1, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1})]
+    for n, (name, gates, options) in enumerate([*kinds, ("LSTM", 4, {})]):
+        weights.update({f"w{n}": (2, 5 * gates, 3), f"r{n}": (2, 5 * gates, 5), f"b{n}": (2, 10 * gates)})
+        states, outputs = ["state", "cells"][: gates // 4 + 1], [f"y{n}", f"h{n}", "c"][: gates // 4 + 2]
+        operands = ["x", f"w{n}", f"r{n}", f"b{n}", "", *states]
+        nodes.append(node(name, operands, outputs, hidden_size=5, direction="bidirectional", **options))
+    nodes.append(node("Sum", [name for each in nodes for name in each.output], ["sum"]))
+    inputs = {"x": (300, 2, 3), "state": (2, 2, 5), "cells": (2, 2, 5)}  # too many steps to unroll
+    case = operators.Case("layers", onnx.load_from_string(onnx_model(nodes, inputs, weights)), {})
+    assert operators.try_case(workers, case) == (operators.PASSED, "")
 
 
 def check(folder, model):
@@ -60,16 +52,6 @@ def check(folder, model):
     (network,) = store_networks(["net"], [model], {}, folder)
     build_untuned(network, engine.describe_device("cpu", 1), library)
     return is_correct(network, library, 0)
-
-
-@pytest.mark.parametrize(("opset", "nodes"), CASES.values(), ids=CASES)
-def test_an_operator_gives_onnx_runtimes_outputs(tmp_path, opset, nodes):
-    assert check(
-        tmp_path,
-        onnx_model(
-            nodes, {"x": (2, 6, 7)}, {"scale": (6,), "bias": (6,), "row": (7,), "grid": (1, 3, 4, 2)}, opset=opset
-        ),
-    )
 
 
 def test_a_convolution_of_one_channel_has_a_task(tmp_path):
@@ -92,8 +74,11 @@ TO_INTEGERS = node("Cast", ["x"], ["n"], to=onnx.TensorProto.INT64)
 @pytest.mark.parametrize(
     ("nodes", "words"),
     [
-        ([node("NonZero", ["x"], ["a"]), node("ReduceMax", ["a"], ["y"])], "depend on its data, through NonZero"),
-        ([TO_INTEGERS, node("Reshape", ["x", "n"], ["y"])], "its data, through Reshape|the Reshape operator"),
+        (
+            [node("NonZero", ["x"], ["a"]), node("ReduceMax", ["a"], ["y"])],
+            "the NonZero operator 'a' of net has a size that depends on the data",
+        ),
+        ([TO_INTEGERS, node("Reshape", ["x", "n"], ["y"])], "the Reshape operator 'y' of net"),
         ([TO_INTEGERS, node("ReduceSum", ["x", "n"], ["y"], name="total")], "the ReduceSum operator 'total' of net"),
         ([node("Relu", ["x"], ["a"]), node("Concat", ["a", "x"], ["b"], axis=3), node("Relu", ["b"], ["y"])], "Concat"),
     ],

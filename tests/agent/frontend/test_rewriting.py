@@ -9,8 +9,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from fake_pool import DEVICE
 from samples import onnx_model
 from tkd_agent.frontend.rewriting import rewritten
+from tkd_agent.frontend.simplify import simplified
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.verify.compare import first_case
 
@@ -23,9 +25,10 @@ def constant(name, *values):
 
 def operators_after_rewriting(folder, nodes, inputs, weights, lanes=1, opset=13):
     (network,) = store_networks(["sample"], [onnx_model(nodes, inputs, weights, opset=opset)], {}, folder)
-    faster = rewritten(network, folder / "rewritten.onnx", lanes)
-    np.testing.assert_allclose(*(first_case(each, 0).outputs[0] for each in (faster, network)), atol=1e-5)
-    return Counter(each.op_type for each in faster.graph().graph.node)
+    with simplified(network, DEVICE) as plain:
+        faster = rewritten(plain, folder / "rewritten.onnx", lanes)
+        np.testing.assert_allclose(*(first_case(each, 0).outputs[0] for each in (faster, network)), atol=1e-5)
+        return Counter(each.op_type for each in faster.graph().graph.node)
 
 
 def pairs(least, most):

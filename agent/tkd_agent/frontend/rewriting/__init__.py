@@ -6,8 +6,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
+from tkd_agent.frontend.folding import folded
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.rewriting.channels import fold_channel_moves
 from tkd_agent.frontend.rewriting.convolutions import as_plain_convolutions
@@ -15,20 +14,19 @@ from tkd_agent.frontend.rewriting.editor import Editor, attribute
 from tkd_agent.frontend.rewriting.groups import split_groups
 from tkd_agent.frontend.rewriting.padding import pad_channels, padded_count
 from tkd_agent.frontend.rewriting.sequences import as_images
-from tkd_agent.frontend.simplify import simplified
 
 _WORTH_A_LOOK = {"ConvTranspose", "Gather", "Slice", "Split", "Transpose"}  # beside a convolution
 
 
 def rewritten(network: Network, path: Path, lanes: int = 1) -> Network:
-    """Returns a network at `path` that computes the same with less work between its layers, or else `network`.
+    """Returns a network at `path` with less work between its layers than this simplified one, or else that one.
 
     `lanes` are those of the vectors that will run along its channels.
     """
     if not _is_worth_a_look(network.graph().graph, lanes):
         return network
     try:
-        editor = Editor(simplified(network, path), path.parent)
+        editor = Editor(folded(network, path), path.parent)
         changed = [as_images(editor), as_plain_convolutions(editor), split_groups(editor, lanes)]
         changed += [fold_channel_moves(editor), pad_channels(editor, lanes)]
     except Exception:  # ONNX's and its runtime's errors share no base class, and the model is still right as it was
@@ -37,13 +35,12 @@ def rewritten(network: Network, path: Path, lanes: int = 1) -> Network:
     if not any(changed):
         return network
     editor.write(path)
-    return replace(network, path=str(path))
+    return network.rewritten_at(path)
 
 
 def _is_worth_a_look(graph: Any, lanes: int) -> bool:
     """Folding the constants takes a second, and a copy of the weights."""
     shapes = {weight.name: weight.dims for weight in graph.initializer}
-    shapes.update((node.output[0], node.attribute[0].t.dims) for node in graph.node if node.op_type == "Constant")
     convolutions = [node for node in graph.node if node.op_type in ("Conv", "ConvTranspose")]
     if convolutions and any(node.op_type in _WORTH_A_LOOK for node in graph.node):
         return True

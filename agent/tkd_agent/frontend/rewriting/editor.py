@@ -8,15 +8,9 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from tkd_agent.frontend.network import ADDED
 from tkd_agent.frontend.weights import map_weight, move_out
 from tkd_core.system.files import write_file
-
-_NEW = " #tkd"  # in the name of a tensor that a rewrite has added
-
-
-def origin_of(name: str) -> str:
-    """Returns the model's own tensor that a tensor was made for, which is itself unless a rewrite has added it."""
-    return name.partition(_NEW)[0]
 
 
 def attribute(node: Any, name: str, default: Any = None) -> Any:
@@ -29,7 +23,7 @@ def attribute(node: Any, name: str, default: Any = None) -> Any:
 class Editor:
     """A rewrite goes through `nodes`, calls `keep` or `add` for what should stand in each one's place, and `commit`s.
 
-    The model's large weights lie in `folder`. Its opset is 11 or later.
+    The model is a simplified one, and its large weights lie in `folder`.
     """
 
     def __init__(self, model: Any, folder: Path) -> None:
@@ -54,8 +48,6 @@ class Editor:
         for node in self.nodes:
             for name in dict.fromkeys(node.input):
                 self._readers.setdefault(name, []).append(node)
-            if any(each.HasField("g") for each in node.attribute):
-                raise NotImplementedError("a branch or a loop may read any tensor")
 
     def shape(self, name: str) -> Optional[Tuple[int, ...]]:
         """Returns the shape of a float32 tensor that the graph computes, if it is known."""
@@ -123,4 +115,4 @@ class Editor:
 
     def new_name(self, origin: str = "") -> str:
         """Returns an unused name. A profile counts the work on that tensor with the node that gives `origin`."""
-        return f"{origin}{_NEW}{next(self._numbers)}"
+        return f"{origin}{ADDED}{next(self._numbers)}"

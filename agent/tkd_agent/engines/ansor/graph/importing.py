@@ -16,13 +16,12 @@ from tvm.relay.op.nn._nn import convert_conv2d
 from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.graph import converters, nodes
 from tkd_agent.engines.ansor.graph.folding import fold_constants, simplify_expressions
-from tkd_agent.engines.ansor.graph.refusals import dependence_on_data
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
-from tkd_agent.engines.ansor.operators import dense, rows, winograd
+from tkd_agent.engines.ansor.operators import dense, recurrence, rows, winograd
 from tkd_agent.engines.common.constants import mapping_weights
-from tkd_agent.engines.common.refusals import failed_import
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
+from tkd_agent.frontend.refusals import depends_on_data, failed_import
 
 _GLOBAL_POOLS = {"nn.global_avg_pool2d": relay.nn.avg_pool2d, "nn.global_max_pool2d": relay.nn.max_pool2d}
 _OF_IMAGES = "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d", *_GLOBAL_POOLS
@@ -41,6 +40,7 @@ def set_up() -> None:
     nodes.register()
     relay.op.op.register_convert_op_layout("nn.conv2d", _convert_convolution, level=11)
     dense.register()
+    recurrence.register()
     rows.register()
     winograd.register()
     tvm.register_func("relay.backend.build", _build_folding_kernel, override=True)
@@ -85,8 +85,9 @@ def _import(network: Network, transposed_products: bool) -> Any:
         raise failed_import(network, failure.__cause__ or failure, failure.node) from None
     except Exception as error:  # TVM's errors share no base class
         raise failed_import(network, error, None) from None
-    if refusal := dependence_on_data(network, module):
-        raise refusal
+    calls = (node for node in in_order(module["main"].body) if isinstance(node, relay.Call))
+    if any(relay.ty.is_dynamic(call.checked_type) for call in calls):
+        raise depends_on_data(network)
     return _in_half_precision(module) if network.dtype else module
 
 

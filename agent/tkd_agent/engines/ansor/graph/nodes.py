@@ -38,8 +38,6 @@ def register() -> None:
 
 
 def _construct_nodes(importer: Any, stock: Callable[[Any, Any], None], graph: Any) -> None:
-    if importer._old_manager is not None:  # a branch, or a loop's body
-        return stock(importer, graph)
     values: Dict[str, Any] = importer._nodes
     definitions: List[Tuple[List[Any], Any]] = []  # each node's variables, and the tuple that they stand for
     unsound: Optional[Any] = None

@@ -1,14 +1,14 @@
-"""The ONNX operators that Relax imports in a form that stops its own passes."""
+"""The ONNX operators that Relax lacks, or imports in a form that stops its own passes."""
 
 from __future__ import annotations
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Callable, Dict
 
-import numpy as np
-import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend as importer
+
+from tkd_agent.engines.common.operators.recurrence import OPERATORS, Loop
 
 
 class _Clip(importer.OnnxOpConverter):
@@ -16,11 +16,7 @@ class _Clip(importer.OnnxOpConverter):
 
     @classmethod
     def _impl_v11(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
-        result = inputs[0]
-        for bound, limit in ((inputs[1], relax.op.maximum), (inputs[2], relax.op.minimum)):
-            is_nan = isinstance(bound, tvm.ir.GenericConst) and np.isnan(bound.value.numpy()).any()
-            result = result if bound is None or is_nan else limit(result, bound)
-        return result
+        return relax.op.minimum(relax.op.maximum(inputs[0], inputs[1]), inputs[2])
 
 
 def _between(value: Any, least: float, most: float) -> Any:
@@ -56,15 +52,28 @@ class _LeakyRelu(importer.OnnxOpConverter):
         return relax.op.nn.relu(x) if slope == 0 else (relax.op.maximum if slope <= 1 else relax.op.minimum)(x, scaled)
 
 
-def _in_pairs(combine: Callable[[Any, Any], Any]) -> Any:
+def _of_two(combine: Callable[[Any, Any], Any]) -> Any:
     """Relax stacks the operands along a new axis, which its layout pass cannot follow."""
 
     class Converter(importer.OnnxOpConverter):
         @classmethod
         def _impl_v1(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
-            return reduce(combine, inputs)
+            return combine(*inputs)
 
     return Converter
+
+
+class _Recurrent(importer.OnnxOpConverter):
+    """Relax has none."""
+
+    @classmethod
+    def _impl_v1(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+        x, of_input, of_state, biases, _, *states = inputs
+        loop, op = Loop.of(list(map(int, x.ty.shape)), list(map(int, of_input.ty.shape)), attributes), relax.op
+        products = op.matmul(op.reshape(x, (loop.steps * loop.batch, -1)), op.permute_dims(op.squeeze(of_input, [0])))
+        operands = map(builder.emit, (products, op.permute_dims(of_state, (0, 2, 1)), biases, *states))
+        result = builder.emit_te(loop.compute, *operands, primfunc_name_hint="recurrence")
+        return relax.Tuple([op.reshape(op.strided_slice(result, [0], [a], [b]), shape) for a, b, shape in loop.outputs])
 
 
 _OWN = {
@@ -72,9 +81,9 @@ _OWN = {
     "HardSigmoid": _HardSigmoid,
     "HardSwish": _HardSwish,
     "LeakyRelu": _LeakyRelu,
-    "Sum": _in_pairs(relax.op.add),
-    "Max": _in_pairs(relax.op.maximum),
-    "Min": _in_pairs(relax.op.minimum),
+    "Max": _of_two(relax.op.maximum),
+    "Min": _of_two(relax.op.minimum),
+    **dict.fromkeys(OPERATORS, _Recurrent),
 }
 
 

@@ -16,14 +16,14 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.operators.top_k import native_top_k
-from tkd_agent.engines.common.refusals import depends_on_data, failed_import
 from tkd_agent.engines.metaschedule.graph import operators
 from tkd_agent.engines.metaschedule.graph.anchors import fuse_operators, naming_variables
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
+from tkd_agent.frontend.folding import folded
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
-from tkd_agent.frontend.simplify import simplified, sized
+from tkd_agent.frontend.refusals import depends_on_data, failed_import
 from tkd_core.hardware.device import Device
 
 INPUT = "input_"  # and its position among the model's
@@ -36,12 +36,12 @@ def _from_onnx(network: Network) -> Any:
     """ONNX Runtime spells some operators out in others that Relax cannot take. A refusal names the model's own."""
     announce("reading the model")
     with suppress(Exception), tempfile.TemporaryDirectory() as scratch:
-        model = simplified(network, Path(scratch, "simplified.onnx"))
+        model = folded(network, Path(scratch, "folded.onnx"))
         with mapping_weights(ONNXGraphImporter, Path(scratch)):
             return from_onnx(model, sanitize_input_names=False)
     try:
         with mapping_weights(ONNXGraphImporter, Path(network.path).parent):
-            return from_onnx(sized(network), sanitize_input_names=False)
+            return from_onnx(network.graph(), sanitize_input_names=False)
     except Exception as error:  # the importer raises whatever its converters happen to
         raise failed_import(network, error, _culprit(error)) from None
 
@@ -69,12 +69,11 @@ def _is_lowered(value: Any) -> bool:
 
 
 def imported(network: Network) -> Any:
-    """Imports the network, and refuses one whose sizes or branches depend on its data."""
+    """Imports the network, and refuses one whose sizes depend on its data."""
     with naming_variables():
         module = _from_onnx(network)
-    for value in _values(module):
-        if isinstance(value, relax.If) or not _is_fixed(value.ty):
-            raise depends_on_data(network, getattr(getattr(value, "op", None), "name", "If"))
+    if not all(_is_fixed(value.ty) for value in _values(module)):
+        raise depends_on_data(network)
     module = transform.DecomposeOpsForInference()(fold_constants(module))
     return fold_constants(transform.ToMixedPrecision("float16")(module)) if network.dtype else module
 

@@ -1,4 +1,4 @@
-"""A network with its shapes fixed and its constants folded, by ONNX Runtime."""
+"""A network with its shapes fixed or with its large weights folded too, by ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Any
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.weights import LARGE_BYTES
 from tkd_core.system.sessions import write_simplified
-
-_OLDEST_OPSET, _CONVERTED_OPSET = 11, 13  # Relax, and TKD's rewrites, read an older operator by a later one's rules
 
 
 def sized(network: Network) -> Any:
@@ -25,24 +23,14 @@ def sized(network: Network) -> Any:
     return model
 
 
-def simplified(network: Network, path: Path) -> Any:
+def folded(network: Network, path: Path) -> Any:
     """Returns the model with its constants folded, and its batch normalisations in the weights before them.
 
     Its large weights are in a file beside `path`. It raises whatever ONNX Runtime does.
     """
     import onnx
-    from onnx import version_converter
 
     with tempfile.NamedTemporaryFile(suffix=".onnx", dir=Path(network.path).parent) as given:  # beside its weights
         onnx.save(sized(network), given.name)
         write_simplified(given.name, str(path), LARGE_BYTES)
-    model = onnx.load(str(path), load_external_data=False)
-    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    if opset >= _OLDEST_OPSET:
-        return model
-    converted = version_converter.convert_version(model, _CONVERTED_OPSET)
-    external = {weight.name: weight for weight in model.graph.initializer if weight.external_data}
-    for weight in converted.graph.initializer:  # the converter forgets where those lie
-        if weight.name in external:
-            weight.CopyFrom(external[weight.name])
-    return converted
+    return onnx.load(str(path), load_external_data=False)

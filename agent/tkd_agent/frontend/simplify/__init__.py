@@ -1,0 +1,38 @@
+"""The simplifier, from ONNX to ONNX. Whatever was exported, both engines get one dialect that they read well.
+
+That is a flat graph of plain operators at opset 16, in which all that the input shapes settle is a constant.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator
+
+from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.progress import announce
+from tkd_agent.frontend.weights import move_out
+from tkd_core.hardware.device import Device
+from tkd_core.system.files import write_file
+
+
+@contextmanager
+def simplified(network: Network, device: Device) -> Iterator[Network]:
+    """Yields a network that computes the same. Its files last as long as the context, and maps of them longer.
+
+    It raises InputError for what cannot be compiled, and names the node.
+    """
+    from tkd_agent.frontend.simplify.simplifier import simplify  # with onnx, which an idle agent does without
+
+    announce("simplifying the model")
+    model = simplify(network, loops=device.kind == "cpu" and not network.dtype)
+    folder = Path(network.path).parent  # where its large weights are
+    with tempfile.NamedTemporaryFile(suffix=".weights", dir=folder) as weights:
+        path = Path(weights.name).with_suffix(".onnx")
+        move_out(model, Path(weights.name))
+        write_file(path, model.SerializeToString())
+        try:
+            yield network.rewritten_at(path)
+        finally:
+            path.unlink()
