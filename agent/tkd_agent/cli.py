@@ -70,6 +70,15 @@ def _tune(arguments: Namespace) -> None:
     print_tuned(result, arguments.out)
 
 
+def _simplify(arguments: Namespace) -> None:
+    from tkd_agent.jobs.simplifying import write_simplified_model
+
+    given = {"shapes": dict(arguments.shape), "seed": arguments.seed, **options.network_options(arguments)}
+    if notice := write_simplified_model(arguments.network, expand_home(arguments.out), **given):
+        print(notice)
+    print(f"{arguments.out} gives the model's outputs, and has fixed shapes and opset 16")
+
+
 def _run(arguments: Namespace) -> None:
     from tkd_agent.running import run_library
 
@@ -119,6 +128,13 @@ def _parser() -> Parser:
 
     tune = command("tune", _tune, "tune with one fixed student and no host", "model.onnx --out out --minutes 10")
     options.add_tune_options(tune)
+
+    simplify = command("simplify", _simplify, "rewrite a model for an old ONNX Runtime", "new.onnx --out old.onnx")
+    simplify.add_argument("network", metavar="MODEL.onnx")
+    simplify.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="for the simplified model")
+    options.add_shape(simplify)
+    options.add_network_options(simplify)
+    options.add_seed(simplify)
 
     run = command("run", _run, "run and time a tuned library", "out --input x=image.npy --save outputs.npz")
     run.add_argument("folder", type=Path, metavar="DIR")

@@ -45,6 +45,16 @@ def failed_import(network: Network, error: BaseException, node: Optional[Any]) -
     return InputError(f"TVM cannot import {network.name} ({gist(error)}); --outputs ends it early, to find the cause")
 
 
+def too_new(network: Network, runtime: str) -> InputError:
+    """Returns the refusal for a model whose opset or format that version of ONNX Runtime does not know."""
+    shapes = (f"{name}={','.join(map(str, network.inputs[name][1]))}" for name in network.sized)
+    options = "".join(f" {_option('--shape', shape)}" for shape in shapes)
+    return InputError(
+        f"{network.name} is too new for the agent's ONNX Runtime, {runtime}; on a machine with a newer one, run "
+        f"`tkd-agent simplify {shlex.quote(network.name)} --out simplified.onnx{options}`, and tune that file"
+    )
+
+
 def depends_on_data(network: Network) -> InputError:
     """Returns the refusal for a simplified network in which an engine has found a size that is open."""
     import onnx

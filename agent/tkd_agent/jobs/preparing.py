@@ -23,7 +23,6 @@ from tkd_agent.hardware.memory import require_room
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Worker
 from tkd_agent.verify.isolate import Broken
-from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.specs import Shapes, TuneJob
@@ -53,9 +52,6 @@ def store_to_tune(job: TuneJob, files: Sequence[Path], folder: Path) -> Network:
     samples = {name: parse_array(name, file.read_bytes()) for name, file in zip(job.samples, files[1:])}
     check_names(job.shapes, [model.declared])
     require_inputs(samples, model.declared)
-    for name, array in samples.items():
-        if not array.size:
-            raise InputError(f"the data for input {name!r} is empty; give an array with sizes of 1 or more")
     network = _store(model, {**{name: array.shape for name, array in samples.items()}, **job.shapes}, folder)
     refuse_branches_on_settings(network)
     path = f"{network.path}.samples.npz" if samples else None

@@ -11,11 +11,12 @@ import numpy as np
 
 from tkd_agent.frontend.inputs import Arrays, load_arrays, sample_inputs
 from tkd_agent.frontend.network import Network
+from tkd_agent.frontend.refusals import too_new
 from tkd_agent.verify import tolerance
 from tkd_agent.verify.outputs import Decider, OutputRules
 from tkd_agent.verify.tolerance import Expected, Finding, Precision, Tie
 from tkd_core.errors import InputError, gist
-from tkd_core.system.sessions import open_session
+from tkd_core.system.sessions import open_session, runtime_version
 
 INPUTS = 3  # on which a library is checked
 
@@ -59,9 +60,25 @@ def refusing(network: Network) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if _is_too_new(network):
+            raise too_new(network, runtime_version()) from None
         cause = gist(error).replace(network.path, network.name)
         remedy = "check --shape, give real data with --input, or export it with standard operators"
         raise InputError(f"ONNX Runtime cannot run {network.name} ({cause}); {remedy}") from None
+
+
+def _is_too_new(network: Network) -> bool:
+    """Tries the model's own opset and version of the format, on a graph that any release can run."""
+    from onnx import TensorProto, helper
+
+    model, (x, y) = network.graph(), (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
+    opsets = [each for each in model.opset_import if each.domain in ("", "ai.onnx")] or [helper.make_opsetid("", 13)]
+    try:
+        open_session(helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version).SerializeToString(), 1)
+    except Exception:
+        return True
+    return False
 
 
 def run_cases(network: Network, session: Any, seed: int, count: int = INPUTS) -> List[Case]:

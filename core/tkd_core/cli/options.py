@@ -56,11 +56,17 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_seed, default=0, help="for all random draws (default: 0)")
 
 
+def add_shape(parser: argparse.ArgumentParser) -> None:
+    """Adds `--shape`."""
+    add = parser.add_argument
+    add("--shape", type=_shape, action="append", default=[], metavar="x=1,3,224,224", help="an input's sizes; repeats")
+
+
 def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> None:
     """Adds the options that tuning and adapting share."""
     add = parser.add_argument
     add("--minutes", type=float, metavar="M", help=f"the time for the whole command (default: {minutes_default})")
-    add("--shape", type=_shape, action="append", default=[], metavar="x=1,3,224,224", help="an input's sizes; repeats")
+    add_shape(parser)
     add("--target", default="cpu", help="cpu, cuda, opencl, or a TVM target that the agent runs (default: cpu)")
     add("--threads", type=int, metavar="N", help="for the library (default: every core that the agent may use)")
     add_seed(parser)
@@ -97,7 +103,13 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="switch off one technique, to see its worth; repeats",
     )
-    add_input(parser, "real data to check the library on; repeats (default: seeded data)")
+    add_network_options(parser)
+    add_job_options(parser, "5, or no limit with --trials")
+
+
+def add_network_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the options that edit a model, and that say how the result is checked."""
+    add_input(parser, "real data to check the result on; repeats (default: seeded data)")
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -115,11 +127,15 @@ def add_tune_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="make an input a constant, from a number or a .npy file; repeats",
     )
-    add_job_options(parser, "5, or no limit with --trials")
+
+
+def network_options(arguments: argparse.Namespace) -> Dict[str, Any]:
+    """Returns the keywords of the options that `add_network_options` added."""
+    edits = {"outputs": arguments.outputs, "fix": dict(arguments.fix)}
+    return {**edits, "inputs": dict(arguments.input), "tolerance": arguments.tolerance}
 
 
 def tune_options(arguments: argparse.Namespace) -> Dict[str, Any]:
     """Return the keywords of a tuning call, from the options that `add_tune_options` added."""
-    plain = {name: getattr(arguments, name) for name in ("trials", "model", "without", "dtype", "name", "tolerance")}
-    edits = {"outputs": arguments.outputs, "fix": dict(arguments.fix)}
-    return {**plain, **edits, "inputs": dict(arguments.input), **job_options(arguments)}
+    plain = {name: getattr(arguments, name) for name in ("trials", "model", "without", "dtype", "name")}
+    return {**plain, **network_options(arguments), **job_options(arguments)}

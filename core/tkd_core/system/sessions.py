@@ -20,6 +20,11 @@ def _runtime() -> Any:
     return onnxruntime
 
 
+def runtime_version() -> str:
+    """Returns the version of the installed ONNX Runtime."""
+    return str(_runtime().__version__)
+
+
 def write_simplified(model: Union[str, bytes], path: str, external_from: Optional[int] = None) -> None:
     """Writes the model after ONNX Runtime's basic rewrites, which keep to standard operators.
 

@@ -53,7 +53,6 @@ def test_real_data_gives_its_shape_and_is_what_the_check_runs(tmp_path):
         ({"b": (2, 2)}, {"b": np.zeros((2, 3))}, r"takes float32 \(2, 2\), not float64 \(2, 3\)"),
         ({}, {"b": np.array([["text"]])}, "takes float32"),
         ({}, {"b": np.array([[None]])}, "not an array"),
-        ({}, {"b": np.zeros((0, 3))}, "is empty"),
     ],
 )
 def test_a_wrong_shape_or_sample_is_named(tmp_path, shapes, samples, words):

@@ -60,6 +60,10 @@ class _Simplifier:
         self._scope.update((weight.name, self._weight(weight)) for weight in model.graph.initializer)
         self._node, self._limit, self._numbers = onnx.NodeProto(), 0, itertools.count()
         self._folder = standard.Folder()
+        for given in (self._scope[declared.name] for declared in model.graph.input):
+            if not given.size:  # such as an attention's cache at the first token
+                empty = numpy_helper.from_array(np.empty(given.shape, given.dtype), f"{given.name}{ADDED} empty")
+                self._scope[given.name] = self._weight(empty)
 
     def add_node(self, node: Any) -> None:
         """Simplifies one of the model's own nodes."""
