@@ -125,17 +125,20 @@ def test_a_slow_core_does_less_of_the_work(folder):
 
 @needs_two_cores
 def test_a_worker_that_stops_running_is_lent_the_callers_core_and_then_sent_away(folder):
-    """Its piece ends only once it has been moved, from wherever it began."""
+    """Its piece ends only once it is on that core. The caller pins itself, or it might wander to the worker's."""
     stalling = """
-        cpu_set_t first, now; sched_getaffinity(0, sizeof first, &first); now = first;
-        for (int n = 0; on_worker && n < 5000 && CPU_EQUAL(&first, &now); n++) {
+        cpu_set_t lent, now; CPU_ZERO(&lent); CPU_ZERO(&now); CPU_SET(t.callers_core, &lent);
+        for (int n = 0; on_worker && n < 5000 && !CPU_EQUAL(&lent, &now); n++) {
             usleep(1000); sched_getaffinity(0, sizeof now, &now);
         }
-        if (!on_worker) usleep(1000);
-        int moved = on_worker && !CPU_EQUAL(&first, &now) && CPU_COUNT(&now) == 1
+        if (!on_worker) { sched_setaffinity(0, sizeof lent, &lent); usleep(1000); }
+        int moved = CPU_EQUAL(&lent, &now)
     """
     with closing(Library(handmade_library(folder, "moved - on_worker", " ".join(stalling.split())))) as library:
-        assert not library({"x": X})[0].any()
+        try:
+            assert not library({"x": X})[0].any()
+        finally:
+            os.sched_setaffinity(0, CORES)
         assert [len(worker.cpu_affinity()) for worker in workers()] == [len(CORES) - 1]
 
 
