@@ -3,6 +3,7 @@
 import random
 import threading
 
+import numpy as np
 import onnx
 import pytest
 from onnx import helper
@@ -32,6 +33,13 @@ def test_a_sample_of_onnxs_own_tests_pass_or_are_refused_by_name(workers):
     others = [each for each in outcomes if each[0] != operators.PASSED]
     assert all(outcome == operators.REFUSED and " operator " in cause for outcome, cause in others), others
     assert len(outcomes) - len(others) >= 10
+
+
+def test_an_input_may_be_empty(workers):
+    nodes = [node("Concat", ["cache", "x"], ["keys"], axis=0), node("MatMul", ["keys", "w"], ["y"])]
+    model = onnx.load_from_string(onnx_model(nodes, {"cache": ("past", 8), "x": (1, 8)}, {"w": (8, 4)}))
+    case = operators.Case("first token", model, {"cache": np.zeros((0, 8), "f4")})
+    assert operators.try_case(workers, case) == (operators.PASSED, "")
 
 
 def test_recurrent_layers_of_each_kind_run_as_loops(workers):

@@ -40,7 +40,7 @@ def body(nodes, inputs, outputs):
 
 def left_of(folder, model, inputs=(), device=DEVICE):
     """Returns the operators of the simplified model, once that has given the model's own outputs."""
-    (network,) = store_networks(["net"], [model], {}, folder)
+    (network,) = store_networks(["net"], [model], {name: each.shape for name, each in dict(inputs).items()}, folder)
     inputs = {**sample_inputs(network.inputs, 0), **dict(inputs)}
     with simplified(network, device) as plain:
         found, expected = (open_session(each.path, 1).run(None, inputs) for each in (plain, network))
@@ -61,7 +61,7 @@ def test_a_sample_of_onnxs_own_tests(tmp_path):
     names = [name for name in operators.names() if not name.startswith(beyond_opset_16)]
     refused = set()
     cases = list(filter(None, map(operators.read_case, random.Random(1).sample(names, 400))))
-    for case in (case for case in cases if all(array.size for array in case.inputs.values())):
+    for case in cases:
         try:
             left_of(tmp_path, case.model.SerializeToString(), case.inputs)
         except InputError:
