@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -78,6 +78,11 @@ bench-metaschedule: build/resnet18.onnx
 bench-models: $(INSTALLED)
 	$(BIN)/pip install --quiet -c constraints.txt transformers
 	$(BIN)/python bench/models/table.py
+
+# MODELS is the folder of published files that docs/models.md describes.
+bench-exported: $(INSTALLED)
+	$(BIN)/pip install --quiet -c constraints.txt onnxscript
+	$(BIN)/python bench/models/table.py --exported $(if $(MODELS),--models $(MODELS))
 
 bench-operators: $(INSTALLED)
 	$(BIN)/python bench/models/operators.py

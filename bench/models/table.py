@@ -11,19 +11,18 @@ import sys
 import time
 from pathlib import Path
 
+import exported
+import zoo
 from tkd_agent.engines.installed import installed_engine
 from tkd_core.report.markup import figure
-from zoo import MODELS
-
-TRIALS = 16
 
 
-def outcome(name: str, folder: Path) -> str:
+def outcome(name: str, write: zoo.Writer, trials: int, folder: Path) -> str:
     """As a row of the table."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    options = MODELS[name](folder / "model.onnx") or []
-    command = [sys.executable, "-m", "tkd_host", "tune", "model.onnx", "--out", "out", f"--trials={TRIALS}", *options]
+    options = write(folder / "model.onnx") or []
+    command = [sys.executable, "-m", "tkd_host", "tune", "model.onnx", "--out", "out", f"--trials={trials}", *options]
     start = time.monotonic()
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     seconds = time.monotonic() - start
@@ -43,12 +42,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/models"), help="delete it to try them again")
     parser.add_argument("--only", default="", metavar="REGEX", help="the models whose names match")
+    parser.add_argument("--exported", action="store_true", help="PyTorch's exports in place of the zoo, with no trials")
+    parser.add_argument("--models", type=Path, help="also the published files in this folder")
     given, engine = parser.parse_args(), installed_engine()
+    models, trials = (exported.FROM_PYTORCH, 0) if given.exported else (zoo.MODELS, 16)
+    models = {**models, **(exported.published_in(given.models) if given.models else {})}
     print(f"| Model | With {engine} | Seconds | ms | Untuned | ONNX Runtime |\n" + "|---" * 6 + "|")
-    for name in filter(re.compile(given.only).search, MODELS):
-        folder = given.out / engine / "-".join(re.findall(r"\w+", name.lower()))
+    for name in filter(re.compile(given.only).search, models):
+        folder = given.out / f"{engine}-{trials}" / "-".join(re.findall(r"\w+", name.lower()))
         if not (folder / "row.md").exists():
-            row = outcome(name, folder)
+            row = outcome(name, models[name], trials, folder)
             (folder / "row.md").write_text(row)
         print((folder / "row.md").read_text(), flush=True)
 
