@@ -76,7 +76,7 @@ def _simplify(arguments: Namespace) -> None:
     given = {"shapes": dict(arguments.shape), "seed": arguments.seed, **options.network_options(arguments)}
     if notice := write_simplified_model(arguments.network, expand_home(arguments.out), **given):
         print(notice)
-    print(f"{arguments.out} gives the model's outputs, and has fixed shapes and opset 16")
+    print(f"{arguments.out} gives the model's outputs, at opset 16 and with inputs of fixed shapes")
 
 
 def _run(arguments: Namespace) -> None:

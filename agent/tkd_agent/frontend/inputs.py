@@ -28,7 +28,8 @@ def require_inputs(names: Iterable[str], inputs: Mapping[str, object]) -> None:
     """Refuses a name that is not one of the model's inputs."""
     for name in names:
         if name not in inputs:
-            raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, inputs))}")
+            known = ", ".join(map(repr, inputs))
+            raise InputError(f"the model has no input {name!r} after any --outputs and --fix; its inputs are {known}")
 
 
 def fit(arrays: Mapping[str, np.ndarray], inputs: Inputs) -> Arrays:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from contextlib import suppress
 from typing import Any, List, Optional, Sequence
@@ -16,6 +17,7 @@ _SETTING = 8  # elements, at most, of an input that is a setting and not data
 _DECIDING = {"If": slice(1), "Loop": slice(2)}
 _DECIDING.update(dict.fromkeys(["ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"], slice(None)))
 _UNKNOWN_TO_TVM = "not supported for frontend ONNX: "
+_UNKNOWN_TO_RUNTIME = re.compile(r"(?P<operator>\w+)\(-?\d+\) (is not a registered|node with name '(?P<node>.*)')")
 
 
 def label(node: Any) -> str:
@@ -51,8 +53,19 @@ def too_new(network: Network, runtime: str) -> InputError:
     options = "".join(f" {_option('--shape', shape)}" for shape in shapes)
     return InputError(
         f"{network.name} is too new for the agent's ONNX Runtime, {runtime}; on a machine with a newer one, run "
-        f"`tkd-agent simplify {shlex.quote(network.name)} --out simplified.onnx{options}`, and tune that file"
+        f"`tkd-agent simplify {shlex.quote(network.name)} --out simplified.onnx{options}` with any --outputs and --fix "
+        "that you gave here, and tune that file with neither"
     )
+
+
+def failed_run(network: Network, cause: str) -> InputError:
+    """Returns the refusal for an error of ONNX Runtime's, which may be that it lacks an operator."""
+    if lacked := _UNKNOWN_TO_RUNTIME.search(cause):
+        alike = [node for node in network.graph().graph.node if node.op_type == lacked["operator"]]
+        if faulty := [node for node in alike if node.name == lacked["node"]] or alike:
+            return refusal(network, faulty, "is one that the agent's ONNX Runtime lacks, and the check needs it")
+    remedy = "check --shape, give real data with --input, or end the model early with --outputs"
+    return InputError(f"ONNX Runtime cannot run {network.name} ({cause}); {remedy}")
 
 
 def depends_on_data(network: Network) -> InputError:
@@ -73,9 +86,20 @@ def depends_on_data(network: Network) -> InputError:
 def refuse_branches_on_settings(network: Network) -> None:
     """Both branches could run, but a model's user knows the setting, such as a sample rate, and needs only one."""
     graph = network.graph().graph
-    for node in needed_nodes(graph.node, network.outputs):
-        if node.op_type == "If" and (remedy := _fixing(network, graph, node, kinds=("bool", "int", "uint"))):
+    nodes = needed_nodes(graph.node, network.outputs)
+    for node in (node for node in nodes if node.op_type == "If"):
+        remedy = _fixing(network, graph, node, kinds=("bool", "int", "uint"))
+        if remedy and not _is_computed_with(network, nodes, _deciding_inputs(network, graph, node)):
             raise InputError(f"{label(node)} of {network.name} branches on an input; {remedy}")
+
+
+def _is_computed_with(network: Network, nodes: Sequence[Any], inputs: Sequence[str]) -> bool:
+    """Says whether some inputs reach the outputs other than by choosing a branch, as a token does and no setting."""
+    names = set(inputs)
+    for node in nodes:
+        if names & (reads(node) - set(node.input) if node.op_type == "If" else reads(node)):
+            names.update(filter(None, node.output))
+    return not names.isdisjoint(network.outputs)
 
 
 def cutting(network: Network, faulty: Sequence[Any]) -> str:
@@ -95,11 +119,18 @@ def cutting(network: Network, faulty: Sequence[Any]) -> str:
     return f"end the model before it, and do the rest in your own code: {options}"
 
 
+def _deciding(node: Any) -> Sequence[str]:
+    return list(node.input[_DECIDING.get(node.op_type, slice(1, None))])
+
+
+def _deciding_inputs(network: Network, graph: Any, node: Any) -> List[str]:
+    before = needed_nodes(graph.node, _deciding(node))
+    return [name for name in network.inputs if varying(before, [name]).intersection(_deciding(node))]
+
+
 def _fixing(network: Network, graph: Any, node: Any, kinds: Sequence[str] = ("",)) -> Optional[str]:
     """Returns the advice to fix the inputs that decide what a node does, if all are settings of those kinds."""
-    deciding = node.input[_DECIDING.get(node.op_type, slice(1, None))]
-    before = needed_nodes(graph.node, deciding)
-    sources = [name for name in network.inputs if varying(before, [name]).intersection(deciding)]
+    before, sources = needed_nodes(graph.node, _deciding(node)), _deciding_inputs(network, graph, node)
     facts = [network.inputs[name] for name in sources]
     if len(facts) in (0, len(network.inputs)):  # the library must be left some input
         return None
@@ -117,7 +148,7 @@ def _likely_value(network: Network, graph: Any, nodes: Sequence[Any], name: str)
     from tkd_agent.frontend.simplify.values import Unsupported
 
     dtype, shape = network.inputs[name]
-    if math.prod(shape) > 1:
+    if math.prod(shape) > 1 or name in network.sized:
         return "FILE.npy"
     constants = {weight.name: weight for weight in graph.initializer}
     for node in (node for node in nodes if node.op_type == "Constant"):

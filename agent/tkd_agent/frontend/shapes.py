@@ -25,7 +25,8 @@ def check_names(given: Shapes, models: Iterable[Declared]) -> None:
     for name, shape in given.items():
         if name and name not in inputs and not (name in named and len(shape) == 1):
             known = ", ".join(map(repr, sorted(inputs)))
-            raise InputError(f"--shape names {name!r}, which is not an input; give one --shape for each of {known}")
+            remedy = f"give one --shape for each of {known}" if known else "leave it out"
+            raise InputError(f"--shape names {name!r}, which is not an input after any --outputs and --fix; {remedy}")
 
 
 def settle(declared: Declared, given: Shapes) -> Shapes:

@@ -9,14 +9,17 @@ from typing import Any, Mapping, Optional, Sequence
 import onnx
 
 from tkd_agent.frontend.network import ADDED, Network
+from tkd_agent.frontend.refusals import refusal
 from tkd_agent.frontend.simplify.simplifier import simplify
+from tkd_agent.frontend.simplify.standard import is_in_dialect
+from tkd_agent.frontend.simplify.values import OPSET
 from tkd_agent.jobs.preparing import store_to_tune
 from tkd_agent.verify.compare import reference_of, try_reference, weak_check
 from tkd_core.errors import TkdError, gist
 from tkd_core.jobs.graphs import Fixed
-from tkd_core.jobs.networks import tuning_files
+from tkd_core.jobs.networks import tuning_files, weight_files
 from tkd_core.jobs.specs import Shapes, tuning_job
-from tkd_core.system.files import PathLike, refuse_overwriting, write_file
+from tkd_core.system.files import PathLike, check_output_file, refuse_overwriting, write_file
 from tkd_core.system.sessions import open_session
 
 
@@ -32,16 +35,20 @@ def write_simplified_model(
     seed: int,
 ) -> Optional[str]:
     """Writes the file once it has passed a library's check against the model. Returns the notice of a weak check."""
-    refuse_overwriting(out, [path, *inputs.values()])
     job = tuning_job(path, minutes=None, trials=0, shapes=shapes, inputs=inputs, tolerance=tolerance)
     with tempfile.TemporaryDirectory() as folder:
         contents = tuning_files(path, inputs, outputs, fix)
+        arrays = [each for each in (*inputs.values(), *fix.values()) if not isinstance(each, (int, float))]
+        refuse_overwriting(out, [path, *weight_files(path), *arrays])
+        check_output_file(out)
         files = [Path(folder, f"given-{number}") for number in range(len(contents))]
         for file in files:
             write_file(file, contents.pop(0))
         network = store_to_tune(job, files, Path(folder))
         weak_outputs = try_reference(network, seed)
         model = simplify(network, loops=True)
+        if later := [node for node in model.graph.node if not node.domain and not is_in_dialect(node.op_type)]:
+            raise refusal(network, later, f"has no form at opset {OPSET}")
         _adopt_names(model.graph)
         onnx.load_external_data_for_model(model, folder)
         content = model.SerializeToString()

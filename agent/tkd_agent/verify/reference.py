@@ -11,7 +11,7 @@ import numpy as np
 
 from tkd_agent.frontend.inputs import Arrays, load_arrays, sample_inputs
 from tkd_agent.frontend.network import Network
-from tkd_agent.frontend.refusals import too_new
+from tkd_agent.frontend.refusals import failed_run, too_new
 from tkd_agent.verify import tolerance
 from tkd_agent.verify.outputs import Decider, OutputRules
 from tkd_agent.verify.tolerance import Expected, Finding, Precision, Tie
@@ -62,9 +62,7 @@ def refusing(network: Network) -> Iterator[None]:
     except Exception as error:
         if _is_too_new(network):
             raise too_new(network, runtime_version()) from None
-        cause = gist(error).replace(network.path, network.name)
-        remedy = "check --shape, give real data with --input, or export it with standard operators"
-        raise InputError(f"ONNX Runtime cannot run {network.name} ({cause}); {remedy}") from None
+        raise failed_run(network, gist(error).replace(network.path, network.name)) from None
 
 
 def _is_too_new(network: Network) -> bool:
@@ -94,6 +92,9 @@ def run_cases(network: Network, session: Any, seed: int, count: int = INPUTS) ->
         except InputError:
             if not cases:  # a later input is only TKD's own guess
                 raise
+        for name, output in zip(network.outputs, cases[0].outputs):
+            if not isinstance(output, np.ndarray):
+                raise InputError(f"{name!r} of {network.name} is no tensor; give --outputs the names of tensors")
         telling = [case for case in cases if _is_finite(case)]
         if len(telling) >= count and not any(map(_is_flat, zip(*(case.outputs for case in telling)))):
             break

@@ -34,9 +34,9 @@ def _fixed(text: str) -> Tuple[str, Union[float, str]]:
     name, _, value = text.partition("=")
     if not name or not value:
         raise argparse.ArgumentTypeError(f"{text!r} is not an input's name and a number or a file, such as rate=16000")
-    for kind in (int, float):
+    for kind in (int, float, ["false", "true"].index):
         with suppress(ValueError):
-            return name, kind(value)
+            return name, kind(value.lower())
     return name, os.path.expanduser(value)
 
 

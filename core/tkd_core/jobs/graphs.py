@@ -125,13 +125,14 @@ def _fixed_array(value: Any, given: Union[float, PathLike]) -> Any:
     elif min(sizes, default=1) > 0:
         array = np.full(sizes, given)
     else:
-        raise InputError(f"input {name!r} has a size that is open; give its values as --fix {name}=FILE.npy")
+        raise InputError(f"the model leaves a size of input {name!r} open; give its values as --fix {name}=FILE.npy")
     fits = len(sizes) == array.ndim and all(size <= 0 or size == own for size, own in zip(sizes, array.shape))
     if tensor.HasField("shape") and not fits:
         wanted = ", ".join(str(size) if size > 0 else "any" for size in sizes)
         raise InputError(f"input {name!r} takes the shape ({wanted}), not {array.shape}; correct the file of --fix")
     with np.errstate(all="ignore"):
-        if array.dtype.kind not in "biuf" or (dtype.kind != "f" and not np.array_equal(array.astype(dtype), array)):
+        kept = np.isfinite if dtype.kind == "f" else np.asarray  # a float may be rounded, and must not overflow
+        if array.dtype.kind not in "biuf" or not np.array_equal(kept(array.astype(dtype)), kept(array)):
             raise InputError(
                 f"input {name!r} takes {dtype}, which cannot hold that value of --fix; give one that it can"
             )

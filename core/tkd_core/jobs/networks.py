@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Iterator, List, Mapping, Optional, Sequence
+from typing import Any, Iterator, List, Mapping, Optional, Sequence, Set
 
 from tkd_core.errors import InputError
 from tkd_core.jobs.graphs import Fixed, end_at, fix_inputs
@@ -45,6 +45,12 @@ def read_network(path: PathLike) -> bytes:
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
     return model.SerializeToString() if external else content
+
+
+def weight_files(path: PathLike) -> Set[Path]:
+    """Returns the files in which a model keeps its external weights."""
+    tensors = external_tensors(parse_network(read_file(path, NETWORK_BYTES), str(path)))
+    return {Path(path).parent / e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
 
 
 def parse_network(content: bytes, name: str) -> Any:

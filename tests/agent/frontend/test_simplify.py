@@ -180,6 +180,24 @@ def test_an_operator_of_opset_23(tmp_path, name, inputs, options):
     left_of(tmp_path, onnx_model(nodes, inputs, {"bias": (3, 3), "angles": (5, 2), "row": (8,)}, opset=23))
 
 
+@settings(max_examples=30)
+@given(st.sampled_from(["TF", "IDF", "TFIDF"]), some(1, 3), st.integers(0, 3), st.permutations(range(5)))
+def test_any_count_of_n_grams(tmp_path_factory, mode, lengths, skipped, columns):
+    options = {
+        "mode": mode,
+        "min_gram_length": min(lengths),
+        "max_gram_length": max(lengths),
+        "weights": [1.0, 2.0, 3.0, 4.0, 5.0],
+    }
+    pool = {"pool_int64s": [0, 2, 0, 1, 1, 1, 2, 0, 1], "ngram_counts": [0, 2, 6], "ngram_indexes": columns}
+    nodes = [
+        node("Cast", ["x"], ["tokens"], to=TensorProto.INT32),
+        node("TfIdfVectorizer", ["tokens"], ["y"], max_skip_count=skipped, **options, **pool),
+    ]
+    x = np.random.default_rng(0).integers(0, 3, (4, 8)).astype("f4")
+    assert not left_of(tmp_path_factory.mktemp("grams"), onnx_model(nodes, {"x": x.shape}), {"x": x})["TfIdfVectorizer"]
+
+
 def test_softplus_keeps_its_digits_at_both_ends(tmp_path):
     x = np.array([-80, -20, -1, 0, 1, 20, 100, 1e30], "f4")
     nodes = [node("Softplus", ["x"], ["a"]), node("Log", ["a"], ["y"])]

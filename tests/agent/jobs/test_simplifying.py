@@ -69,6 +69,51 @@ def test_a_wrong_rewrite_writes_no_file(folder, monkeypatch, capsys):
     assert not (folder / "old.onnx").exists()
 
 
-def test_the_model_itself_is_never_overwritten(folder):
-    assert main(["simplify", "my net.onnx", "--out", "./my net.onnx", "--shape", "x=3,128"]) == 2
-    assert (folder / "my net.onnx").read_bytes() == block()
+@pytest.mark.parametrize("out", ["./my net.onnx", "weights", "x.npy", "."])
+def test_nothing_that_it_reads_is_overwritten(folder, out):
+    onnx.save(onnx.load_from_string(block()), "my net.onnx", save_as_external_data=True, location="weights")
+    np.save("x.npy", np.ones((3, 128), "f4"))
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    assert main(["simplify", "my net.onnx", "--out", out, "--fix", "x=x.npy"]) == 2
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+@needs_a_desk
+@pytest.mark.parametrize(
+    ("name", "domain", "reason"), [("BitwiseNot", "", "has no form at opset 16"), ("Own", "mine", "Runtime lacks")]
+)
+def test_an_operator_that_a_runtime_lacks_is_refused_with_the_outputs_before_it(folder, capsys, name, domain, reason):
+    nodes = [
+        helper.make_node("Cast", ["x"], ["whole"], to=onnx.TensorProto.INT32),
+        helper.make_node(name, ["whole"], ["changed"], domain=domain),
+        helper.make_node("Cast", ["changed"], ["y"], to=onnx.TensorProto.FLOAT),
+    ]
+    (folder / "odd.onnx").write_bytes(onnx_model(nodes, {"x": (9,)}, opset=18, domains=["mine"]))
+    command = ["simplify", "odd.onnx", "--out", "old.onnx"]
+    assert main(command) == 2
+    message = capsys.readouterr().err
+    assert f"the {name} operator" in message
+    assert reason in message
+    assert main([*command, *shlex.split(message.rpartition(": ")[2])]) == 0
+
+
+@needs_a_desk
+@pytest.mark.parametrize(("last", "status"), [("picked", 2), ("number", 0)])
+def test_an_integer_that_only_chooses_a_branch_must_be_fixed(folder, last, status):
+    """One that is also computed with is data, and then both branches run."""
+
+    def branch(operator):
+        result = helper.make_tensor_value_info(operator, onnx.TensorProto.FLOAT, None)
+        return helper.make_graph([helper.make_node(operator, ["x"], [operator])], operator, [], [result])
+
+    nodes = [
+        helper.make_node("Cast", ["token"], ["is_set"], to=onnx.TensorProto.BOOL),
+        helper.make_node("Cast", ["token"], ["number"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("If", ["is_set"], ["picked"], then_branch=branch("Abs"), else_branch=branch("Neg")),
+        helper.make_node("Add", ["picked", last], ["y"]),
+    ]
+    model = onnx.load_from_string(onnx_model(nodes, {"x": (9,)}))
+    model.graph.input.append(helper.make_tensor_value_info("token", onnx.TensorProto.INT64, [1]))
+    onnx.save(model, "branch.onnx")
+    assert main(["simplify", "branch.onnx", "--out", "old.onnx"]) == status
+    assert main(["simplify", "branch.onnx", "--out", "old.onnx", "--fix", "token=true"]) == 0

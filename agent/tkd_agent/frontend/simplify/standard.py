@@ -62,6 +62,11 @@ def _schema(operator: str, opset: int) -> Any:
         return None
 
 
+def is_in_dialect(operator: str) -> bool:
+    """Says whether the simplified model's opset has an operator. The engines also read a few later ones."""
+    return _schema(operator, OPSET) is not None
+
+
 def _node(call: Call, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
     domain, _, name = call.operator.rpartition(".")
     inputs = list(inputs)

@@ -9,6 +9,7 @@ from tkd_agent.frontend.simplify.rules import (
     attention,
     control,
     convolutions,
+    features,
     indexing,
     normalisation,
     pools,
@@ -16,13 +17,12 @@ from tkd_agent.frontend.simplify.rules import (
     recurrent,
     resampling,
     shapes,
-    signals,
 )
 from tkd_agent.frontend.simplify.values import Rule
 
 _FAMILIES = (
-    arithmetic, attention, control, convolutions, indexing, normalisation,
-    pools, quantised, recurrent, resampling, shapes, signals,
+    arithmetic, attention, control, convolutions, features, indexing, normalisation,
+    pools, quantised, recurrent, resampling, shapes,
 )  # fmt: skip
 
 RULES: Dict[str, Rule] = {operator: rule for family in _FAMILIES for operator, rule in family.RULES.items()}
