@@ -35,6 +35,11 @@ def test_a_sample_of_onnxs_own_tests_pass_or_are_refused_by_name(workers):
     assert len(outcomes) - len(others) >= 10
 
 
+@pytest.mark.parametrize("name", ["test_einsum_inner_prod", "test_logsoftmax_large_number"])
+def test_a_case_that_one_engine_would_misread(workers, name):
+    assert operators.try_case(workers, operators.read_case(name)) == (operators.PASSED, "")
+
+
 def test_an_input_may_be_empty(workers):
     nodes = [node("Concat", ["cache", "x"], ["keys"], axis=0), node("MatMul", ["keys", "w"], ["y"])]
     model = onnx.load_from_string(onnx_model(nodes, {"cache": ("past", 8), "x": (1, 8)}, {"w": (8, 4)}))

@@ -12,7 +12,7 @@ from tkd_agent.frontend.simplify.values import OPSET, Call, Unsupported
 from tkd_core.system.sessions import open_session
 
 # The standard defines these by others too, but the engines read them, and fuse them better as they are.
-_READ_WELL = {"Clip", "GreaterOrEqual", "HardSigmoid", "HardSwish", "LeakyRelu", "LessOrEqual", "LogSoftmax", "Range"}
+_READ_WELL = {"Clip", "GreaterOrEqual", "HardSigmoid", "HardSwish", "LeakyRelu", "LessOrEqual", "Range"}
 _READ_WELL |= {"Relu", "Softmax"}
 _NEVER_FOLDED = {"Identity", "If", "Loop", "Scan"}  # their rules do that, with no session
 _LARGEST_FOLDED = 1 << 20  # elements

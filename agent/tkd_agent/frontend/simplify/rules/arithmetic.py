@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import reduce
 from typing import Any, Dict, Sequence
 
@@ -126,6 +127,9 @@ def _along_one_axis(call: Call) -> Replacement:
     if call.operator == "Hardmax":
         positions = x.along(axis, np.arange(x.shape[axis]), np.int64)
         return x.apply("ArgMax", axis=axis).apply("Equal", positions).cast(x.dtype)
+    if call.operator == "LogSoftmax":  # the Ansor engine would take the logarithm of a softmax, which underflows
+        shifted = x - x.apply("ReduceMax", axes=[axis], keepdims=1)
+        return shifted - shifted.apply("Exp").apply("ReduceSum", [axis], keepdims=1).apply("Log")
     return call.changed(x, axis=axis)
 
 
@@ -152,6 +156,14 @@ def _determinant(call: Call) -> Replacement:
         return total([row.take(-1, columns[n]) * minor(rest) * (-1) ** n for n, rest in enumerate(others)])
 
     return minor(range(side))
+
+
+def _product(call: Call) -> Replacement:
+    """The MetaSchedule engine fails on the inner product of two vectors."""
+    is_inner = re.fullmatch(r"(\w),\1(->)?", call.get("equation", "i,i").replace(" ", ""))
+    if not is_inner or [each.rank for each in call.given] != [1, 1]:
+        return None
+    return (call.input(0) * call.input(1)).apply("ReduceSum", [0], keepdims=0)
 
 
 def _with_bias(call: Call) -> Value:
@@ -186,6 +198,7 @@ RULES: Dict[str, Rule] = {
     **{f"Reduce{name}": _reduce for name in _REDUCTIONS},
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _along_one_axis),
     **dict.fromkeys(("ArgMax", "ArgMin"), _arg_extreme),
+    **dict.fromkeys(("Einsum", "MatMul"), _product),
     "Clip": _clip,
     "Det": _determinant,
     "Gelu": lambda call: gelu(call.input(), call.get("approximate") == "tanh"),
