@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 import onnx
@@ -26,6 +26,7 @@ from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.jobs.compiling import NetworkCompiler
 from tkd_agent.jobs.preparing import compile_untuned, extract, store_to_tune
 from tkd_agent.jobs.standalone import StandaloneLink
+from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.worker import CallFailed
 from tkd_agent.search.tuner import Tuner
@@ -90,8 +91,10 @@ def _store(case: Case, folder: Path) -> Network:
 
 def _libraries(workers: WorkerPool, network: Network) -> List[Path]:
     artifacts = Artifacts.beside(network, workers.device)
-    steps: List[Callable[..., Any]] = [compile_untuned, extract]
-    untuned, extraction = workers.share_out(lambda one, step: step(one, network, workers.device, artifacts), steps)
+    untuned = workers.build(lambda builder: compile_untuned(builder, network, workers.device, artifacts))
+    if not native_name(untuned):  # only TVM can run it, and a job ships it as it is
+        return [untuned]
+    extraction = workers.build(lambda builder: extract(builder, network, workers.device, artifacts))
     if not extraction.kernels:
         return [untuned]
     link = StandaloneLink(SHIPPED_STUDENTS["cpu"].read_bytes(), lambda _: None)

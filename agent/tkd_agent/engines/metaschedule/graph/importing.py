@@ -82,10 +82,11 @@ def untuned_module(network: Network) -> Any:
     """Imports the network with its inputs named by number. TVM would copy a user's names into GPU kernels."""
     module = imported(network)
     main, names = module["main"], list(network.inputs)
-    numbered = {each: relax.Var(f"{INPUT}{names.index(each.name)}", each.ty) for each in main.params}
-    if numbered:
+    read = [each for each in main.params if _is_fixed(each.ty)]  # nothing reads an empty one, whose 0 TVM takes as open
+    numbered = {each: relax.Var(f"{INPUT}{names.index(each.name)}", each.ty) for each in read}
+    if main.params:
         module["main"] = relax.Function(
-            list(numbered.values()), main.bind_params(numbered).body, main.ret_ty, attrs=main.attrs
+            list(numbered.values()), (main.bind_params(numbered) if read else main).body, main.ret_ty, attrs=main.attrs
         )
     return module
 
