@@ -35,7 +35,7 @@ def test_a_sample_of_onnxs_own_tests_pass_or_are_refused_by_name(workers):
     assert len(outcomes) - len(others) >= 10
 
 
-@pytest.mark.parametrize("name", ["test_einsum_inner_prod", "test_logsoftmax_large_number"])
+@pytest.mark.parametrize("name", ["test_einsum_inner_prod", "test_logsoftmax_large_number", "test_top_k_smallest"])
 def test_a_case_that_one_engine_would_misread(workers, name):
     assert operators.try_case(workers, operators.read_case(name)) == (operators.PASSED, "")
 

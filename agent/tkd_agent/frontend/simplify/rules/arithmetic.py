@@ -142,6 +142,20 @@ def _arg_extreme(call: Call) -> Replacement:
     return last - x.take(axis, range(last, -1, -1)).apply(call.operator, axis=axis, keepdims=keeps)
 
 
+def _top_k(call: Call) -> Replacement:
+    """The Ansor engine fails on the smallest elements, so it gets the largest of their opposites."""
+    x = call.input()
+    if call.get("largest", 1) or x.dtype.kind == "u":
+        return None
+
+    def opposite(values: Value) -> Value:
+        return -values if x.dtype.kind == "f" else -1 - values  # the least integer has no negative
+
+    largest = call.changed(opposite(x), call.input(1), **{**call.attributes, "largest": 1})
+    values, *indices = call.graph.keep(largest)
+    return [opposite(values), *indices]
+
+
 def _determinant(call: Call) -> Replacement:
     x = call.input()
     side = x.shape[-1]
@@ -211,6 +225,7 @@ RULES: Dict[str, Rule] = {
     "Softplus": _softplus,
     "Sum": _in_pairs("Add"),
     "Swish": lambda call: _gated(call.input(), call.get("alpha", 1.0)),
+    "TopK": _top_k,
     "com.microsoft.BiasGelu": lambda call: gelu(_with_bias(call)),
     "com.microsoft.FastGelu": lambda call: gelu(_with_bias(call), by_tanh=True),
     "com.microsoft.FusedGemm": _fused_gemm,
