@@ -114,12 +114,20 @@ def fuse(function: Any) -> Any:
         return transform.InferType()(transform.FuseOps()(module))["main"]
 
 
+def _apart(part: Any) -> Any:
+    """Inside a concatenation, a bilinear resize has no vectors, and finds its four pixels again for each channel."""
+    is_bilinear = operator_name(part) == "image.resize2d" and part.attrs.method == "linear"
+    return relay.annotation.stop_fusion(part) if is_bilinear else part
+
+
 def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
     name = operator_name(call)
     if name in _GLOBAL_POOLS and call.attrs.layout == "NHWC":  # TVM's has a window that is not a constant
         window = call.args[0].checked_type.concrete_shape[1:3]
         return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
     on_cpu = tvm.target.Target.current().kind.name == "llvm"
+    if on_cpu and name == "concatenate" and isinstance(arguments[0], relay.Tuple):
+        return relay.Call(call.op, [relay.Tuple(list(map(_apart, arguments[0].fields)))], call.attrs, span=call.span)
     return rows.in_vectors(call, arguments) if on_cpu else None
 
 
