@@ -117,11 +117,12 @@ def link_tuned(
 ) -> None:
     """Writes the tuned library to `path`."""
     _link(network, device, tuned_executable(network, artifacts, decision, kernels), path, decision.chains)
-    tasks = artifacts.read_plan().tasks
-    programs = {str(each.order.task): each.order.program for each in kernels if each.order.program}
-    measured = [
-        (tasks[key], program, decision.seconds[key]) for key, program in programs.items() if key in decision.seconds
-    ]
+
+
+def attach_measured(artifacts: Artifacts, device: Device, decision: Decision, path: str) -> None:
+    """Adds a decision's measured programs to a library, in the form in which stock TVM applies them."""
+    tasks, seconds = artifacts.read_plan().tasks, decision.seconds
+    measured = [(tasks[key], program, seconds[key]) for key, program in decision.programs.items() if key in seconds]
     load_compiler().attach_schedules(path, measured, device)
 
 

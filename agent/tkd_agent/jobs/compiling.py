@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tkd_agent.engines.protocol import Decision
 from tkd_agent.frontend.network import Network
 from tkd_agent.graph.artifacts import Artifacts
-from tkd_agent.graph.assembly import Built, Order, build_order, link_tuned, list_orders
+from tkd_agent.graph.assembly import Built, Order, attach_measured, build_order, link_tuned, list_orders
 from tkd_agent.jobs.preparing import GRAPH_SECONDS
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.stopwatch import try_kernel
@@ -58,6 +58,11 @@ class NetworkCompiler:
         }
         programs = {task: program for task, program in decision.programs.items() if task in applied}
         return Compiled(path, replace(decision, programs=programs))
+
+    def attach(self, library: Compiled, decision: Decision) -> None:
+        """The decision need not be the library's own: the first picks, which were never timed, may win the contest."""
+        facts = self._artifacts, self._workers.device, decision, str(library.path)
+        self._workers.build(lambda builder: builder.call(attach_measured, *facts, timeout=GRAPH_SECONDS))
 
     def _build(self, orders: List[Order]) -> None:
         """A program may never have been tried. If it fails to build, or to launch, its task gets TVM's schedule."""

@@ -162,8 +162,10 @@ class _Tuning:
         untuned, tuned = self._untuned or self._start_untuned(), []
         try:
             if self._extraction.kernels:
-                path, self._decision = self._fastest_in_network(self._compiler.compile(self._decision))
-                tuned = [path]
+                searched = self._compiler.compile(self._decision)
+                fastest = self._fastest_in_network(searched)
+                self._compiler.attach(fastest, searched.decision)
+                tuned, self._decision = [fastest.path], fastest.decision
         except CallFailed as failure:
             self._workers.catch_up()  # the untuned one may fail too
             self.tell(f"the tuned network did not compile ({failure}), so the untuned one is shipped")

@@ -13,7 +13,7 @@ import msgspec
 
 from tkd_agent.engines.protocol import Compiler, load_compiler
 from tkd_agent.frontend import progress
-from tkd_agent.graph.assembly import build_order, build_untuned, link_tuned, list_orders
+from tkd_agent.graph.assembly import attach_measured, build_order, build_untuned, link_tuned, list_orders
 from tkd_agent.graph.planner import make_plan
 from tkd_agent.hardware.memory import release_memory
 from tkd_agent.measure.in_network import profile_libraries
@@ -33,7 +33,7 @@ def is_ready() -> bool:
 _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
-        is_ready, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
+        is_ready, attach_measured, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
         find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference, profile_libraries,
     )
 }  # fmt: skip

@@ -45,13 +45,7 @@ def best_of(plan: Plan, entrants: Sequence[Tuple[Decision, NetworkProfile]]) -> 
 
     tasks = {call.task for group, name in algorithms.items() for call in groups[group][name] if call.task}
     programs = {task: program for task in sorted(tasks) if (program := fastest[task][1])}
-    seconds = {
-        task: timed
-        for decision, _ in entrants
-        for task, timed in decision.seconds.items()
-        if task in programs and decision.programs.get(task) == programs[task]
-    }
-    return Decision(algorithms, programs, seconds)
+    return Decision(algorithms, programs)
 
 
 def _name(call: Call) -> str:

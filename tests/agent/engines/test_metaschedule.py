@@ -16,7 +16,7 @@ from tkd_agent.engines.metaschedule.targets import parse_target, write_target
 from tkd_agent.engines.metaschedule.traces import steps_of, workload_of
 from tkd_agent.engines.protocol import Decision, SearchRequest, load_compiler
 from tkd_agent.graph.artifacts import Artifacts
-from tkd_agent.graph.assembly import build_order, link_tuned, list_orders
+from tkd_agent.graph.assembly import attach_measured, build_order, link_tuned, list_orders
 from tkd_agent.jobs.preparing import store_networks
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
 from tkd_agent.search.spaces.cpu.tilings import Staging, Tilings
@@ -95,6 +95,7 @@ def test_stock_tvm_applies_a_librarys_database_and_tkd_reads_it_back(network, co
         decision, folder = Decision({}, {convolution.key: program}, {convolution.key: 0.25}), tmp_path / str(pick)
         kernels = [build_order(artifacts, CPU, order, str(tmp_path)) for order in list_orders(artifacts, decision)]
         link_tuned(network, artifacts, CPU, decision, kernels, str(tmp_path / f"{pick}.so"))
+        attach_measured(artifacts, CPU, decision, str(tmp_path / f"{pick}.so"))
         zipfile.ZipFile(tmp_path / f"{pick}.so").extractall(folder)
         database, module = (
             meta_schedule.database.JSONDatabase(work_dir=str(folder)),

@@ -31,7 +31,7 @@ PLAN = Plan(
 
 
 def entrant(algorithm, programs, *times):
-    decision = Decision({"conv": algorithm, "pool": "direct"}, programs, dict.fromkeys(programs, 1.0))
+    decision = Decision({"conv": algorithm, "pool": "direct"}, programs)
     return decision, NetworkProfile(sum(times), [KernelProfile("", [], ms) for ms in (*times, 0.1)])
 
 
@@ -42,4 +42,3 @@ def test_each_layer_takes_what_is_fastest_in_place_and_within_the_noise_what_is_
     mixed = best_of(PLAN, [searched, first])
     assert mixed.algorithms == {"conv": winner, "pool": "direct"}
     assert mixed.programs == {"pool": B, **({"product": A} if winner == "winograd" else {"direct": B})}
-    assert mixed.seconds.keys() == mixed.programs.keys()
