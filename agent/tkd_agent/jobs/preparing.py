@@ -26,6 +26,7 @@ from tkd_agent.verify.isolate import Broken
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.specs import Shapes, TuneJob
+from tkd_core.system.files import write_file
 
 OnStep = Callable[[str], None]
 
@@ -44,6 +45,14 @@ def read_models(names: Sequence[str], files: Sequence[Path]) -> List[bytes]:
     for name, file in zip(names, files):
         require_room(name, file.stat().st_size)
     return [file.read_bytes() for file in files]
+
+
+def write_given(contents: List[bytes], folder: Path) -> List[Path]:
+    """Writes a job's files. It empties `contents`, so that the job does not run with the model in memory."""
+    paths = [folder / f"given-{number}" for number in range(len(contents))]
+    for path in paths:
+        write_file(path, contents.pop(0))
+    return paths
 
 
 def store_to_tune(job: TuneJob, files: Sequence[Path], folder: Path) -> Network:

@@ -13,7 +13,7 @@ from tkd_agent.frontend.refusals import refusal
 from tkd_agent.frontend.simplify.simplifier import simplify
 from tkd_agent.frontend.simplify.standard import is_in_dialect
 from tkd_agent.frontend.simplify.values import OPSET
-from tkd_agent.jobs.preparing import store_to_tune
+from tkd_agent.jobs.preparing import store_to_tune, write_given
 from tkd_agent.verify.compare import reference_of, try_reference, weak_check
 from tkd_core.errors import TkdError, gist
 from tkd_core.jobs.graphs import Fixed
@@ -41,10 +41,7 @@ def write_simplified_model(
         arrays = [each for each in (*inputs.values(), *fix.values()) if not isinstance(each, (int, float))]
         refuse_overwriting(out, [path, *weight_files(path), *arrays])
         check_output_file(out)
-        files = [Path(folder, f"given-{number}") for number in range(len(contents))]
-        for file in files:
-            write_file(file, contents.pop(0))
-        network = store_to_tune(job, files, Path(folder))
+        network = store_to_tune(job, write_given(contents, Path(folder)), Path(folder))
         weak_outputs = try_reference(network, seed)
         model = simplify(network, loops=True)
         if later := [node for node in model.graph.node if not node.domain and not is_in_dialect(node.op_type)]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Callable, Mapping, Optional, Sequence
 
 from tkd_agent.jobs.link import Link, WarmStart
+from tkd_agent.jobs.preparing import write_given
 from tkd_agent.jobs.tune import tune
 from tkd_agent.predictor import Predictor
 from tkd_core.cli.console import stop_on_signals
@@ -19,7 +20,7 @@ from tkd_core.jobs.networks import tuning_files
 from tkd_core.jobs.specs import Progress, Shapes, TuneResult, less_spent, tuning_job
 from tkd_core.jobs.workspace import Workspace
 from tkd_core.records.logs import Record
-from tkd_core.system.files import PathLike, make_writable_folder, read_file, write_file
+from tkd_core.system.files import PathLike, make_writable_folder, read_file
 
 
 class StandaloneLink(Link):
@@ -98,9 +99,7 @@ def tune_alone(
         workspace.resume(job, files)
         link, folder = StandaloneLink(read_file(student), workspace.add, progress, stop), workspace.state / "work"
         make_writable_folder(folder)
-        paths = [folder / f"given-{number}" for number in range(len(files))]
-        for path in paths:
-            write_file(path, files.pop(0))  # so that the job does not run with the model in memory
+        paths = write_given(files, folder)
         result = workspace.ship(*tune(less_spent(job, workspace.seconds), paths, workspace.history, link, folder))
         shutil.rmtree(folder)
     return result

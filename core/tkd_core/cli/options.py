@@ -34,9 +34,11 @@ def _fixed(text: str) -> Tuple[str, Union[float, str]]:
     name, _, value = text.partition("=")
     if not name or not value:
         raise argparse.ArgumentTypeError(f"{text!r} is not an input's name and a number or a file, such as rate=16000")
-    for kind in (int, float, ["false", "true"].index):
+    if value.lower() in ("false", "true"):
+        return name, int(value.lower() == "true")
+    for kind in (int, float):
         with suppress(ValueError):
-            return name, kind(value.lower())
+            return name, kind(value)
     return name, os.path.expanduser(value)
 
 

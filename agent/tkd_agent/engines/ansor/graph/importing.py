@@ -125,10 +125,11 @@ def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
     if name in _GLOBAL_POOLS and call.attrs.layout == "NHWC":  # TVM's has a window that is not a constant
         window = call.args[0].checked_type.concrete_shape[1:3]
         return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
-    on_cpu = tvm.target.Target.current().kind.name == "llvm"
-    if on_cpu and name == "concatenate" and isinstance(arguments[0], relay.Tuple):
+    if tvm.target.Target.current().kind.name != "llvm":
+        return None
+    if name == "concatenate" and isinstance(arguments[0], relay.Tuple):
         return relay.Call(call.op, [relay.Tuple(list(map(_apart, arguments[0].fields)))], call.attrs, span=call.span)
-    return rows.in_vectors(call, arguments) if on_cpu else None
+    return rows.in_vectors(call, arguments)
 
 
 @transform.function_pass(opt_level=0)

@@ -52,11 +52,11 @@ def _extract(call: Call) -> Replacement:
     return (x if x.rank > 1 else x.reshape(1, -1)).take(-1, indices.reshape(-1))
 
 
-def _occurrences(rows: Value, grams: np.ndarray, most_skipped: int) -> Value:
-    """Counts in each row of tokens each of the n-grams, which have one length."""
+def _occurrences(rows: Value, grams: np.ndarray, steps: range) -> Value:
+    """Counts in each row of tokens each of the n-grams, which have one length, at each step between their tokens."""
     (count, length), (batch, tokens) = grams.shape, rows.shape
     found = [rows.graph.constant(np.zeros((batch, count), np.float32))]
-    for step in range(1, 2 if length == 1 else most_skipped + 2):
+    for step in steps:
         places = np.arange(tokens - (length - 1) * step)[:, None, None] + step * np.arange(length)
         if places.size:
             matches = rows.take(1, places).apply("Equal", grams).cast(np.float32)
@@ -69,13 +69,12 @@ def _term_frequencies(call: Call) -> Replacement:
         raise Unsupported("reads text")
     x, columns = call.input(), call.get("ngram_indexes")
     rows = x.cast(np.int64).reshape(-1, x.shape[-1])
-    counts = []
-    for length, pool in enumerate(
-        np.split(np.array(call.get("pool_int64s"), np.int64), call.get("ngram_counts")[1:]), 1
-    ):
+    pools, counts = np.split(np.array(call.get("pool_int64s"), np.int64), call.get("ngram_counts")[1:]), []
+    for length, pool in enumerate(pools, 1):
+        longest_step = 1 if length == 1 else call.get("max_skip_count") + 1
+        is_wanted = call.get("min_gram_length") <= length <= call.get("max_gram_length")
         if pool.size:
-            is_wanted = call.get("min_gram_length") <= length <= call.get("max_gram_length")
-            counts.append(_occurrences(rows, pool.reshape(-1, length), call.get("max_skip_count")) * float(is_wanted))
+            counts.append(_occurrences(rows, pool.reshape(-1, length), range(1, longest_step + 1 if is_wanted else 1)))
     found, mode = join(1, counts), call.get("mode")
     weights = np.ones(len(columns)) if mode == "TF" else np.array(call.get("weights") or [1.0] * len(columns))
     placing = (np.equal.outer(columns, np.arange(max(columns) + 1)) * weights[:, None]).astype(np.float32)
