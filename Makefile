@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -30,11 +30,11 @@ demo: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/tkd tune $< --out build/demo$(VENV:.venv%=%) --minutes 4.5
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_gpu_jobs.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore-glob 'tests/test_gpu_*.py'
 
 # Whole GPU jobs, on PoCL, under Oclgrind and on emulated CUDA. They take minutes, and need those tools.
 test-gpu: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/test_gpu_jobs.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/test_gpu_*.py
 
 # Those that take seconds: they start no job, train no model and build no kernel with TVM.
 test-quick: $(INSTALLED)
@@ -118,6 +118,9 @@ bench-gpu: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
 	$(BIN)/python bench/gpu/opencl_jobs.py $(filter %.onnx,$^) --out build/opencl-$(ENGINE)
 
 # RECORDS is the folder of GPU logs that docs/shipped-models.md describes.
+bench-gpu-space: $(INSTALLED)
+	for table in space estimates; do PYTHONPATH=data $(BIN)/python bench/gpu/$$table.py $(RECORDS) || exit; done
+
 bench-transfer: $(INSTALLED)
 	$(BIN)/python bench/transfer/run.py $(RECORDS)
 
@@ -128,11 +131,21 @@ bench-methods: $(INSTALLED)
 library: $(INSTALLED)
 	$(BIN)/python data/best.py data/cpu-tilings.json.gz data/cpu-tilings-avx512.json.gz
 
+# The public GPU records, less the layers that the benchmark networks have at another batch or image size.
+GPUS := v100 k80 mi50
+TWINS := 3_230_230_64_7_7_2 64_56_56_64_3_3_1 128_28_28_128_3_3_1 256_14_14_256_3_3_1 512_7_7_512_3_3_1 \
+	672_11_11_3_3_1 672_11_11_5_5_1 672_21_21_5_5_2
+gpu_logs = $(filter-out $(foreach twin,$(TWINS),%_128_$(twin).json.gz),$(sort $(wildcard $(RECORDS)/$(1)/*.json.gz)))
+
+gpu-library: $(INSTALLED)
+	@$(BIN)/python data/gpu_schedules.py $(foreach gpu,$(GPUS),$(call gpu_logs,$(gpu)))
+
 shipped: library
 shipped: KIND := cpu
 shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz avx512=data/cpu-tilings-avx512.json.gz
 shipped-gpu: KIND := gpu
-shipped-gpu: LOGS := $(foreach gpu,v100 k80 mi50,$(gpu)=$(RECORDS)/$(gpu) $(gpu)=$(RECORDS)/other-operators/$(gpu))
+shipped-gpu: gpu-library
+shipped-gpu: LOGS = $(foreach gpu,$(GPUS),$(addprefix $(gpu)=,$(call gpu_logs,$(gpu)) $(RECORDS)/other-operators/$(gpu)))
 shipped shipped-gpu: $(INSTALLED)
 	$(BIN)/tkd train $(LOGS) --cache build/cache --out $(TEACHER)
 	$(BIN)/tkd train $(LOGS) --cache build/cache --teacher $(TEACHER) --out core/tkd_core/shipped/$(KIND)-student.onnx

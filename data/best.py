@@ -12,4 +12,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", type=Path, nargs="+")
     records = read_logs(parser.parse_args().logs).records
-    SHIPPED_SCHEDULES.write_bytes(encode_records(ScheduleDatabase(records[0].device, records).records))
+    SHIPPED_SCHEDULES["cpu"].write_bytes(encode_records(ScheduleDatabase(records[0].device, records).records))

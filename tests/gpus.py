@@ -29,6 +29,15 @@ def require_opencl():
     require(_has_opencl(), "install an OpenCL driver, such as pocl-opencl-icd")
 
 
+def oclgrind_environment(folder):
+    """Returns the environment in which Oclgrind is the only OpenCL device. It reports races and bad reads on stderr."""
+    drivers = list(Path("/usr/lib").glob("**/liboclgrind-rt-icd.so"))
+    require(drivers, "install oclgrind")
+    (folder / "oclgrind.icd").write_text(str(drivers[0]))
+    settings = {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_LOCAL_MEM_SIZE": str(48 << 10)}
+    return {**os.environ, "OCL_ICD_VENDORS": str(folder / "oclgrind.icd"), **settings}
+
+
 def nvidia_package(name):
     found = [folder for site in sys.path if (folder := Path(site, "nvidia", name)).is_dir()]
     require(found, "install the dev extra on x86-64, for NVIDIA's compiler and headers")

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from gpus import build_emulator, has_cuda_driver, nvidia_package, require, require_opencl
+from gpus import build_emulator, has_cuda_driver, nvidia_package, oclgrind_environment, require_opencl
 from rig import Rig
 from samples import ENGINE, ROOT, onnx_model, run
 from tkd_agent.engines.protocol import Compiler, Decision, TrialLibrary
@@ -193,15 +193,7 @@ def check(pack, target, out, environment):
 def test_the_gpu_check_under_oclgrind_on_opencl_and_on_emulated_cuda(pack, emulated, tmp_path):
     """One test, since each process that shares the tests would pack its own folder."""
     require_opencl()
-    drivers = list(Path("/usr/lib").glob("**/liboclgrind-rt-icd.so"))
-    require(drivers, "install oclgrind")
-    (tmp_path / "oclgrind.icd").write_text(str(drivers[0]))
-    oclgrind = {
-        **os.environ,
-        "OCL_ICD_VENDORS": str(tmp_path / "oclgrind.icd"),
-        "OCLGRIND_DATA_RACES": "1",
-        "OCLGRIND_LOCAL_MEM_SIZE": str(48 << 10),
-    }
+    oclgrind = oclgrind_environment(tmp_path)
     for name, target, environment in (
         ("cl", "opencl", os.environ),
         ("grind", "opencl", oclgrind),

@@ -62,7 +62,7 @@ def measured(records):
 
 def test_the_schedule_database_is_the_best_of_the_measured_tilings(measured, records):
     tilings = measured[len(records) :]
-    assert read_logs([SHIPPED_SCHEDULES]).records == ScheduleDatabase(tilings[0].device, tilings).records
+    assert read_logs([SHIPPED_SCHEDULES["cpu"]]).records == ScheduleDatabase(tilings[0].device, tilings).records
 
 
 def test_no_benchmark_task_or_twin_was_measured(measured):

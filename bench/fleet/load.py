@@ -24,7 +24,7 @@ _BATCH, _AGENTS_A_PROCESS, _PARTS = 28, 100, 4
 
 def store_alone(folder: Path, count: int = 20_000) -> float:
     """Return how many records a second one core parses and commits, with no socket and no agent."""
-    records, store = read_logs([SHIPPED_SCHEDULES]).records, Store(folder / "alone.sqlite")
+    records, store = read_logs([SHIPPED_SCHEDULES["cpu"]]).records, Store(folder / "alone.sqlite")
     every = [numbered(records[n // 7 % len(records)], n) for n in range(count)]
     logs, start = [encode_records(every[n : n + 10 * _BATCH]) for n in range(0, count, 10 * _BATCH)], time.monotonic()
     for log in logs:

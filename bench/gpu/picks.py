@@ -1,37 +1,44 @@
-"""The benchmark networks' GPU kernels, chosen by the shipped student for a TX2's limits, with no device."""
+"""The benchmark networks' GPU kernels, as the shipped student and schedule database choose them with no device."""
 
 from __future__ import annotations
 
-import hashlib
 import subprocess
 import sys
 from concurrent.futures import Executor, ProcessPoolExecutor
-from functools import partial
+from functools import lru_cache
 from multiprocessing import get_context
 from pathlib import Path
-from typing import List, Tuple
+from typing import Dict, List, Optional, Tuple
 
-import msgspec
-from tqdm import tqdm
+from msgspec.structs import replace
 
-from tkd_agent.engines.protocol import Decision, Extraction, SearchRequest, Task, load_compiler
-from tkd_agent.frontend.network import Network
-from tkd_agent.graph.artifacts import Artifacts
-from tkd_agent.graph.assembly import Built, build_order, list_orders
-from tkd_agent.graph.planner import make_plan
+from tkd_agent.engines.protocol import ENTRY, Extraction, SearchRequest, Task, load_compiler
+from tkd_agent.graph.executable import Code
+from tkd_agent.graph.plan import Call, Plan
+from tkd_agent.search.database import SHIPPED_SCHEDULES, ScheduleDatabase
+from tkd_agent.search.roofline import LAUNCH_SECONDS, Peak
+from tkd_agent.search.task_scheduler import TaskScheduler
+from tkd_agent.search.task_state import TaskState
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
 from tkd_core.hardware.known_devices import known_limits
 from tkd_core.jobs.specs import Shapes
+from tkd_core.records.logs import read_logs
 from tkd_core.records.program import Program
-from tkd_core.system.files import write_file
 
-NETWORKS = ["resnet18", "mobilenet-v2", "minilm"]
-PROGRAMS = 4  # of each task
-# What fits a TX2 fits any later GPU. For OpenCL, the kernels stay the text from which CUDA's are translated.
-PORTABLE = Device("tx2", "gpu", "opencl -max_num_threads=256", warp=32, max_threads=1024)
-PORTABLE = msgspec.structs.replace(PORTABLE, **known_limits("tx2"))
-TX2 = msgspec.structs.replace(PORTABLE, target="cuda -arch=sm_62 -max_num_threads=256")
+NETWORKS = ["resnet18", "mobilenet-v2", "mobilenet-v3", "minilm"]
+
+# A job measures a device's peak. These stand in for it: about a TX2's, for each multiprocessor.
+_OPERATIONS, _BYTES = 300e9, 18e9
+
+
+def portable(name: str) -> Device:
+    """With a known GPU's limits. Its target is OpenCL, so kernels stay the text from which CUDA's are translated."""
+    return Device(name, "gpu", "opencl -max_num_threads=256", warp=32, max_threads=1024, **known_limits(name))  # type: ignore[arg-type]
+
+
+PORTABLE = portable("tx2")  # what fits a TX2 fits any later GPU
+TX2 = replace(PORTABLE, target="cuda -arch=sm_62 -max_num_threads=256")
 
 
 def builders() -> Executor:
@@ -48,24 +55,44 @@ def model_file(name: str, folder: Path) -> Tuple[Path, Shapes]:
     return path, {"": (1, 128)} if name == "minilm" else {}
 
 
-def best_programs(folder: Path, device: Device, count: int, task: Task) -> List[Program]:
-    """The student's first few. They are cached in `folder`, since the search is the slow part."""
-    cached = folder / f"{hashlib.sha256(task.key.encode()).hexdigest()[:16]}.{count}.programs.json"
-    if not cached.exists():
-        found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=count))
-        write_file(cached, msgspec.json.encode([candidate.program for candidate in found.best]))
-    return msgspec.json.decode(cached.read_bytes(), type=List[Program])
+@lru_cache(maxsize=2)
+def _database(device: Device) -> ScheduleDatabase:
+    return ScheduleDatabase(device, shipped=read_logs([SHIPPED_SCHEDULES["gpu"]]).records)
 
 
-def first_picks(
-    pool: Executor, network: Network, device: Device, folder: Path, count: int = PROGRAMS
-) -> Tuple[Extraction, Decision, List[Built]]:
-    """As `--trials 0` would, but a kernel that fails to build is an error. `count` programs of a task are cached."""
-    artifacts = Artifacts.beside(network, device)
-    extraction = make_plan(network, device, artifacts)
-    searches = pool.map(partial(best_programs, folder, device, count), extraction.tasks)
-    found = list(tqdm(searches, network.name, len(extraction.tasks), leave=False, disable=None))
-    decision = Decision({}, {task.key: some[0] for task, some in zip(extraction.tasks, found) if some})
-    (kernels := artifacts.path("kernels")).mkdir(exist_ok=True)
-    build = partial(build_order, artifacts, device, folder=str(kernels))
-    return extraction, decision, list(pool.map(build, list_orders(artifacts, decision)))
+def request_for(task: Task, device: Device, count: int, parents: Optional[List[Program]] = None) -> SearchRequest:
+    """Returns what a job asks for in a task's first round, or with `parents`, in a later one."""
+    return SearchRequest(parents or [], parents or [], _database(device).sources(task), descend=True, wanted=count)
+
+
+def best_programs(device: Device, count: int, task: Task) -> List[Program]:
+    """Returns the first programs that a job would measure, if it measured so many in its first round."""
+    found = load_compiler().search(task, device, str(SHIPPED_STUDENTS["gpu"]), request_for(task, device, count))
+    return [candidate.program for candidate in found.best[:count]]
+
+
+def first_algorithms(extraction: Extraction, device: Device) -> Dict[str, str]:
+    """Returns each layer group's algorithm, as `--trials 0` estimates it."""
+    rates = (device.multiprocessors * rate for rate in (_OPERATIONS, _BYTES, _BYTES))
+    states = {task.key: TaskState(task) for task in extraction.tasks}
+    scheduler = TaskScheduler(extraction, states, Peak._make([*rates, LAUNCH_SECONDS["gpu"]]), lambda _: None)
+    return {group: scheduler.finalists(group)[0].name for group in extraction.groups}
+
+
+def distinct_calls(plan: Plan) -> List[Call]:
+    """Returns one call of each kernel that any algorithm of a plan has."""
+    calls = (call for layer in plan.layers for some in layer.algorithms.values() for call in some)
+    return list({(call.function, call.task): call for call in calls if call.function not in plan.reshapes}.values())
+
+
+def candidates(
+    device: Device, count: int, folder: Path, function: str, task: Optional[Task]
+) -> List[Tuple[Optional[Program], str, Code, Optional[List[int]]]]:
+    """Returns the text of a function's first kernels, each with its program, its launches and its inputs' order."""
+    made = []
+    for program in best_programs(device, count, task) if task else [None]:
+        stem = str(folder / f"{id(made)}-{hash(function)}")
+        lowered = load_compiler().lower(function, (task, program) if task and program else None, device, ENTRY, stem)
+        made.append((program, Path(lowered.code.path).read_text(), lowered.code, lowered.positions))
+        Path(lowered.code.path).unlink()
+    return made

@@ -22,7 +22,7 @@ from tkd_agent.engines.protocol import Task
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.planner import make_plan
 from tkd_agent.jobs.preparing import store_networks
-from tkd_agent.search.spaces.gpu import likely_to_launch
+from tkd_agent.search.spaces.gpu.sketches import likely_to_launch
 from tkd_core.hardware.device import Device
 from tkd_core.records.program import Program
 

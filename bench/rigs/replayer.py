@@ -62,7 +62,7 @@ def replay(
 
 def main(address: str, folder: Path, rate: float, size: int, names: List[str]) -> None:
     """Start a service for each name, each in a thread of its own."""
-    records = read_logs([SHIPPED_SCHEDULES]).records
+    records = read_logs([SHIPPED_SCHEDULES["cpu"]]).records
     for name in names:
         perform = partial(replay, records, folder / f"{name}.batches", rate, size)
         service = Service(address, name, folder / name, read_key(folder / f"{name}.key"), perform=perform)

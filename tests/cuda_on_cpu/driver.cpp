@@ -10,6 +10,7 @@
 #include <chrono>
 #include <cstring>
 #include <fstream>
+#include <functional>
 #include <iterator>
 #include <map>
 #include <mutex>
@@ -21,7 +22,13 @@ struct Index {
     unsigned x, y, z;
 };
 struct CUctx_st {};
-struct CUstream_st {};
+struct CUgraph_st {
+    std::vector<std::function<void()>> launches;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUstream_st {
+    CUgraph captured = nullptr;
+};
 struct CUevent_st {
     std::chrono::steady_clock::time_point time;
 };
@@ -97,6 +104,11 @@ void run_block(Index block, Index *thread, bool has_barriers) {
     }
 }
 
+// The tests read what was asked of the driver from this file.
+void note(const char *call) {
+    if (getenv("EMULATED_CALLS")) std::ofstream(getenv("EMULATED_CALLS"), std::ios::app) << call << '\n';
+}
+
 int registers() { return getenv("EMULATED_REGISTERS") ? atoi(getenv("EMULATED_REGISTERS")) : 32; }
 } // namespace
 
@@ -106,6 +118,8 @@ int nvrtcVersion(int *major, int *minor) { return *major = 10, *minor = 2, 0; }
 const char *nvrtcGetErrorString(int) { return "failed"; }
 int nvrtcCreateProgram(std::string **program, const char *text, ...) { return *program = new std::string(text), 0; }
 int nvrtcCompileProgram(std::string *, int, const char **options) { return !strstr(options[0], "compute_62"); }
+int nvrtcGetProgramLogSize(std::string *, size_t *bytes) { return *bytes = 1, 0; }
+int nvrtcGetProgramLog(std::string *, char *log) { return *log = 0, 0; }
 int nvrtcGetPTXSize(std::string *program, size_t *bytes) { return *bytes = program->size() + 1, 0; }
 int nvrtcGetPTX(std::string *program, char *text) { return strcpy(text, program->c_str()), 0; }
 int nvrtcDestroyProgram(std::string **program) { return delete *program, 0; }
@@ -172,25 +186,54 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction) 
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
-                        unsigned threads_z, unsigned, CUstream, void **given, void **) {
+                        unsigned threads_z, unsigned, CUstream stream, void **given, void **) {
     NEEDS_CONTEXT;
     if (threads_x * threads_y * threads_z > 1024 || threads_z > 64 || y > 65535) return CUDA_ERROR_INVALID_VALUE;
-    std::lock_guard<std::mutex> lock(launching);
-    void *library = function->module->library;
-    kernel = function->code;
     // The driver would know the count from the kernel. TKD's values lie side by side, so the places end with them.
+    std::vector<uint64_t> values;
     for (size_t n = 0; n < MOST_ARGUMENTS && given[n] == static_cast<uint64_t *>(given[0]) + n; n++) {
-        arguments[n] = *static_cast<uint64_t *>(given[n]);
+        values.push_back(*static_cast<uint64_t *>(given[n]));
     }
-    *static_cast<void (**)()>(dlsym(library, "__syncthreads")) = barrier;
-    auto *block = static_cast<Index *>(dlsym(library, "blockIdx"));
-    auto *thread = static_cast<Index *>(dlsym(library, "threadIdx"));
-    for (unsigned n = 0; n < x * y * z; n++) {
-        *block = {n % x, n / x % y, n / x / y};
-        run_block({threads_x, threads_y, threads_z}, thread, dlsym(library, "has_barriers"));
-    }
-    return CUDA_SUCCESS;
+    auto run = [=] {
+        std::lock_guard<std::mutex> lock(launching);
+        void *library = function->module->library;
+        kernel = function->code;
+        std::copy(values.begin(), values.end(), arguments);
+        *static_cast<void (**)()>(dlsym(library, "__syncthreads")) = barrier;
+        auto *block = static_cast<Index *>(dlsym(library, "blockIdx"));
+        auto *thread = static_cast<Index *>(dlsym(library, "threadIdx"));
+        for (unsigned n = 0; n < x * y * z; n++) {
+            *block = {n % x, n / x % y, n / x / y};
+            run_block({threads_x, threads_y, threads_z}, thread, dlsym(library, "has_barriers"));
+        }
+    };
+    if (stream->captured) return stream->captured->launches.push_back(run), CUDA_SUCCESS;
+    return note("kernel"), run(), CUDA_SUCCESS;
 }
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    if (getenv("EMULATED_NO_GRAPHS")) return CUDA_ERROR_NOT_SUPPORTED;
+    return stream->captured = new CUgraph_st, CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    return *graph = std::exchange(stream->captured, nullptr), CUDA_SUCCESS;
+}
+
+#undef cuGraphInstantiate // to a version that CUDA 10.2 lacks
+extern "C" CUresult cuGraphInstantiate(CUgraphExec *made, CUgraph graph, CUgraphNode *, char *, size_t) {
+    NEEDS_CONTEXT;
+    return *made = new CUgraphExec_st{*graph}, CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
+    NEEDS_CONTEXT;
+    for (auto &run : graph->launches) run();
+    return note("graph"), CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return delete graph, CUDA_SUCCESS; }
 
 CUresult cuDriverGetVersion(int *version) { return *version = 10020, CUDA_SUCCESS; }
 CUresult cuInit(unsigned) { return getenv("EMULATED_NO_DEVICE") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
@@ -203,6 +246,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 6},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 2},
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 2},
+        {CU_DEVICE_ATTRIBUTE_INTEGRATED, 1},
         {CU_DEVICE_ATTRIBUTE_WARP_SIZE, 32},
         {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1024},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, 48 << 10},
@@ -235,6 +279,17 @@ CUresult cuMemFree(CUdeviceptr address) {
     NEEDS_CONTEXT;
     return free(reinterpret_cast<void *>(address)), CUDA_SUCCESS;
 }
+
+CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned flags) {
+    if (!(flags & CU_MEMHOSTALLOC_DEVICEMAP)) return CUDA_ERROR_INVALID_VALUE;
+    return note("mapped"), cuMemAlloc(reinterpret_cast<CUdeviceptr *>(address), bytes);
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *host, unsigned) {
+    return *address = reinterpret_cast<CUdeviceptr>(host), CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *address) { return cuMemFree(reinterpret_cast<CUdeviceptr>(address)); }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
     NEEDS_CONTEXT;

@@ -7,22 +7,22 @@ Each engine only has to spell those few steps in its own operators.
 from __future__ import annotations
 
 import math
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
-
-import numpy as np
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple, Union
 
 from tkd_agent.bands.footprint import has_few_weights
 from tkd_agent.graph import winograd
+from tkd_agent.graph.weights import CHANNELS_FIRST, WINOGRAD
 from tkd_core.hardware.device import Device
 
 Shape = Tuple[int, ...]
 
-DIRECT, UNTUNED, CHANNELS_FIRST, PADDED = "direct", "untuned", "channels-first", "padded"
-WINOGRAD = {f"winograd-{tile}": tile for tile in winograd.TILES}
+DIRECT, UNTUNED, PADDED, SPLIT = "direct", "untuned", "padded", "split"
 
 _FEWEST_CHANNELS = 8  # below that, Winograd's transforms cost more than any product could save
 _FEWEST_ROWS = 11  # that are worth padding
 _WORTH_TURNING = 0.8  # channels go first if they fill less than this share of what the columns would
+_MOST_PARTS, _SHORTEST_PART = 16, 32  # of a split reduction, and in products
+_GPU_GRAIN = 16  # a GPU pads an extent to a multiple of this, unless it has a tile of about that size
 
 
 class Geometry(NamedTuple):
@@ -44,6 +44,8 @@ class Product(NamedTuple):
     transposed: bool = False  # the second matrix has a row for each column of the result
     channels_first: bool = False  # the image is NCHW, and the filters are OIHW
     rows_first: bool = False  # in a batch of products, the first operand and the result have the rows outermost
+    parts: int = 1  # of its reduction. With several, the result has a first axis for them
+    dtype: str = "float32"
 
 
 class Pad(NamedTuple):
@@ -83,7 +85,13 @@ class WinogradOutput(NamedTuple):
     shape: Shape
 
 
-Transform = Union[Pad, Crop, Relayout, WinogradInput, WinogradOutput]
+class SumOfParts(NamedTuple):
+    """Adds up the results of a reduction's parts."""
+
+    shape: Shape
+
+
+Transform = Union[Pad, Crop, Relayout, WinogradInput, WinogradOutput, SumOfParts]
 
 
 class Recipe(NamedTuple):
@@ -91,39 +99,33 @@ class Recipe(NamedTuple):
 
     of_first: Optional[Transform]
     of_second: Optional[Transform]  # for an operand that is computed at every run
-    weights: Optional[Shape]  # for a constant one, which `transform_weights` brings to this shape once
+    weights: Optional[Shape]  # for a constant one, which a WeightTransform brings to this shape once
     product: Product
     of_result: Transform
 
 
 def recipes_for(product: Product, constant: bool, device: Device) -> Dict[str, Recipe]:
     """Returns the algorithms besides the direct one, by name. `constant` says whether the second operand is."""
-    recipes: Dict[str, Recipe] = {}
-    lanes = device.vector_bytes // 4
-    if product.geometry and constant:
-        if _suits_winograd(product, product.geometry):
-            recipes.update(
-                (name, _winograd(product, product.geometry, tile, device)) for name, tile in WINOGRAD.items()
-            )
-        if _suits_channels_first(product, product.geometry, lanes):
+    recipes: Dict[str, Optional[Recipe]] = {}
+    if product.geometry and constant and _suits_winograd(product, product.geometry):
+        # The larger tile's transforms magnify rounding errors by more than half precision can spare.
+        tiles = {name: tile for name, tile in WINOGRAD.items() if product.dtype == "float32" or tile == 2}
+        recipes.update((name, _winograd(product, product.geometry, tile, device)) for name, tile in tiles.items())
+    if device.kind == "gpu":
+        recipes[PADDED] = _padded(product, constant, _gpu_rows, _gpu_columns)
+        recipes[SPLIT] = _split(product, device)
+    else:
+        lanes = device.vector_bytes // 4
+        if product.geometry and constant and _suits_channels_first(product, product.geometry, lanes):
             recipes[CHANNELS_FIRST] = _channels_first(product)
-    if padded := _padded(product, constant, lanes):
-        recipes[PADDED] = padded
-    return recipes
+        recipes[PADDED] = _padded(product, constant, _padded_rows, lambda columns: _padded_columns(columns, lanes))
+    is_offered = product.dtype == "float32" or (product.dtype, device.kind) == ("float16", "gpu")
+    return {name: recipe for name, recipe in recipes.items() if recipe and is_offered}
 
 
-def transform_weights(weights: np.ndarray, algorithm: str, shape: Sequence[int]) -> np.ndarray:
-    """Brings the second operand of a product to the form, and the shape, that an algorithm's recipe takes."""
-    if algorithm in WINOGRAD:
-        return winograd.transform_filters(weights, WINOGRAD[algorithm])
-    if algorithm == CHANNELS_FIRST:
-        return weights.transpose(Relayout("HWIO", "OIHW").axes)
-    return np.pad(weights, padding(weights.shape, shape))
-
-
-def padding(shape: Sequence[int], larger: Sequence[int]) -> List[Tuple[int, int]]:
-    """Returns how many zeros go before and after each axis."""
-    return [(0, wanted - size) for size, wanted in zip(shape, larger)]
+def outputs_to_fill(device: Device) -> int:
+    """A product with fewer results than this leaves much of a GPU idle, however it is tiled."""
+    return 2 * device.multiprocessors * device.resident_threads
 
 
 def _suits_winograd(product: Product, geometry: Geometry) -> bool:
@@ -133,15 +135,29 @@ def _suits_winograd(product: Product, geometry: Geometry) -> bool:
 
 
 def _winograd(product: Product, geometry: Geometry, tile: int, device: Device) -> Recipe:
-    """With few weights, the three kernels can be a chain, if each place's planes lie together."""
-    (_, _, inputs, outputs), (top, left, _, _) = product.second, geometry.padding
+    """On a CPU with few weights, the three kernels can be a chain, if each place's planes lie together.
+
+    A GPU packs no weights, so its filters lie as its threads read them, with the output channels side by side.
+    """
+    (_, _, inputs, outputs), (top, left, _, _), on_cpu = product.second, geometry.padding, device.kind == "cpu"
     grid = winograd.Grid.over(product.result, tile, top, left)
-    filters = grid.planes, outputs, inputs
+    filters = (grid.planes, outputs, inputs) if on_cpu else (grid.planes, inputs, outputs)
     sizes = 4 * math.prod(filters), 4 * grid.planes * grid.places * (inputs + outputs)
-    grid = grid._replace(by_places=has_few_weights(*sizes, device.l2_bytes))
+    grid = grid._replace(by_places=on_cpu and has_few_weights(*sizes, device.l2_bytes))
     windows, sums = (grid.order(grid.planes, grid.places, channels) for channels in (inputs, outputs))
-    batched = Product(product.operands, windows, filters, sums, transposed=True, rows_first=grid.by_places)
+    batched = Product(
+        product.operands, windows, filters, sums, transposed=on_cpu, rows_first=grid.by_places, dtype=product.dtype
+    )
     return Recipe(WinogradInput(grid, windows), None, filters, batched, WinogradOutput(grid, product.result))
+
+
+def _split(product: Product, device: Device) -> Optional[Recipe]:
+    """Takes the fewest parts whose results fill the device, or else the most that are each long enough."""
+    inner, window = product.first[-1], math.prod(product.second[:2]) if product.geometry else 1
+    counts = [n for n in range(1, _MOST_PARTS + 1) if inner % n == 0 and window * inner // n >= _SHORTEST_PART] or [1]
+    parts = next((n for n in counts if n * math.prod(product.result) >= outputs_to_fill(device)), counts[-1])
+    in_parts = product._replace(result=(parts, *product.result), parts=parts)
+    return Recipe(None, None, None, in_parts, SumOfParts(product.result)) if parts > 1 else None
 
 
 def _suits_channels_first(product: Product, geometry: Geometry, lanes: int) -> bool:
@@ -164,12 +180,14 @@ def _channels_first(product: Product) -> Recipe:
     return Recipe(there, None, filters, turned, Relayout("NCHW", "NHWC"))
 
 
-def _padded(product: Product, constant: bool, lanes: int) -> Optional[Recipe]:
+def _padded(
+    product: Product, constant: bool, rows: Callable[[int], int], columns: Callable[[int], int]
+) -> Optional[Recipe]:
     """Tiles must divide their extents, and no good one divides 197 tokens or 255 channels."""
     first, second, result = list(product.first), list(product.second), list(product.result)
     if not product.geometry:
-        first[-2] = result[-2] = _padded_rows(result[-2])
-    second[-2 if product.transposed else -1] = result[-1] = _padded_columns(result[-1], lanes)
+        first[-2] = result[-2] = rows(result[-2])
+    second[-2 if product.transposed else -1] = result[-1] = columns(result[-1])
     larger = product._replace(first=tuple(first), second=tuple(second), result=tuple(result))
     if larger == product:
         return None
@@ -192,3 +210,16 @@ def _padded_columns(columns: int, lanes: int) -> int:
         return columns
     multiple = 2 * lanes if columns > 4 * lanes else lanes
     return columns + -columns % multiple
+
+
+def _gpu_rows(rows: int) -> int:
+    has_good_tile = any(rows % tile == 0 for tile in range(_GPU_GRAIN // 2, 4 * _GPU_GRAIN, 2))
+    return rows if rows < _GPU_GRAIN or has_good_tile else rows + -rows % (_GPU_GRAIN // 2)
+
+
+def _gpu_columns(columns: int) -> int:
+    """Its tiles are made of vectors of four."""
+    if columns < 4 * _GPU_GRAIN:
+        return columns + -columns % 4
+    has_good_tile = any(columns % tile == 0 for tile in range(_GPU_GRAIN, 8 * _GPU_GRAIN, 4))
+    return columns if has_good_tile else columns + -columns % _GPU_GRAIN

@@ -16,7 +16,6 @@ import tkd_core
 from tkd_agent.engines.installed import tvm_version
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.weights import write_array
-from tkd_agent.graph.algorithms import transform_weights
 from tkd_agent.graph.plan import Plan
 from tkd_core.hardware.device import Device
 from tkd_core.system.files import write_file
@@ -30,7 +29,7 @@ class Artifacts(Struct, frozen=True):
     @classmethod
     def beside(cls, network: Network, device: Device) -> Artifacts:
         """The name holds all that the files depend on besides the model, so a stale one is never taken."""
-        limits = device.vector_bytes, device.l2_bytes, device.max_threads, device.shared_bytes
+        limits = device.vector_bytes, device.l2_bytes, device.max_threads, device.shared_bytes, device.multiprocessors
         made_for = device.target, limits, network.dtype
         digest = hashlib.sha256(msgspec.json.encode([made_for, tvm_version(), source_digest()]))
         return cls(f"{network.path}.{digest.hexdigest()[:12]}")
@@ -58,9 +57,8 @@ class Artifacts(Struct, frozen=True):
         """Maps one constant tensor of the plan, or makes it from the weight that an algorithm transforms."""
         plan = self.read_plan()
         wanted = plan.tensors[tensor]
-        if tensor in plan.transformed:
-            source, algorithm = plan.transformed[tensor]
-            return transform_weights(self.read_weight(source), algorithm, wanted.shape)
+        if transform := plan.transformed.get(tensor):
+            return transform.apply(self.read_weight(transform.source), wanted.shape)
         if not wanted.size:  # which cannot be mapped
             return np.zeros(wanted.shape, wanted.dtype)
         content = np.memmap(self.path("weights"), np.uint8, "r", plan.stored[tensor], wanted.size)

@@ -52,6 +52,7 @@ class Code(NamedTuple):
     is_copy: bool = False  # TKD wrote it, and not TVM: it takes plain addresses, at any alignment
     loops: Tuple[int, ...] = ()  # on a CPU, the iterations of each parallel loop in turn, if they are known
     footprint: Optional[Footprint] = None  # if it can run as part of a chain
+    is_pointwise: bool = False  # on a GPU, it reads each element of an input about once
 
 
 class Label(NamedTuple):

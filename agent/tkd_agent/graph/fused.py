@@ -6,6 +6,7 @@ from typing import Callable, Dict, Generic, List, NamedTuple, Optional, Protocol
 
 import numpy as np
 
+from tkd_agent.gpu.formula import Formula
 from tkd_agent.graph.algorithms import Product, Recipe
 from tkd_agent.graph.executable import Argument
 from tkd_core.ir.computation import Computation
@@ -63,8 +64,11 @@ class Function(Protocol):
     def task(self, constants: Sequence[bool]) -> Optional[TaskDefinition]:
         """Returns its task, or None if it has nothing to tune. `constants` says which of its inputs are weights."""
 
+    def formula(self) -> Optional[Formula]:
+        """Returns what it computes, for the GPU kernels that TKD writes, if it has such a form."""
+
     def product(self) -> Optional[Product]:
-        """Returns the float32 convolution or matrix product of two of its inputs that it begins with, if any."""
+        """Returns the convolution or matrix product of two of its inputs that it begins with, if any."""
 
     def rewrite(self, recipe: Recipe) -> Graph[Function]:
         """Returns functions that compute the same by another algorithm, from the same inputs in the same order.

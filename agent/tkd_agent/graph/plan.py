@@ -13,6 +13,7 @@ from msgspec import Struct
 from tkd_agent.engines.protocol import Algorithm, Decision, Extraction, FixedKernel, Task
 from tkd_agent.graph.algorithms import DIRECT
 from tkd_agent.graph.executable import Argument, Label
+from tkd_agent.graph.weights import WeightTransform
 
 
 class Call(Struct):
@@ -44,7 +45,7 @@ class Plan(Struct):
     reshapes: List[str] = []  # the functions whose result is their first input's memory
     tasks: Dict[str, Task] = {}
     stored: Dict[int, int] = {}  # where each of the model's weights begins in the file of weights
-    transformed: Dict[int, Tuple[int, str]] = {}  # weights that are made from others, for one algorithm
+    transformed: Dict[int, WeightTransform] = {}  # weights that are made from others, for one algorithm
 
     def labelled_calls(self, decision: Decision) -> List[Tuple[Call, Label]]:
         """Returns the network's calls in order, with the decided algorithm of each layer."""

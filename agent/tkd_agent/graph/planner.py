@@ -11,11 +11,14 @@ from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import counted
 from tkd_agent.frontend.rewriting import rewritten
 from tkd_agent.frontend.simplify import simplified
+from tkd_agent.gpu.kernels import as_written
+from tkd_agent.gpu.merging import merge_functions
 from tkd_agent.graph.algorithms import DIRECT, UNTUNED, recipes_for
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.executable import Argument
 from tkd_agent.graph.fused import Function, Graph
 from tkd_agent.graph.plan import Call, Layer, Plan
+from tkd_agent.graph.weights import WeightTransform
 from tkd_agent.search.spaces import space_of
 from tkd_core.hardware.device import Device
 
@@ -24,9 +27,11 @@ _Use = Tuple[str, Tuple[bool, ...]]  # a function's key, and which of its inputs
 
 def make_plan(network: Network, device: Device, artifacts: Artifacts) -> Extraction:
     """Imports the network, writes its plan and its weights to `artifacts`, and returns what there is to decide."""
-    lanes = device.vector_bytes // 4 if device.kind == "cpu" else 1
+    lanes, splits_groups = device.vector_bytes // 4, device.kind == "cpu"  # on a GPU each group would be a launch
     with simplified(network, device) as plain:
-        graph = load_compiler().fuse(rewritten(plain, artifacts.path("rewritten.onnx"), lanes), device)
+        graph = load_compiler().fuse(rewritten(plain, artifacts.path("rewritten.onnx"), lanes, splits_groups), device)
+    if device.kind == "gpu":
+        merge_functions(graph, device)
     plan = Plan(tensors=list(graph.tensors), inputs=graph.inputs, outputs=graph.outputs)
     planner = _Planner(plan, device)
     for function, inputs, outputs in counted(graph.calls, "planning layer"):
@@ -60,8 +65,10 @@ class _Planner:
         for name, recipe in recipes.items():
             given = list(inputs)
             if recipe.weights:
-                given[position] = self._add(Argument("float32", recipe.weights, constant=True))
-                self._plan.transformed[given[position]] = inputs[position], name
+                given[position] = self._add(Argument(product.dtype, recipe.weights, constant=True))
+                self._plan.transformed[given[position]] = WeightTransform(
+                    inputs[position], name, recipe.product.transposed
+                )
             if (use, name) not in self._rewritten:
                 self._rewritten[use, name] = function.rewrite(recipe)
             algorithms[name] = self._inline(self._rewritten[use, name], given, outputs)
@@ -99,6 +106,8 @@ class _Planner:
 
     def _task(self, function: Function, constants: Tuple[bool, ...]) -> Optional[Task]:
         found = function.task(constants)
+        if found and self._device.kind == "gpu":
+            found = as_written(found, function.formula(), self._device)
         if found is None:
             return None
         space = space_of(found.computation, self._device, found.may_tile)

@@ -8,6 +8,10 @@ import numpy as np
 
 Index = TypeVar("Index")
 
+# The names by which a schedule knows the stages of a transform: a tile after one matrix, and after both.
+HALF_TRANSFORMED, TRANSFORMED = "rows", "columns"
+BY_PLANES, BY_PLACES = "planes", "places"  # and a transformed input, by its outermost axis
+
 # By the side of an output tile, for the interpolation points of Winograd's other two transforms.
 _OF_FILTER = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,

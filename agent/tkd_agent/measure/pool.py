@@ -26,7 +26,7 @@ from tkd_agent.predictor import wants_cuda
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.runtime.gpus import find_gpu
 from tkd_agent.runtime.toolchain import runtime_object
-from tkd_agent.search.roofline import Peak
+from tkd_agent.search.roofline import LAUNCH_SECONDS, Peak
 from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.hardware.device import Device, backend_of
 from tkd_core.system import lock
@@ -146,7 +146,7 @@ class WorkerPool:
         timed = runner.call(time_kernels, kernels, footprint, False, timeout=120)
         work = self._probes.operations, *(sum(argument.size for argument in k.arguments) for k in kernels[1:])
         rates = [amount / sorted(costs)[len(costs) // 4] for amount, costs in zip(work, timed)]
-        self.peak = Peak(*map(max, rates, self.peak))
+        self.peak = Peak._make([*map(max, rates, self.peak), LAUNCH_SECONDS[self.device.kind]])
 
     def new_kernel_path(self) -> str:
         return str(self.folder / f"kernel-{uuid.uuid4().hex}.so")  # dlopen remembers a name

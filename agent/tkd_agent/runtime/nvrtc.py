@@ -97,19 +97,26 @@ def compile_cuda(text: str, architecture: int) -> bytes:
 
     Before CUDA 11.1, NVRTC writes only PTX, and the driver finishes the work. With no driver, the result is that PTX.
     """
+    return compile_with_log(text, architecture)[0]
+
+
+def compile_with_log(text: str, architecture: int, *further: str) -> Tuple[bytes, str]:
+    """Also returns what the compiler said, under some further options."""
     library, program = _nvrtc(architecture), ctypes.c_void_p()
     finishes = _version(library) >= (11, 1)
     options = [f"--gpu-architecture={'sm' if finishes else 'compute'}_{architecture}".encode(), b"--std=c++14", b"-w"]
+    options += map(str.encode, further)
     library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
     try:
-        if status := library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            log = _read(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        status = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+        log = _read(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
             cause = re.search(r".*\b(error|fatal)\b.*", log)
             said = cause[0] if cause else library.nvrtcGetErrorString(status).decode()
             if "libnvrtc-builtins" in said:  # 10.2 asks by a name that no loaded library has
                 raise InputError("NVRTC cannot find libnvrtc-builtins.so; add its folder to LD_LIBRARY_PATH")
             raise RuntimeError(f"NVRTC {version(architecture)} failed for sm_{architecture}: {said}")
-        return _read(library, program, "CUBIN") if finishes else _finished(_read(library, program, "PTX"))
+        return _read(library, program, "CUBIN") if finishes else _finished(_read(library, program, "PTX")), log
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Tuple, Union
 
 from tkd_agent.engines.protocol import FixedKernel, Task
 
-_LAUNCH_SECONDS = 1e-6
+LAUNCH_SECONDS = {"cpu": 1e-6, "gpu": 3e-6}  # that even an empty kernel takes, roughly
 
 
 class Peak(NamedTuple):
@@ -15,6 +15,7 @@ class Peak(NamedTuple):
     operations: float
     weight_bytes: float
     activation_bytes: float
+    launch_seconds: float = LAUNCH_SECONDS["cpu"]
 
     def _seconds(self, kernel: Union[Task, FixedKernel]) -> Tuple[float, float, float]:
         operations = kernel.operations if isinstance(kernel, Task) else 0
@@ -25,14 +26,14 @@ class Peak(NamedTuple):
     def floor(self, kernel: Union[Task, FixedKernel]) -> float:
         """Returns the seconds that the kernel needs for its arithmetic or its memory traffic, whichever is more."""
         arithmetic, weights, activations = self._seconds(kernel)
-        return max(arithmetic, weights, activations / 2) + _LAUNCH_SECONDS  # reading alone is faster than copying
+        return max(arithmetic, weights, activations / 2) + self.launch_seconds  # reading alone is faster than copying
 
     def guess(self, kernel: Union[Task, FixedKernel]) -> float:
         """Returns the seconds of a good program, which prefetches most of its weights while it computes."""
         arithmetic, weights, activations = self._seconds(kernel)
         if isinstance(kernel, FixedKernel):
-            return 2 * (weights + activations) + _LAUNCH_SECONDS
+            return 2 * (weights + activations) + self.launch_seconds
         computing = 1.1 * arithmetic / kernel.fill
         if not kernel.tiled:
-            return computing + 3 * (weights + activations) + _LAUNCH_SECONDS
-        return max(computing, weights) + min(computing, weights) / 4 + activations + _LAUNCH_SECONDS
+            return computing + 3 * (weights + activations) + self.launch_seconds
+        return max(computing, weights) + min(computing, weights) / 4 + activations + self.launch_seconds

@@ -67,8 +67,10 @@ class Tuner:
         warm_start, shipped = WarmStart(), []
         if techniques.warm_start:
             warm_start = link.warm_start(list(self.states))
-            shipped = read_logs([SHIPPED_SCHEDULES]).records if techniques.shipped_schedules else []
-        self._database = ScheduleDatabase(workers.device, [*shipped, *warm_start.records, *history])
+            shipped = (
+                read_logs([SHIPPED_SCHEDULES[workers.device.kind]]).records if techniques.shipped_schedules else []
+            )
+        self._database = ScheduleDatabase(workers.device, [*warm_start.records, *history], shipped)
         ours = list(filter(self._is_ours, history))
         known = list({record.line: record for record in filter(self._is_ours, [*warm_start.records, *ours])}.values())
         for record in known:

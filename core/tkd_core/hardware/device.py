@@ -12,6 +12,8 @@ from tkd_core.errors import InputError
 
 Kind = Literal["cpu", "gpu"]
 
+FIXED_THREADS = 256  # TVM's own 1,024 would leave each thread of a TX2 only 32 registers
+
 _AVX512 = re.compile(r"avx512|cascadelake|cooperlake|icelake|sapphirerapids|znver[45]|x86-64-v4")
 _AVX2 = re.compile(r"avx2|haswell|broadwell|skylake|alderlake|znver[123]|x86-64-v3")
 _GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
@@ -65,6 +67,12 @@ def cuda_architecture(target: str) -> int:
     if not found:
         raise InputError(f"{target!r} names no architecture; give --target cuda, or one such as 'cuda -arch=sm_62'")
     return int(found[1])
+
+
+def fixed_threads(device: Device) -> int:
+    """Return the most threads in a block of a GPU kernel that is not tuned, which its target may limit."""
+    found = re.search(r"-max_num_threads=(\d+)", device.target)
+    return int(found[1]) if found else FIXED_THREADS
 
 
 def device_from_target(name: str, target: str, hardware: Sequence[int] = ()) -> Device:

@@ -21,7 +21,7 @@ from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer
 from tkd_agent.measure.pool import WorkerPool
-from tkd_agent.search.spaces.gpu import likely_to_launch
+from tkd_agent.search.spaces.gpu.sketches import likely_to_launch
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.records.logs import by_task, encode_records
 from tkd_core.records.program import Program

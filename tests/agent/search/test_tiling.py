@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from samples import product
 from tkd_agent.search.database import SHIPPED_SCHEDULES
-from tkd_agent.search.spaces.cpu.descent import Descent
+from tkd_agent.search.spaces.descent import Descent
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
 from tkd_agent.search.spaces.cpu.tilings import Staging, Tiling, Tilings, kernel_class
 from tkd_core.hardware.device import Device
@@ -18,7 +18,7 @@ from tkd_core.records.logs import read_logs
 
 AVX2 = Device("cpu", "cpu", "llvm", cores=2, vector_bytes=32)
 NEON = Device("cpu", "cpu", "llvm", cores=4, vector_bytes=16, registers=32)
-SOURCES = read_logs([SHIPPED_SCHEDULES]).records
+SOURCES = read_logs([SHIPPED_SCHEDULES["cpu"]]).records
 extents = st.integers(2, 400)
 
 

@@ -11,7 +11,7 @@ from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
 from tkd_agent.engines.ansor.graph import executor, importing
 from tkd_agent.engines.ansor.graph.functions import read_graph
-from tkd_agent.engines.ansor.graph.lowering import lower_tuned, stages_of
+from tkd_agent.engines.ansor.graph.lowering import lower_tuned, stages_between, stages_of
 from tkd_agent.engines.common.compiler import TvmCompiler, Untuned
 from tkd_agent.engines.common.origins import Stages
 from tkd_agent.engines.common.targets import host_target
@@ -50,6 +50,10 @@ class AnsorCompiler(TvmCompiler):
 
     def stages(self, function: Any) -> Optional[Stages]:
         return stages_of(function)
+
+    def task_stages(self, task: Task) -> Optional[Stages]:
+        *inputs, result = tvm.ir.load_json(task.definition)
+        return stages_between(inputs, [result])
 
     def lower_tuned(self, function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
         return lower_tuned(function, task, program, device, name, stem)

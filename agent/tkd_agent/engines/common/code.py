@@ -13,7 +13,8 @@ import tvm
 from tkd_agent.engines.common.dialect import PREFIX, device_source, symbol_of, write_object
 from tkd_agent.engines.common.launches import read_launches, with_explicit_launches
 from tkd_agent.engines.protocol import NeedsTvm
-from tkd_agent.graph.executable import CUDA, Code
+from tkd_agent.gpu.source import Source
+from tkd_agent.graph.executable import CUDA, Code, Launch
 from tkd_agent.runtime.cuda_text import compile_for_cuda
 from tkd_core.hardware.device import Device, backend_of, cuda_architecture
 
@@ -51,9 +52,18 @@ def generate(build: Build, functions: Sequence[str], device: Device, stem: str) 
     text = device_source(build([_HostCode(modules)]))
     host_code = with_explicit_launches(modules[-1])
     codes = [Code(f"{stem}.module", "", *read_launches(host_code, function)) for function in functions]
+    _write_module(text, [launch for code in codes for launch in code.launches], device, stem)
+    return codes
+
+
+def compile_written(source: Source, device: Device, stem: str) -> Code:
+    """Compiles a GPU kernel that TKD has written."""
+    _write_module(source.text, [source.launch], device, stem)
+    return Code(f"{stem}.module", launches=(source.launch,), is_pointwise=source.is_pointwise)
+
+
+def _write_module(text: str, launches: Sequence[Launch], device: Device, stem: str) -> None:
     if backend_of(device.target) == CUDA:
-        launches = [launch for code in codes for launch in code.launches]
         Path(f"{stem}.module").write_bytes(compile_for_cuda(text, launches, cuda_architecture(device.target)))
     else:
         Path(f"{stem}.module").write_text(text)
-    return codes

@@ -5,22 +5,25 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tvm
 
 from tkd_agent.copies.pattern import bands_of, copy_footprint
 from tkd_agent.copies.source import compile_copy
-from tkd_agent.engines.common.code import Build, generate
+from tkd_agent.engines.common.code import Build, compile_written, generate
 from tkd_agent.engines.common.devices import choose_device
 from tkd_agent.engines.common.executor import can_drive
+from tkd_agent.engines.common.formulas import formula_of
 from tkd_agent.engines.common.operators import probes
 from tkd_agent.engines.common.origins import Stages, origins_of
 from tkd_agent.engines.common.targets import platform_of
 from tkd_agent.engines.protocol import ENTRY, FixedKernel, Lowered, Probes, Proposal, SearchRequest, Task, TrialLibrary
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
+from tkd_agent.gpu.formula import decode_formula
+from tkd_agent.gpu.kernels import fixed_source, tiled_source
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code, Executable, Label, Platform, Step
 from tkd_agent.graph.fused import Graph
@@ -59,6 +62,10 @@ class TvmCompiler(ABC):
     @abstractmethod
     def stages(self, function: Any) -> Optional[Stages]:
         """Returns the expression of each of a fused function's tensors, if it has such a form."""
+
+    @abstractmethod
+    def task_stages(self, task: Task) -> Optional[Stages]:
+        """Does the same for a task, whose inputs come in the order of its arguments."""
 
     @abstractmethod
     def lower_tuned(self, function: Any, task: Task, program: Program, device: Device, name: str, stem: str) -> Lowered:
@@ -101,7 +108,9 @@ class TvmCompiler(ABC):
 
     def build(self, task: Task, device: Device, program: Program, path: str) -> TrialLibrary:
         """A packed weight has another shape and the same size, and a kernel does not look at its arguments' shapes."""
-        return _link_trial(self.lower_trial(task, program, device, path), task.arguments, device, path, task.operations)
+        code = self._lower_tiling(lambda: self.task_stages(task), task, program, device, path)
+        code = code or self.lower_trial(task, program, device, path)
+        return _link_trial(code, task.arguments, device, path, task.operations)
 
     def build_fixed(self, fixed: FixedKernel, device: Device, path: str) -> TrialLibrary:
         return _link_trial(self.lower(fixed.definition, None, device, ENTRY, path).code, fixed.arguments, device, path)
@@ -115,11 +124,25 @@ class TvmCompiler(ABC):
     def lower(
         self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
     ) -> Lowered:
-        fused = tvm.ir.load_json(function)
+        merged = decode_formula(function)
+        fused = None if merged else tvm.ir.load_json(function)
         if tuned:
-            return self.lower_tuned(fused, *tuned, device, name, stem)
-        copy = self._lower_copy(fused, device, name, stem) if device.kind == "cpu" else None
-        return Lowered(copy or self.lower_fixed(fused, device, name, stem))
+            code = self._lower_tiling(lambda: self.stages(fused), *tuned, device, stem)
+            return Lowered(code) if code else self.lower_tuned(fused, *tuned, device, name, stem)
+        if device.kind == "gpu":
+            source = fixed_source(merged or formula_of(self.stages(fused)), device)
+            code = compile_written(source, device, stem) if source else None
+        else:
+            code = self._lower_copy(fused, device, name, stem)
+        return Lowered(code or self.lower_fixed(fused, device, name, stem))
+
+    def _lower_tiling(
+        self, stages: Callable[[], Optional[Stages]], task: Task, program: Program, device: Device, stem: str
+    ) -> Optional[Code]:
+        """TKD writes the kernel of a GPU's tiling itself. Any other program is TVM's to lower."""
+        formula = formula_of(stages()) if device.kind == "gpu" and task.tiled else None
+        source = tiled_source(formula, task.computation, program, device) if formula else None
+        return compile_written(source, device, stem) if source else None
 
     def _lower_copy(self, function: Any, device: Device, name: str, stem: str) -> Optional[Code]:
         stages = self.stages(function)

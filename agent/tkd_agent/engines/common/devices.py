@@ -8,13 +8,13 @@ import tvm
 from msgspec.structs import replace
 from tvm.target import codegen
 
-from tkd_agent.engines.common.targets import FIXED_THREADS, features_of, host_target, options_of
+from tkd_agent.engines.common.targets import features_of, host_target, options_of
 from tkd_agent.graph.executable import CPU, CUDA
 from tkd_agent.hardware.board import read_board
 from tkd_agent.hardware.cpu import cache_sizes
 from tkd_agent.runtime.binding import Limits
 from tkd_core.errors import InputError, gist
-from tkd_core.hardware.device import Device, backend_of, device_from_target
+from tkd_core.hardware.device import FIXED_THREADS, Device, backend_of, device_from_target
 
 _TARGETS = "cpu, cuda or opencl"
 _MOST_THREADS = 1024  # in a block: no student has seen more, though an OpenCL device may allow it

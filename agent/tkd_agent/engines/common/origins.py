@@ -20,12 +20,18 @@ _NO_INPUT = -1  # the origin of a literal
 
 
 class Stage(NamedTuple):
-    """One tensor of a function, whose element at `axes` is the expression `value`."""
+    """One tensor of a function, whose element at `axes` is the expression `value`.
+
+    A reduction combines that value over its last few `axes`, whose extents are `reduction`.
+    """
 
     tensor: Any
     shape: Tuple[int, ...]
     axes: Sequence[Any]
     value: Any
+    name: str
+    reduction: Tuple[int, ...] = ()
+    combiner: str = "+"
 
 
 class Stages(NamedTuple):
@@ -42,7 +48,7 @@ def origins_of(function: Stages) -> Optional[List[np.ndarray]]:
     is_sized = all(0 < math.prod(shape) <= _MOST_ELEMENTS for shape in shapes)
     if not is_sized or len({each.dtype for _, each in function.inputs}) != 1:
         return None
-    if not all(_only_chooses(stage.value) for stage in function.stages):
+    if not all(_only_chooses(stage.value) and not stage.reduction for stage in function.stages):
         return None
     known = [
         (tensor, (position << OFFSET_BITS) + np.arange(math.prod(each.shape)).reshape(each.shape))

@@ -12,9 +12,7 @@ from tvm.target import codegen
 from tkd_agent.engines.common.dialect import CONVENTION
 from tkd_agent.graph.executable import CPU, Platform
 from tkd_agent.runtime.processor import missing_instructions
-from tkd_core.hardware.device import Device, backend_of
-
-FIXED_THREADS = 256  # in a block of TVM's own schedules. Its 1,024 leave each thread of a TX2 only 32 registers
+from tkd_core.hardware.device import Device, backend_of, fixed_threads
 
 
 def host_target() -> str:
@@ -55,7 +53,7 @@ def opencl_options(device: Device) -> Dict[str, Any]:
     """Returns the options of every GPU's target. It has no warps, so TVM keeps a barrier out of branches."""
     return {
         "kind": "opencl",
-        "max_num_threads": int(options_of(device.target).get("max_num_threads", FIXED_THREADS)),
+        "max_num_threads": fixed_threads(device),
         "max_threads_per_block": device.max_threads,
         "max_shared_memory_per_block": device.shared_bytes,
     }

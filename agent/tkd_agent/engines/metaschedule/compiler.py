@@ -52,6 +52,9 @@ class MetaScheduleCompiler(TvmCompiler):
     def stages(self, function: Any) -> Optional[Stages]:
         return stages_of(function)
 
+    def task_stages(self, task: Task) -> Optional[Stages]:
+        return stages_of(tvm.ir.load_json(task.definition))
+
     def lower_fixed(self, function: Any, device: Device, name: str, stem: str) -> Code:
         return kernels.build_code(schedule_fixed(function, device), device, name, stem)
 

@@ -25,7 +25,10 @@ def append_database(library: str, measured: Sequence[Tuple[Task, Program, float]
         database = meta_schedule.database.JSONDatabase(work_dir=folder)
         for task, program, seconds in measured:
             evolution = evolution_of(task, device)
-            schedule = evolution.schedule(program)
+            try:
+                schedule = evolution.schedule(program)
+            except ValueError:  # a GPU's tiling that needs more shared memory in TVM's hands than in TKD's
+                continue
             workload = database.commit_workload(evolution.module)
             arguments = meta_schedule.arg_info.ArgInfo.from_entry_func(schedule.mod)
             record = meta_schedule.database.TuningRecord(

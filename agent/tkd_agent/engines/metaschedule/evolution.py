@@ -5,6 +5,7 @@ A program has the form of Ansor's, with the steps that the student reads. If it 
 
 from __future__ import annotations
 
+import math
 import sys
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -93,13 +94,13 @@ class MetaScheduleEvolution:
     def schedule(self, program: Program) -> Any:
         """Applies the program to the task. It raises an error for one that is not valid."""
         trace, steps = program.trace, program.steps
-        if not trace:
+        if not trace and self.device.kind == "cpu":
             tiling = read_tiling(steps, self.task.computation)
             if tiling is None or self._workload is None:
                 raise ValueError("the program is not a tiling of this task")
             names = {position: name for name, position in self._workload.blocks.items()}
             return apply_tiling(self.module, names, Tilings(self.task.computation, self.device), tiling)
-        schedule = self._replayed(trace)
+        schedule = self._replayed(trace or as_json(self._trace(program), remove_postproc=True))
         schedule.enter_postproc()
         for postprocessor in self._context.space_generator.postprocs:
             if not postprocessor.apply(schedule):
@@ -155,14 +156,15 @@ class MetaScheduleEvolution:
 
     def _trace(self, program: Program) -> Any:
         """Returns a trace to mutate. A tiling gives its factors to the last sketch, which has the same levels."""
-        trace, steps = program.trace, program.steps
-        if trace:
-            return self._replayed(trace).trace
-        tiling, sketch = read_tiling(steps, self.task.computation), self._sketches[-1].trace
+        if program.trace:
+            return self._replayed(program.trace).trace
+        splits = [step for step in program.steps if step[0] == "SP" and step[3]]
+        sketch = self._sketches[-1].trace
         tiles = [each for each in sketch.insts if each.kind.name == "SamplePerfectTile"]
-        if tiling and [len(each.outputs) for each in tiles] == list(map(len, tiling.factors)):
-            for instruction, factors in zip(tiles, tiling.factors):
-                sketch = sketch.with_decision(instruction, list(factors), remove_postproc=True)
+        if [len(each.outputs) for each in tiles] == [len(step[4]) + 1 for step in splits[: len(tiles)]]:
+            for instruction, (_, _, _, extent, lengths, _) in zip(tiles, splits):
+                factors = [extent // math.prod(lengths), *lengths]
+                sketch = sketch.with_decision(instruction, factors, remove_postproc=True)
         return sketch
 
 

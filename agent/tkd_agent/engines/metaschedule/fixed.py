@@ -12,6 +12,7 @@ from tvm import s_tir
 from tkd_agent.engines.common.operators import probes, winograd
 from tkd_agent.engines.metaschedule.functions import as_module, blocks_of, position_of, reductions_of, shape_of
 from tkd_agent.engines.metaschedule.targets import target_of
+from tkd_agent.graph.winograd import BY_PLACES, BY_PLANES, HALF_TRANSFORMED, TRANSFORMED
 from tkd_core.hardware.device import Device
 
 _LANES = 16
@@ -37,7 +38,7 @@ def schedule_fixed(function: Any, device: Device) -> Any:
         return module["main"]
     try:
         schedule = s_tir.Schedule(module, error_render_level="none")
-        (_transform if any(block.name_hint == "columns" for block in blocks) else _by_rows)(schedule, blocks)
+        (_transform if any(block.name_hint == TRANSFORMED for block in blocks) else _by_rows)(schedule, blocks)
     except (LookupError, RuntimeError, TypeError, ValueError):  # slow is better than missing
         traceback.print_exc()
         return module["main"]
@@ -119,19 +120,19 @@ def _in_vectors(schedule: Any, block: Any) -> None:
 def _transform(schedule: Any, blocks: List[Any]) -> None:
     """Winograd's: one tile and one vector of channels at a time, with whatever is fused after it."""
     shapes = {block.name_hint: shape_of(block.writes[0].source) for block in blocks}
-    of_input, side = blocks[-1].name_hint in (winograd.BY_PLANES, winograd.BY_PLACES), shapes["rows"][0]
-    materialised = ("rows", "windows") if of_input else ("columns", "rows")
+    of_input, side = blocks[-1].name_hint in (BY_PLANES, BY_PLACES), shapes[HALF_TRANSFORMED][0]
+    materialised = (HALF_TRANSFORMED, "windows") if of_input else (TRANSFORMED, HALF_TRANSFORMED)
     for block in blocks[:-1]:
         if block.name_hint not in materialised:
             schedule.compute_inline(schedule.get_sblock(block.name_hint))
     *outer, c = schedule.get_loops(schedule.get_sblock(blocks[-1].name_hint))
     if of_input:
-        plane, *places = reversed(outer) if winograd.BY_PLACES in shapes else outer
+        plane, *places = reversed(outer) if BY_PLACES in shapes else outer
         i, j = schedule.split(plane, [side, side])
     else:
         (y, i), (x, j) = (schedule.split(loop, [None, side]) for loop in outer[1:])
         places = [outer[0], y, x]
-    vectors, lanes = schedule.split(c, [None, math.gcd(shapes["rows"][-1], winograd.LANES)])
+    vectors, lanes = schedule.split(c, [None, math.gcd(shapes[HALF_TRANSFORMED][-1], winograd.LANES)])
     schedule.reorder(*places, vectors, i, j, lanes)
     for name in materialised:
         block = schedule.get_sblock(name)
@@ -139,7 +140,7 @@ def _transform(schedule: Any, blocks: List[Any]) -> None:
         own = schedule.get_loops(block)[len(places) + 1 :]
         schedule.vectorize(own[-1])
         if name != "windows":
-            schedule.unroll(own[1 if name == "columns" else 0])
+            schedule.unroll(own[1 if name == TRANSFORMED else 0])
     for loop in (i, j) if of_input else ():
         schedule.unroll(loop)
     schedule.vectorize(lanes)

@@ -7,6 +7,8 @@ from typing import Any, List, Optional, Tuple
 import tvm
 from tvm import s_tir, tirx
 
+from tkd_agent.engines.common.dialect import loaded_tensor
+from tkd_agent.engines.common.formulas import COMBINERS
 from tkd_agent.engines.common.origins import Stage, Stages
 from tkd_agent.engines.protocol import Argument
 
@@ -66,17 +68,27 @@ def position_of(buffer: Any, buffers: Any) -> Optional[int]:
 
 def stages_of(function: Any) -> Optional[Stages]:
     """Returns the expression of each buffer, if each nest writes the whole of one, an element at a time."""
-    stages = []
-    for block in blocks_of(function):
-        store, axes = block.body, [axis.var for axis in block.iter_vars]
-        if not isinstance(store, tirx.BufferStore) or len(store.indices) != len(axes):
-            return None
-        extents = tuple(int(axis.dom.extent) for axis in block.iter_vars if isinstance(axis.dom.extent, tirx.IntImm))
-        if extents != shape_of(store.buffer) or not all(
-            index.same_as(axis) for index, axis in zip(store.indices, axes)
-        ):
-            return None
-        stages.append(Stage(store.buffer, extents, axes, store.value))
+    found = list(map(_stage, blocks_of(function)))
+    stages = list(filter(None, found)) if all(found) else []
     written = [stage.tensor for stage in stages]
     inputs = [(each, as_argument(each)) for each in function.params if position_of(each, written) is None]
     return Stages(inputs, stages, list(function.params)[len(inputs) :]) if stages else None
+
+
+def _stage(block: Any) -> Optional[Stage]:
+    store, axes, rank = block.body, [axis.var for axis in block.iter_vars], len(block.iter_vars) - reductions_of(block)
+    bounds = [bound for axis in block.iter_vars for bound in (axis.dom.min, axis.dom.extent)]
+    if not isinstance(store, tirx.BufferStore) or not all(isinstance(bound, tirx.IntImm) for bound in bounds):
+        return None
+    extents, shape = tuple(map(int, bounds[1::2])), shape_of(store.buffer)
+    is_whole = not any(map(int, bounds[::2])) and (extents[:rank] == shape or (extents[:rank], shape) == ((1,), ()))
+    if not is_whole or not all(index.same_as(axis) for index, axis in zip(store.indices, axes)):
+        return None
+    stage = Stage(store.buffer, shape, axes[: len(shape)] + axes[rank:], store.value, str(block.name_hint))
+    if rank == len(axes):
+        return stage
+    combiner = COMBINERS.get(type(store.value).__name__)
+    so_far = loaded_tensor(store.value.a) if combiner else None
+    if not combiner or so_far is None or not so_far.same_as(store.buffer):
+        return None
+    return stage._replace(value=store.value.b, reduction=extents[rank:], combiner=combiner)

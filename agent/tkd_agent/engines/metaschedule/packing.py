@@ -12,7 +12,7 @@ from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
 from tkd_agent.engines.metaschedule.functions import block_in, nests_of, position_of, shape_of
 from tkd_agent.graph.packing import Layout
-from tkd_agent.search.spaces.cpu.tilings import divisors
+from tkd_agent.search.spaces.nests import divisors
 
 PACKING = "meta_schedule.layout_rewrite_preproc"
 _OPERATORS = {

@@ -18,7 +18,7 @@ from tkd_agent.frontend.rewriting.sequences import as_images
 _WORTH_A_LOOK = {"ConvTranspose", "Gather", "Slice", "Split", "Transpose"}  # beside a convolution
 
 
-def rewritten(network: Network, path: Path, lanes: int = 1) -> Network:
+def rewritten(network: Network, path: Path, lanes: int = 1, splits_groups: bool = True) -> Network:
     """Returns a network at `path` with less work between its layers than this simplified one, or else that one.
 
     `lanes` are those of the vectors that will run along its channels.
@@ -27,7 +27,7 @@ def rewritten(network: Network, path: Path, lanes: int = 1) -> Network:
         return network
     try:
         editor = Editor(folded(network, path), path.parent)
-        changed = [as_images(editor), as_plain_convolutions(editor), split_groups(editor, lanes)]
+        changed = [as_images(editor), as_plain_convolutions(editor), splits_groups and split_groups(editor, lanes)]
         changed += [fold_channel_moves(editor), pad_channels(editor, lanes)]
     except Exception:  # ONNX's and its runtime's errors share no base class, and the model is still right as it was
         traceback.print_exc()

@@ -13,7 +13,7 @@ import numpy as np
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
 from tkd_agent.frontend.rewriting.kinds import ACTIVATIONS, channels_of, has_one_input, is_depthwise, set_groups
 
-_FEWEST_LANES = 4  # a GPU has 1, and its own search takes groups as they are
+_FEWEST_LANES = 4
 _MOST_PARTS = 32
 
 

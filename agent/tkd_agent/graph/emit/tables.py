@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Iterable, Iterator, List, Sequence, Tuple
+from typing import Iterable, Iterator, List, Sequence, Set, Tuple
 
 from tkd_agent.bands.chains import Chain
 from tkd_agent.graph.executable import Argument, Executable, Operand, Platform
@@ -85,6 +85,16 @@ def _calls(executable: Executable, memory: MemoryPlan, chains: List[Chain], modu
             yield call(tensors, launch.operands, f"{place}, .grid = {{{grid}}}, .block = {{{block}}}")
 
 
+def _streamed(executable: Executable, memory: MemoryPlan) -> Set[int]:
+    """Returns the buffers of the inputs that only one pointwise kernel reads."""
+
+    def is_streamed(home: int) -> bool:
+        codes = [step.code for step in executable.steps if step.code and home in map(memory.homes.get, step.inputs)]
+        return len(codes) == 1 and codes[0].is_pointwise
+
+    return set(filter(is_streamed, (memory.homes[tensor] for tensor in executable.inputs.values())))
+
+
 def write_tables(
     executable: Executable,
     memory: MemoryPlan,
@@ -102,12 +112,11 @@ def write_tables(
     by_tvm = (step for step in executable.steps if step.code and not step.code.is_copy)
     aligned = {memory.homes.get(tensor) for step in by_tvm for tensor in step.inputs + step.outputs}
     constant = {memory.homes[tensor] for tensor in executable.inputs.values() if executable.tensors[tensor].constant}
-    buffers = []
+    streamed, buffers = _streamed(executable, memory), []
     for number, each in enumerate(memory.buffers):
         weights = "NULL" if each.weight is None else f"tkd_weights + {each.offset}"
-        buffers.append(
-            f"{{{weights}, {each.offset}, {each.size}, {int(number in aligned)}, {int(number in constant)}}}"
-        )
+        flags = ", ".join(str(int(number in some)) for some in (aligned, constant, streamed))
+        buffers.append(f"{{{weights}, {each.offset}, {each.size}, {flags}}}")
     fields = {
         "input_count": len(executable.inputs),
         "inputs": _tensors(executable, executable.inputs.items()),

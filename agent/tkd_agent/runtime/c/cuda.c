@@ -7,10 +7,12 @@
 
 static struct {
     CUDA_FUNCTIONS(DECLARE)
+    CUDA_GRAPH_FUNCTIONS(DECLARE)
 } api;
 
 /* What instances share. The context is the one that the program's other CUDA code has, and it lasts as long. */
 static CUdevice device;
+static bool has_graphs;
 static CUcontext context;
 static CUmodule *modules;
 static CUfunction *functions; /* by call */
@@ -20,6 +22,9 @@ struct instance {
     CUstream stream;
     CUevent start, end;
     CUdeviceptr arena;
+    CUgraphExec graph;         /* all the launches as one, or NULL */
+    void *mapped;              /* the host's memory in which a Jetson's kernels read the streamed inputs, or NULL */
+    CUdeviceptr mapped_inputs; /* the same memory, as those kernels address it */
 };
 
 static const char *explain(CUresult code) {
@@ -37,6 +42,12 @@ static int check(CUresult code, const char *action) {
     return fail(status, "CUDA could not %s: %s (error %d)", action, explain(code), (int)code);
 }
 
+static int64_t attribute(CUdevice_attribute which) {
+    int value = 0;
+    api.cuDeviceGetAttribute(&value, which, device);
+    return value;
+}
+
 /* The context is current only inside a call of ours, so the calling thread keeps whichever it had. */
 static int enter(void) { return check(api.cuCtxPushCurrent_v2(context), "enter its context"); }
 
@@ -50,6 +61,9 @@ static int open_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (library == NULL) return fail(TKD_NO_DEVICE, "there is no libcuda.so.1; install NVIDIA's driver, or JetPack");
     CUDA_FUNCTIONS(RESOLVE)
+    bool has_all = true;
+    CUDA_GRAPH_FUNCTIONS(RESOLVE_IF_THERE)
+    has_graphs = has_all;
     CUresult code = api.cuInit(0);
     if (code == 0) code = api.cuDeviceGet(&device, 0);
     if (code != 0) {
@@ -107,11 +121,64 @@ static void unload(void) {
     modules = NULL, functions = NULL, weights = 0;
 }
 
+static CUdeviceptr address_of(const struct instance *instance, int number) {
+    const struct buffer *buffer = &network.buffers[number];
+    if (buffer->is_streamed && instance->mapped) return instance->mapped_inputs + buffer->offset;
+    return (buffer->weights ? weights : instance->arena) + buffer->offset;
+}
+
+static int launch(const struct instance *instance, int number, CUstream stream) {
+    const struct call *call = &network.calls[number];
+    uint64_t values[call->argument_count]; /* a narrower number is the first bytes of its value */
+    void *places[call->argument_count];
+    for (int n = 0; n < call->argument_count; n++) {
+        const struct argument *argument = &call->arguments[n];
+        values[n] = argument->buffer < 0 ? (uint64_t)argument->number : address_of(instance, argument->buffer);
+        places[n] = &values[n];
+    }
+    const unsigned *grid = call->grid, *block = call->block;
+    return check(api.cuLaunchKernel(functions[number], grid[0], grid[1], grid[2], block[0], block[1], block[2], 0,
+                                    stream, places, NULL),
+                 "launch a kernel");
+}
+
+/* A Jetson's GPU shares the host's memory, so an input needs no second copy. That memory is not cached, which costs
+ * nothing only where a kernel reads each element once. The inputs lie at the start of the arena. */
+static int map_inputs(struct instance *instance) {
+    size_t bytes = 0;
+    for (int n = 0; n < network.buffer_count; n++) {
+        if (network.buffers[n].is_streamed) bytes = network.buffers[n].offset + network.buffers[n].bytes;
+    }
+    if (bytes == 0 || !attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)) return TKD_OK;
+    TRY(check(api.cuMemHostAlloc(&instance->mapped, bytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate the inputs"));
+    return check(api.cuMemHostGetDevicePointer_v2(&instance->mapped_inputs, instance->mapped, 0), "map the inputs");
+}
+
+/* It captures on a stream that waits for no other, so the program's other threads may go on using CUDA. If that
+ * fails, the instance launches its kernels one by one. */
+static void record_graph(struct instance *instance) {
+    CUstream stream;
+    CUgraph graph = NULL;
+    if (api.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) != 0) return;
+    if (api.cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) == 0) {
+        int status = TKD_OK;
+        for (int n = 0; n < network.call_count && status == TKD_OK; n++) status = launch(instance, n, stream);
+        bool is_whole = api.cuStreamEndCapture(stream, &graph) == 0 && status == TKD_OK;
+        if (!is_whole || api.cuGraphInstantiate(&instance->graph, graph, NULL, NULL, 0) != 0) instance->graph = NULL;
+        if (graph) api.cuGraphDestroy(graph);
+    }
+    api.cuStreamDestroy_v2(stream);
+}
+
 static int prepare(struct instance *instance) {
     TRY(check(api.cuStreamCreate(&instance->stream, 0), "make a stream"));
     TRY(check(api.cuEventCreate(&instance->start, 0), "make an event"));
     TRY(check(api.cuEventCreate(&instance->end, 0), "make an event"));
-    return check(api.cuMemAlloc_v2(&instance->arena, network.arena_bytes + 1), "allocate the activations");
+    TRY(check(api.cuMemAlloc_v2(&instance->arena, network.arena_bytes + 1), "allocate the activations"));
+    if (network.is_trial) return TKD_OK;
+    TRY(map_inputs(instance));
+    if (has_graphs && network.call_count > 1) record_graph(instance);
+    return TKD_OK;
 }
 
 static int open_instance(struct instance **opened, int threads) {
@@ -123,6 +190,8 @@ static int open_instance(struct instance **opened, int threads) {
 
 static void close_instance(struct instance *instance) {
     if (api.cuCtxPushCurrent_v2(context) == 0) {
+        if (instance->graph) api.cuGraphExecDestroy(instance->graph);
+        if (instance->mapped) api.cuMemFreeHost(instance->mapped);
         if (instance->arena) api.cuMemFree_v2(instance->arena);
         if (instance->start) api.cuEventDestroy_v2(instance->start);
         if (instance->end) api.cuEventDestroy_v2(instance->end);
@@ -130,11 +199,6 @@ static void close_instance(struct instance *instance) {
         leave(TKD_OK);
     }
     free(instance);
-}
-
-static CUdeviceptr address_of(const struct instance *instance, int number) {
-    const struct buffer *buffer = &network.buffers[number];
-    return (buffer->weights ? weights : instance->arena) + buffer->offset;
 }
 
 /* The driver tells the host's addresses from the device's, so a TVM that has CUDA may pass its own tensors. */
@@ -153,20 +217,10 @@ static int mark_when_idle(struct instance *instance, double *marks, int number) 
 }
 
 static int launch_all(struct instance *instance, double *marks) {
+    if (instance->graph && !marks) return check(api.cuGraphLaunch(instance->graph, instance->stream), "run the kernels");
     TRY(mark_when_idle(instance, marks, 0));
     for (int number = 0; number < network.call_count; number++) {
-        const struct call *call = &network.calls[number];
-        uint64_t values[call->argument_count]; /* a narrower number is the first bytes of its value */
-        void *places[call->argument_count];
-        for (int n = 0; n < call->argument_count; n++) {
-            const struct argument *argument = &call->arguments[n];
-            values[n] = argument->buffer < 0 ? (uint64_t)argument->number : address_of(instance, argument->buffer);
-            places[n] = &values[n];
-        }
-        const unsigned *grid = call->grid, *block = call->block;
-        TRY(check(api.cuLaunchKernel(functions[number], grid[0], grid[1], grid[2], block[0], block[1], block[2], 0,
-                                     instance->stream, places, NULL),
-                  "launch a kernel"));
+        TRY(launch(instance, number, instance->stream));
         TRY(mark_when_idle(instance, marks, number + 1));
     }
     return TKD_OK;
@@ -207,12 +261,6 @@ static int time_runs(struct instance *instance, const void *const *inputs, int r
     if (status == TKD_OK) status = check(api.cuEventElapsedTime(&ms, instance->start, instance->end), "read its clock");
     *seconds = ms * 1e-3;
     return leave(status);
-}
-
-static int64_t attribute(CUdevice_attribute which) {
-    int value = 0;
-    api.cuDeviceGetAttribute(&value, which, device);
-    return value;
 }
 
 static int describe(struct limits *limits) {

@@ -19,4 +19,8 @@
     if ((api.name = (result(*)(__VA_ARGS__))dlsym(library, #name)) == NULL) \
         return fail(TKD_NO_DEVICE, "the GPU's driver has no %s; install a newer one", #name);
 
+/* Sets one member too, and clears `has_all` if the driver lacks that function. */
+#define RESOLVE_IF_THERE(result, name, ...) \
+    has_all &= (api.name = (result(*)(__VA_ARGS__))dlsym(library, #name)) != NULL;
+
 #endif

@@ -112,6 +112,19 @@ template <class T, int N> INLINE vec<int, N> operator!(vec<T, N> x) { BY_LANE(in
 template <class T, int N> INLINE vec<T, N> operator~(vec<T, N> x) { BY_LANE(T, ~x.lane[i]) }
 template <class T, int N> INLINE vec<T, N> operator-(vec<T, N> x) { BY_LANE(T, -x.lane[i]) }
 
+// One instruction multiplies and adds a pair of halves.
+INLINE vec<half, 2> fma(vec<half, 2> a, vec<half, 2> b, vec<half, 2> c) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 530
+    uint sum;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;"
+        : "=r"(sum) : "r"(reinterpret<uint>(a)), "r"(reinterpret<uint>(b)), "r"(reinterpret<uint>(c)));
+    return reinterpret<vec<half, 2>>(sum);
+#else
+    const int N = 2;
+    BY_LANE(half, a.lane[i].widened() * b.lane[i].widened() + c.lane[i].widened())
+#endif
+}
+
 // CUDA has these for float and double.
 
 #define OF_ONE(name)                                      \

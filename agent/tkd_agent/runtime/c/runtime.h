@@ -22,6 +22,7 @@ struct buffer {
     size_t offset, bytes;
     bool needs_alignment; /* one of TVM's kernels uses it */
     bool is_constant;     /* an input of a trial that stands for weights */
+    bool is_streamed;     /* an input of which one GPU kernel reads each element about once */
 };
 
 /* A kernel's argument is a tensor in a buffer. If `buffer` is negative, then on a CPU it is the result of one link of

@@ -8,23 +8,40 @@ from tvm import relay, topi
 
 from tkd_agent.engines.ansor.graph.importing import fuse
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
-from tkd_agent.engines.ansor.operators import winograd
-from tkd_agent.graph.algorithms import Crop, Geometry, Pad, Product, Recipe, Relayout, Transform, WinogradInput, padding
+from tkd_agent.engines.ansor.operators import split, winograd
+from tkd_agent.graph.algorithms import (
+    Crop,
+    Geometry,
+    Pad,
+    Product,
+    Recipe,
+    Relayout,
+    SumOfParts,
+    Transform,
+    WinogradInput,
+)
+from tkd_agent.graph.weights import padding
 
-_PRODUCTS = "nn.conv2d", "nn.dense", "nn.batch_matmul"
+_PRODUCTS = "nn.conv2d", "nn.dense", "nn.matmul", "nn.batch_matmul"
 
 
 def product_of(function: Any) -> Optional[Product]:
-    """Returns the function's convolution or matrix product, if it multiplies two of its inputs in float32."""
+    """Returns the function's convolution or matrix product, if it multiplies two of its inputs, all of one type."""
     call, parameters = _product_call(function), list(function.params)
-    if call is None or len({*call.args} & {*parameters}) < 2 or call.checked_type.dtype != "float32":
+    if call is None or len({*call.args} & {*parameters}) < 2:
+        return None
+    dtype, *others = {str(each.checked_type.dtype) for each in (call, *call.args)}
+    if others:
         return None
     first, second = call.args
     shapes = (each.checked_type.concrete_shape for each in (first, second, call))
-    product, attributes = Product((parameters.index(first), parameters.index(second)), *shapes), call.attrs
+    product, attributes = (
+        Product((parameters.index(first), parameters.index(second)), *shapes)._replace(dtype=dtype),
+        call.attrs,
+    )
     if operator_name(call) == "nn.dense":
         return product._replace(transposed=True)
-    if operator_name(call) == "nn.batch_matmul":
+    if operator_name(call) in ("nn.matmul", "nn.batch_matmul"):
         return None if attributes.transpose_a else product._replace(transposed=bool(attributes.transpose_b))
     if (attributes.data_layout, attributes.kernel_layout, int(attributes.groups)) != ("NHWC", "HWIO", 1):
         return None
@@ -38,7 +55,7 @@ def rewrite(function: Any, recipe: Recipe) -> Any:
     call, (_, position) = _product_call(function), recipe.product.operands
     given = [relay.var(str(number), each.checked_type) for number, each in enumerate(function.params)]
     if recipe.weights:
-        given[position] = relay.var(str(position), shape=recipe.weights, dtype="float32")
+        given[position] = relay.var(str(position), shape=recipe.weights, dtype=recipe.product.dtype)
     first, second = (
         _transformed(given[operand], transform, own.checked_type.concrete_shape)
         for operand, transform, own in zip(recipe.product.operands, (recipe.of_first, recipe.of_second), call.args)
@@ -62,11 +79,15 @@ def _transformed(x: Any, transform: Optional[Transform], shape: Sequence[int]) -
         return relay.strided_slice(x, [0] * len(shape), list(transform.shape))
     if isinstance(transform, Relayout):
         return relay.layout_transform(x, transform.source, transform.target)
+    if isinstance(transform, SumOfParts):
+        return split.sum_of_parts(x, transform.shape)
     operator = winograd.transform_input if isinstance(transform, WinogradInput) else winograd.transform_output
     return operator(x, transform.grid, transform.shape)
 
 
 def _multiplied(first: Any, second: Any, product: Product) -> Any:
+    if product.parts > 1:
+        return split.product_in_parts(first, second, product)
     if product.geometry:
         image, filters = ("NCHW", "OIHW") if product.channels_first else ("NHWC", "HWIO")
         window = [product.second[filters.index(axis)] for axis in "HW"]
@@ -75,5 +96,5 @@ def _multiplied(first: Any, second: Any, product: Product) -> Any:
     if product.rows_first:
         return winograd.product_by_places(first, second, product.result)
     if len(product.second) == 2:
-        return relay.nn.dense(first, second)
+        return (relay.nn.dense if product.transposed else relay.nn.matmul)(first, second)
     return relay.nn.batch_matmul(first, second, transpose_b=product.transposed)

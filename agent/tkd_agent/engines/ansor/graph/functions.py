@@ -9,9 +9,12 @@ import tvm
 from tvm import relay
 
 from tkd_agent.engines.ansor.graph import algorithms
+from tkd_agent.engines.ansor.graph.lowering import stages_of
 from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order, operator_name
 from tkd_agent.engines.ansor.graph.tasks import define_task
 from tkd_agent.engines.common.constants import as_array
+from tkd_agent.engines.common.formulas import formula_of
+from tkd_agent.gpu.formula import Formula
 from tkd_agent.graph.algorithms import Product, Recipe
 from tkd_agent.graph.executable import Argument
 from tkd_agent.graph.fused import Function, Graph, TaskDefinition
@@ -32,6 +35,9 @@ class RelayFunction:
 
     def task(self, constants: Sequence[bool]) -> Optional[TaskDefinition]:
         return define_task(self._function, constants, self._device, self._dtype)
+
+    def formula(self) -> Optional[Formula]:
+        return formula_of(stages_of(self._function))
 
     def product(self) -> Optional[Product]:
         return algorithms.product_of(self._function)

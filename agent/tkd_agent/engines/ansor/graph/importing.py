@@ -17,7 +17,7 @@ from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.graph import converters, nodes
 from tkd_agent.engines.ansor.graph.folding import fold_constants, simplify_expressions
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
-from tkd_agent.engines.ansor.operators import dense, recurrence, rows, winograd
+from tkd_agent.engines.ansor.operators import dense, recurrence, rows, split, winograd
 from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
@@ -42,6 +42,7 @@ def set_up() -> None:
     dense.register()
     recurrence.register()
     rows.register()
+    split.register()
     winograd.register()
     tvm.register_func("relay.backend.build", _build_folding_kernel, override=True)
 
@@ -126,7 +127,7 @@ def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
         window = call.args[0].checked_type.concrete_shape[1:3]
         return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
     if tvm.target.Target.current().kind.name != "llvm":
-        return None
+        return dense.by_columns(call, arguments) if name == "nn.dense" else None
     if name == "concatenate" and isinstance(arguments[0], relay.Tuple):
         return relay.Call(call.op, [relay.Tuple(list(map(_apart, arguments[0].fields)))], call.attrs, span=call.span)
     return rows.in_vectors(call, arguments)

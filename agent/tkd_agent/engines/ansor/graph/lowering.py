@@ -7,11 +7,12 @@ import re
 from typing import Any, Dict, List, Optional, Tuple
 
 import tvm
-from tvm import te
+from tvm import te, tir
 
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.graph.tasks import as_tunable, packed_argument
 from tkd_agent.engines.ansor.programs import read_state
+from tkd_agent.engines.common.formulas import COMBINERS
 from tkd_agent.engines.common.origins import Stage, Stages
 from tkd_agent.engines.protocol import Lowered, Task
 from tkd_agent.graph.executable import Argument
@@ -36,16 +37,33 @@ def stages_of(function: Any) -> Optional[Stages]:
         lowered = tvm.get_global_func("relay.backend.LowerToTE")(function)
     except Exception:  # some operators exist only for a real target
         return None
-    outputs = [tensor.op for tensor in lowered.outputs]
-    stages = []
+    return stages_between(list(lowered.inputs), list(lowered.outputs))
+
+
+def stages_between(inputs: List[Any], results: List[Any]) -> Optional[Stages]:
+    """Returns the stages that make some of TVM's tensors from others."""
+    outputs, stages = [tensor.op for tensor in results], []
     for operation in (stage.op for stage in te.create_schedule(outputs).stages):
-        if isinstance(operation, te.ComputeOp) and operation.num_outputs == 1:
-            shape = tuple(map(int, operation.output(0).shape))
-            stages.append(Stage(operation, shape, [axis.var for axis in operation.axis], operation.body[0]))
-        elif not isinstance(operation, te.PlaceholderOp):
-            return None
-    inputs = [(tensor.op, Argument(str(tensor.dtype), tuple(map(int, tensor.shape)))) for tensor in lowered.inputs]
-    return Stages(inputs, stages, outputs)
+        if not isinstance(operation, te.PlaceholderOp):
+            stages.append(_stage(operation))
+    given = [(tensor.op, Argument(str(tensor.dtype), tuple(map(int, tensor.shape)))) for tensor in inputs]
+    return Stages(given, list(filter(None, stages)), outputs) if all(stages) else None
+
+
+def _stage(operation: Any) -> Optional[Stage]:
+    if not isinstance(operation, te.ComputeOp) or operation.num_outputs != 1:
+        return None
+    axes, (value,) = [axis.var for axis in (*operation.axis, *operation.reduce_axis)], operation.body
+    stage = Stage(operation, tuple(map(int, operation.output(0).shape)), axes, value, str(operation.name))
+    if not isinstance(value, tir.Reduce):
+        return stage
+    combiner = COMBINERS.get(type(value.combiner.result[0]).__name__)
+    bounds = [value.condition, *(bound for axis in value.axis for bound in (axis.dom.min, axis.dom.extent))]
+    if not combiner or value.init or not all(isinstance(bound, tir.IntImm) for bound in bounds):
+        return None
+    extents = tuple(int(axis.dom.extent) for axis in value.axis)
+    is_plain = extents and not any(int(axis.dom.min) for axis in value.axis)
+    return stage._replace(value=value.source[0], reduction=extents, combiner=combiner) if is_plain else None
 
 
 def _layouts(dag: Any, program: Program) -> Dict[int, Layout]:

@@ -47,7 +47,7 @@ def anchors_of(function: Any) -> Tuple[str, ...]:
     return tuple(dict.fromkeys(span[len(ANCHOR) :] for span in spans if span.startswith(ANCHOR)))
 
 
-def call_operator(name: str, arguments: List[Any], shape: Sequence[int], **attributes: int) -> Any:
+def call_operator(name: str, arguments: List[Any], shape: Sequence[int], **attributes: Any) -> Any:
     """Calls an operator of `register_operator`, whose result has that shape."""
     return relay.Call(relay.op.get(name), arguments, tvm.ir.make_node("DictAttrs", shape=list(shape), **attributes))
 
@@ -55,7 +55,7 @@ def call_operator(name: str, arguments: List[Any], shape: Sequence[int], **attri
 def register_operator(
     name: str, compute: Callable[..., List[Any]], schedule: Callable[..., Any], pattern: int, inputs: int = 1
 ) -> None:
-    """Defines an operator in float32, with its fixed schedule."""
+    """Defines an operator with its fixed schedule. Its result has the type of its first operand."""
 
     def strategy(*_: Any) -> Any:
         found = relay.op.OpStrategy()
@@ -66,7 +66,7 @@ def register_operator(
     operator = relay.op.get(name)
     operator.set_num_inputs(inputs)
     operator.set_attrs_type_key("DictAttrs")
-    operator.add_type_rel(name, lambda _, attributes: relay.TensorType(attributes["shape"], "float32"))
+    operator.add_type_rel(name, lambda types, attributes: relay.TensorType(attributes["shape"], types[0].dtype))
     relay.op.op.register_pattern(name, pattern)
     relay.op.op.register_stateful(name, False)
     relay.op.op.register_strategy(name, tvm.target.override_native_generic_func(name)(strategy))

@@ -6,11 +6,13 @@ string, reads those digits back as extents, and fails to build every candidate.
 
 from __future__ import annotations
 
-from typing import Any, List
+from typing import Any, List, Optional
 
 import tvm
 from tvm import relay, te
 from tvm.relay.op.strategy import generic
+
+from tkd_agent.engines.common.constants import as_array
 
 
 def _compute(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
@@ -30,6 +32,15 @@ def _strategy(attributes: Any, inputs: List[Any], out_type: Any, target: Any) ->
     strategy = relay.op.OpStrategy()
     strategy.add_implementation(_compute, generic.naive_schedule, name="dense.tkd")
     return strategy
+
+
+def by_columns(call: Any, arguments: List[Any]) -> Optional[Any]:
+    """A GPU packs no weights, so a constant matrix is turned until neighbouring threads read neighbouring elements."""
+    data, weights = arguments
+    if not isinstance(weights, relay.Constant) or len(call.checked_type.shape) != 2:
+        return None
+    product = relay.nn.matmul(data, relay.const(as_array(weights.data).T.copy()), out_dtype=call.attrs.out_dtype)
+    return relay.Call(product.op, product.args, product.attrs, span=call.span)
 
 
 def register() -> None:

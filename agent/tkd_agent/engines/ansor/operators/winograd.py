@@ -14,7 +14,7 @@ from tvm.relay.op.strategy import generic
 
 from tkd_agent.engines.ansor.graph.rewriting import call_operator, register_operator
 from tkd_agent.engines.common.operators import winograd
-from tkd_agent.graph.winograd import Grid
+from tkd_agent.graph.winograd import BY_PLACES, BY_PLANES, HALF_TRANSFORMED, TRANSFORMED, Grid
 
 _INPUT, _OUTPUT = "tkd.winograd_input", "tkd.winograd_output"
 _PRODUCT = "winograd_product"  # which is a task, as nothing is whose name begins with "tkd."
@@ -56,7 +56,7 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     (output,), tile = outputs, int(attributes["tile"])
     schedule = te.create_schedule(output.op)
     last = schedule[output]
-    of_input = output.op.name in (winograd.BY_PLANES, winograd.BY_PLACES)
+    of_input = output.op.name in (BY_PLANES, BY_PLACES)
     if of_input:
         plane, place, c = _grid(attributes).order(*last.op.axis)
         (i, j), places = last.split(plane, tile + 2), [place]
@@ -70,7 +70,7 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     last.reorder(*places, vectors, i, j, lanes)
     last.parallel(last.fuse(*places))
     last.vectorize(lanes)
-    staged = ("windows", "rows") if of_input else ("rows", "columns")
+    staged = ("windows", HALF_TRANSFORMED) if of_input else (HALF_TRANSFORMED, TRANSFORMED)
     for stage in schedule.stages:
         if stage.same_as(last) or not isinstance(stage.op, te.ComputeOp):
             continue
@@ -78,7 +78,7 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
             stage.compute_at(last, vectors)
             stage.vectorize(stage.op.axis[-1])
             if stage.op.name != "windows":
-                stage.unroll(stage.op.axis[1 if stage.op.name == "columns" else 0])
+                stage.unroll(stage.op.axis[1 if stage.op.name == TRANSFORMED else 0])
         else:
             stage.compute_inline()
     return schedule

@@ -8,10 +8,9 @@ from typing import Any, Callable, List, Sequence
 
 from tvm import te
 
-from tkd_agent.engines.common.dialect import HAS_RELAY, tir
-from tkd_agent.graph.winograd import Grid
+from tkd_agent.engines.common.dialect import HAS_RELAY, dtype_of, tir
+from tkd_agent.graph.winograd import BY_PLACES, BY_PLANES, HALF_TRANSFORMED, TRANSFORMED, Grid
 
-BY_PLANES, BY_PLACES = "planes", "places"  # the names of a transformed input, by its outermost axis
 LANES = 16  # a cache line: all the planes that a transform touches may fall in one set
 
 # By the side of an output tile, for the interpolation points 0, 1, -1, then 2 and -2, and infinity.
@@ -38,8 +37,8 @@ def _transform(matrix: List[List[int]], source: Any) -> Any:
         return reduce(lambda other, n: tir.Select(index == n, sums[n], other), range(1, len(sums)), sums[0])
 
     size, (_, window, *others) = len(matrix), source.shape
-    rows = te.compute((size, window, *others), lambda i, *at: product(i, lambda n: source(n, *at)), "rows")
-    return te.compute((size, size, *others), lambda i, j, *at: product(j, lambda n: rows(i, n, *at)), "columns")
+    rows = te.compute((size, window, *others), lambda i, *at: product(i, lambda n: source(n, *at)), HALF_TRANSFORMED)
+    return te.compute((size, size, *others), lambda i, j, *at: product(j, lambda n: rows(i, n, *at)), TRANSFORMED)
 
 
 def transform_input(data: Any, grid: Grid) -> Any:
@@ -49,11 +48,11 @@ def transform_input(data: Any, grid: Grid) -> Any:
     def element(i: Any, j: Any, place: Any, c: Any) -> Any:
         h, w = place // columns % rows * tile + i - top, place % columns * tile + j - left
         inside = tir.all(place < batch * rows * columns, h >= 0, h < data.shape[1], w >= 0, w < data.shape[2])
-        return tir.if_then_else(inside, data[place // (rows * columns) % batch, h, w, c], 0.0)
+        return tir.if_then_else(inside, data[place // (rows * columns) % batch, h, w, c].astype("float32"), 0.0)
 
     def transformed(*at: Any) -> Any:
         plane, place, c = grid.order(*at)
-        return planes[plane // side, plane % side, place, c]
+        return planes[plane // side, plane % side, place, c].astype(_dtype(data))
 
     planes = _transform(_OF_INPUT[tile], te.compute((side, side, *sizes), element, "windows"))
     return te.compute(grid.order(side**2, *sizes), transformed, BY_PLACES if grid.by_places else BY_PLANES)
@@ -77,8 +76,17 @@ def transform_output(products: Any, shape: Sequence[int], grid: Grid) -> Any:
     (tile, batch, rows, columns, *_), side = grid, grid.tile + 2
 
     def element(i: Any, j: Any, n: Any, y: Any, x: Any, c: Any) -> Any:
-        return products[grid.order(i * side + j, (n * rows + y) * columns + x, c)]
+        return products[grid.order(i * side + j, (n * rows + y) * columns + x, c)].astype("float32")
 
     gathered = te.compute((side, side, batch, rows, columns, products.shape[2]), element, "gathered")
     tiles = _transform(_OF_OUTPUT[tile], gathered)
-    return te.compute(shape, lambda n, h, w, c: tiles[h % tile, w % tile, n, h // tile, w // tile, c], "image")
+
+    def pixel(n: Any, h: Any, w: Any, c: Any) -> Any:
+        return tiles[h % tile, w % tile, n, h // tile, w // tile, c].astype(_dtype(products))
+
+    return te.compute(shape, pixel, "image")
+
+
+def _dtype(tensor: Any) -> str:
+    """A transform computes in float32, whatever it takes and gives."""
+    return dtype_of(tensor(*[0] * len(tensor.shape)))

@@ -9,17 +9,18 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx, topi
 
-from tkd_agent.engines.common.operators import winograd
+from tkd_agent.engines.common.operators import split, winograd
 from tkd_agent.engines.metaschedule.functions import as_argument, block_in, blocks_of, nests_of, position_of, shape_of
 from tkd_agent.engines.metaschedule.graph import operators
-from tkd_agent.graph.algorithms import Crop, Pad, Product, Recipe, Relayout, Transform, WinogradInput, padding
+from tkd_agent.graph.algorithms import Crop, Pad, Product, Recipe, Relayout, SumOfParts, Transform, WinogradInput
 from tkd_agent.graph.fused import Callee, Graph
+from tkd_agent.graph.weights import padding
 
 _Stage = Tuple[str, Callable[..., Any]]  # a name, and what it computes from its operands
 
 
 def product_of(function: Any) -> Optional[Product]:
-    """Returns the function's convolution or matrix product, if it multiplies two of its inputs in float32."""
+    """Returns the function's convolution or matrix product, if it multiplies two of its inputs."""
     blocks = blocks_of(function)
     main = _product_nest(blocks)
     if main is None:
@@ -28,9 +29,10 @@ def product_of(function: Any) -> Optional[Product]:
     image, weights = blocks[0].reads[0].source, blocks[main].reads[1].source
     first, second = position_of(image, function.params), position_of(weights, function.params)
     nests_before = 1 if geometry and any(geometry.padding) else 0
-    if main != nests_before or first is None or second is None or as_argument(result).dtype != "float32":
+    if main != nests_before or first is None or second is None:
         return None
-    return Product((first, second), shape_of(image), shape_of(weights), shape_of(result), geometry)
+    shapes = shape_of(image), shape_of(weights), shape_of(result)
+    return Product((first, second), *shapes, geometry, dtype=as_argument(result).dtype)
 
 
 def rewrite(function: Any, recipe: Recipe, callee: Callable[[Any, str], Callee]) -> Graph[Callee]:
@@ -44,7 +46,7 @@ def rewrite(function: Any, recipe: Recipe, callee: Callable[[Any, str], Callee])
 
     def compute(stage: _Stage, *operands: int, is_last: bool = False) -> int:
         name, expression = stage
-        tensors = [te.placeholder(graph.tensors[operand].shape) for operand in operands]
+        tensors = [te.placeholder(graph.tensors[operand].shape, recipe.product.dtype) for operand in operands]
         made = te.create_prim_func([*tensors, expression(*tensors)], "int64")
         made, further = _with_tail(made, function) if is_last else (made, [])
         (result,) = graph.call(callee(made, name), [*operands, *further], [as_argument(made.params[-1])])
@@ -70,12 +72,16 @@ def _transform(transform: Transform) -> _Stage:
         return "slice", lambda x: te.compute(transform.shape, lambda *at: x(*at), "sliced")
     if isinstance(transform, Relayout):
         return "transpose", lambda x: topi.transpose(x, transform.axes)
+    if isinstance(transform, SumOfParts):
+        return "sum_of_parts", split.sum_of_parts
     if isinstance(transform, WinogradInput):
         return "winograd_input", lambda x: winograd.transform_input(x, transform.grid)
     return "winograd_output", lambda x: winograd.transform_output(x, transform.shape, transform.grid)
 
 
 def _multiplication(product: Product) -> _Stage:
+    if product.parts > 1:
+        return "product_in_parts", partial(split.product_in_parts, product=product)
     if product.rows_first:
         return "winograd_product", winograd.product_by_places
     if not product.geometry:

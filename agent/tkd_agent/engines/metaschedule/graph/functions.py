@@ -10,13 +10,15 @@ import tvm
 from tvm import relax
 
 from tkd_agent.engines.common.constants import as_array
-from tkd_agent.engines.metaschedule.functions import as_argument, saved
+from tkd_agent.engines.common.formulas import formula_of
+from tkd_agent.engines.metaschedule.functions import as_argument, saved, stages_of
 from tkd_agent.engines.metaschedule.graph import algorithms
 from tkd_agent.engines.metaschedule.graph.anchors import anchors_of
 from tkd_agent.engines.metaschedule.graph.importing import INPUT
 from tkd_agent.engines.metaschedule.graph.tasks import define_task, digest
 from tkd_agent.engines.protocol import NeedsTvm
 from tkd_agent.frontend.network import Network
+from tkd_agent.gpu.formula import Formula
 from tkd_agent.graph.algorithms import Product, Recipe
 from tkd_agent.graph.executable import Argument
 from tkd_agent.graph.fused import Callee, Function, Graph, TaskDefinition
@@ -35,6 +37,9 @@ class TirFunction:
 
     def task(self, constants: Sequence[bool]) -> Optional[TaskDefinition]:
         return define_task(self._function, constants, self._device)
+
+    def formula(self) -> Optional[Formula]:
+        return formula_of(stages_of(self._function))
 
     def product(self) -> Optional[Product]:
         return algorithms.product_of(self._function)

@@ -9,16 +9,16 @@ from __future__ import annotations
 import itertools
 import math
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Dict, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from tkd_agent.bands.footprint import has_few_weights
+from tkd_agent.search.spaces.nests import Factors, apart, divisors, reducing_nest
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation, Operation, Read
 
-Factors = Tuple[int, ...]  # of one axis, outermost first: four for a spatial axis, and two for a reduction
 Loop = Tuple[int, int]  # axis and extent
 
 UNROLLS = 16, 64, 512  # the first that covers a register tile is the least that a tiling needs
@@ -43,20 +43,9 @@ class Staging(IntEnum):
 class Tiling(NamedTuple):
     """The choices that make one program: each axis's factors, where to pad, and how many statements to unroll."""
 
-    factors: Tuple[Factors, ...]
+    factors: Tuple[Factors, ...]  # four for a spatial axis, and two for a reduction
     staging: Staging
     unroll: int
-
-
-@lru_cache(maxsize=None)
-def divisors(number: int) -> Tuple[int, ...]:
-    """Returns a number's divisors, smallest first."""
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return tuple(sorted({*small, *(number // n for n in small)}))
-
-
-def _apart(one: float, other: float) -> float:
-    return abs(math.log(one / other))
 
 
 def _refit(factors: Factors, extent: int, innermost: Optional[int] = None) -> Factors:
@@ -66,7 +55,7 @@ def _refit(factors: Factors, extent: int, innermost: Optional[int] = None) -> Fa
         fitted[last], extent, last = innermost, extent // innermost, last - 1
     outermost = next((level for level in range(last + 1) if factors[level] > 1), 1)
     for level in range(last, outermost, -1):
-        fitted[level] = min(divisors(extent), key=lambda divisor: _apart(divisor, factors[level]))
+        fitted[level] = min(divisors(extent), key=lambda divisor: apart(divisor, factors[level]))
         extent //= fitted[level]
     fitted[outermost] = extent
     return tuple(fitted)
@@ -80,20 +69,13 @@ def _follows_last_axis(read: Read, axis: int) -> bool:
 
 
 def main_operation(computation: Computation) -> Optional[int]:
-    """Returns the position of the nest to tile, if there is one, and all that comes after it is elementwise."""
-    reducing = [position for position, operation in enumerate(computation) if operation.reduction]
-    if len(reducing) != 1 or not computation[reducing[0]].spatial:
+    """Returns the position of the nest to tile, if there is one, and vectors can run along its last axis."""
+    position = reducing_nest(computation)
+    if position is None:
         return None
-    main, after = computation[reducing[0]], set(reducing)
-    same_place = tuple(((axis, 1.0),) if extent > 1 else () for axis, extent in enumerate(main.spatial))
-    for position, operation in enumerate(computation):
-        for read in operation.reads:
-            if read.source in after:
-                if (operation.spatial, read.indices) != (main.spatial, same_place):
-                    return None
-                after.add(position)
+    main = computation[position]
     vectors = main.spatial[-1] > 1 and all(_follows_last_axis(read, len(main.spatial) - 1) for read in main.reads)
-    return reducing[0] if vectors and len(computation) - 1 in after else None
+    return position if vectors else None
 
 
 def kernel_class(computation: Computation) -> Optional[Hashable]:
@@ -103,6 +85,12 @@ def kernel_class(computation: Computation) -> Optional[Hashable]:
         return None
     main = computation[position]
     return len(main.spatial), len(main.reduction), len(main.reads), any(read.packed for read in main.reads)
+
+
+def sizes_of(computation: Computation) -> Factors:
+    """Tasks of one class are near each other if these are."""
+    main = computation[main_operation(computation) or 0]
+    return main.spatial + main.reduction
 
 
 class Tilings:
@@ -214,8 +202,8 @@ class Tilings:
         width_here = width * 4 * self.lanes / vector_bytes
 
         def distance(tile: Factors) -> float:
-            by_axis = sum(map(_apart, tile, rows))
-            return _apart(tile[-1], width_here) + _apart(math.prod(tile[:-1]), math.prod(rows)) + by_axis / 8
+            by_axis = sum(map(apart, tile, rows))
+            return apart(tile[-1], width_here) + apart(math.prod(tile[:-1]), math.prod(rows)) + by_axis / 8
 
         return [self.with_tile(source, tile) for tile in sorted(self.register_tiles, key=distance)[:count]]
 

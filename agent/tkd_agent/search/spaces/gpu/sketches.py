@@ -1,4 +1,4 @@
-"""A GPU's search space: the engine's own sketches, less the programs that could not launch."""
+"""The engine's own programs for a GPU, less those that could not launch."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Iterable, Iterator, List, Sequence, Set
 import numpy as np
 
 from tkd_agent.engines.protocol import Candidate, Proposal, SearchRequest
+from tkd_agent.search import strategy
 from tkd_agent.search.cost_model import CostModel
-from tkd_agent.search.spaces.protocol import UNTILED_FILL
-from tkd_agent.search.strategy import Effort, Evolution, evolve
+from tkd_agent.search.strategy import Effort, Evolution
 from tkd_core.features import gpu_tiles
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.schedule import Step
@@ -28,27 +28,27 @@ def likely_to_launch(evolution: Evolution, programs: Sequence[Sequence[Step]]) -
     return gpu_tiles.likely_to_launch(schedules, evolution.device, element_bytes)
 
 
-class GpuSpace:
+def sample(evolution: Evolution, count: int, seed: int) -> List[Program]:
+    """Draws up to `count` programs that TVM's verifier accepts."""
+    return list(itertools.islice(_valid_samples(evolution, seed), count))
+
+
+def evolve(
+    evolution: Evolution, cost_model: CostModel, request: SearchRequest, seeds: List[Program], effort: Effort
+) -> Proposal:
     """Evolution breeds from what is likely to launch. Only its finalists are lowered, for TVM's verifier."""
 
-    tiled, fill, rivals_fixed_schedule, patience = False, UNTILED_FILL, False, 600.0
+    def wary(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        return np.where(likely_to_launch(evolution, programs), cost_model(programs), -np.inf)
 
-    def sample(self, evolution: Evolution, count: int, seed: int) -> List[Program]:
-        return list(itertools.islice(_valid_samples(evolution, seed), count))
+    def valid(candidates: Iterable[Candidate], count: int) -> List[Candidate]:
+        return list(itertools.islice((each for each in candidates if evolution.is_valid(each.program)), count))
 
-    def propose(self, evolution: Evolution, cost_model: CostModel, request: SearchRequest) -> Proposal:
-        def wary(programs: Sequence[Sequence[Step]]) -> np.ndarray:
-            return np.where(likely_to_launch(evolution, programs), cost_model(programs), -np.inf)
-
-        def valid(candidates: Iterable[Candidate], count: int) -> List[Candidate]:
-            return list(itertools.islice((each for each in candidates if evolution.is_valid(each.program)), count))
-
-        effort = Effort.starting_from(request.parents)
-        effort = effort._replace(samples=effort.samples // _DEARER_SAMPLES)
-        evolved = evolve(evolution, wary, request, request.parents, effort)
-        best = valid(evolved.best, request.wanted) or valid(evolved.sampled, request.wanted)
-        drawn = [evolved.sampled[n] for n in np.random.permutation(len(evolved.sampled))]
-        return Proposal(best, valid(drawn, request.wanted // 2) if request.parents else [])
+    effort = effort._replace(samples=effort.samples // _DEARER_SAMPLES)
+    evolved = strategy.evolve(evolution, wary, request, seeds, effort)
+    best = valid(evolved.best, request.wanted) or valid(evolved.sampled, request.wanted)
+    drawn = [evolved.sampled[n] for n in np.random.permutation(len(evolved.sampled))]
+    return Proposal(best, valid(drawn, request.wanted // 2) if request.parents else [])
 
 
 def _valid_samples(evolution: Evolution, seed: int) -> Iterator[Program]:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from typing import Callable, Dict, Hashable, Iterable, List, Sequence
+from typing import Callable, Dict, Generic, Hashable, Iterable, List, Protocol, Sequence, Tuple, TypeVar
 
 import numpy as np
 
-from tkd_agent.search.spaces.cpu.tilings import Tiling, Tilings
-
-Scorer = Callable[[Sequence[Tiling]], np.ndarray]
+Tiling = TypeVar("Tiling", bound=Tuple[object, ...])
 
 _BEAM, _STEPS = 3, 3
 _A_STEP = 96  # tilings scored in one step, and of one kind of move
@@ -18,13 +16,33 @@ _HOPELESS = 0.6  # below the score of the fastest measured tiling
 _PER_SOURCE = 8
 
 
-class Descent:
+class Moves(Protocol[Tiling]):
+    """What a descent needs to know of one task's tilings."""
+
+    def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
+        """Returns the tilings that are one move away, by the kind of move."""
+
+    def canonical_key(self, tiling: Tiling) -> Hashable:
+        """The key is equal for tilings that make the same kernel, so that only one is built."""
+
+    def survives_pruning(self, tiling: Tiling) -> bool:
+        """Says whether a tiling is worth a build."""
+
+
+class Descent(Generic[Tiling]):
     """One round of descent. It remembers scores, and offers a tiling only if none like it was measured or offered."""
 
     def __init__(
-        self, space: Tilings, scorer: Scorer, measured: Iterable[Tiling], prune: bool, rng: np.random.Generator
+        self,
+        space: Moves[Tiling],
+        scorer: Callable[[Sequence[Tiling]], np.ndarray],
+        measured: Iterable[Tiling],
+        prune: bool,
+        rng: np.random.Generator,
+        wanted: int = _PER_SOURCE,
     ) -> None:
         self._space, self._scorer, self._prune, self._rng = space, scorer, prune, rng
+        self._per_list = max(wanted, _PER_SOURCE)
         self._taken = set(map(self._identity, measured))
         self.scores: Dict[Tiling, float] = {}
 
@@ -46,7 +64,7 @@ class Descent:
         seen = self.ranked(starts)
         for _ in range(_STEPS):
             around = [near for t in seen[:_BEAM] for kind in self._space.neighbours(t).values() for near in kind]
-            seen = self.ranked(seen[: 2 * _PER_SOURCE] + self.ranked(around, _A_STEP))
+            seen = self.ranked(seen[: 2 * self._per_list] + self.ranked(around, _A_STEP))
         return seen
 
     def around(self, fastest: Tiling) -> List[List[Tiling]]:
@@ -66,7 +84,7 @@ class Descent:
     def in_turn(self, sources: Sequence[Sequence[Tiling]]) -> List[Tiling]:
         """Offers the best untried tiling of each list, then the second best, and so on."""
         offered = []
-        for turn in itertools.zip_longest(*(self._untried(source)[:_PER_SOURCE] for source in sources)):
+        for turn in itertools.zip_longest(*(self._untried(source)[: self._per_list] for source in sources)):
             for tiling in filter(None, turn):
                 if self._untried([tiling]):
                     self._taken.add(self._identity(tiling))

@@ -1,0 +1,1 @@
+"""A GPU's search spaces."""
