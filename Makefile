@@ -61,8 +61,9 @@ check: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# DEVICE is the GPU that the candidates are chosen for: tx2 unless it is given.
 gpu-check: $(INSTALLED)
-	$(BIN)/python bench/gpu/pack.py
+	$(BIN)/python bench/gpu/pack.py $(if $(DEVICE),--device $(DEVICE))
 
 bench: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/speed/rates.py $< --out build/bench
@@ -114,6 +115,7 @@ bench-native: $(VENV)/peers
 	PYTHONPATH=bench/rigs $(BIN)/python bench/native/measure.py
 
 bench-gpu: build/resnet18.onnx build/mobilenet-v2.onnx $(INSTALLED)
+	$(BIN)/python bench/gpu/rounds.py
 	$(BIN)/python bench/gpu/compile.py
 	$(BIN)/python bench/gpu/opencl_jobs.py $(filter %.onnx,$^) --out build/opencl-$(ENGINE)
 
@@ -134,7 +136,7 @@ library: $(INSTALLED)
 # The public GPU records, less the layers that the benchmark networks have at another batch or image size.
 GPUS := v100 k80 mi50
 TWINS := 3_230_230_64_7_7_2 64_56_56_64_3_3_1 128_28_28_128_3_3_1 256_14_14_256_3_3_1 512_7_7_512_3_3_1 \
-	672_11_11_3_3_1 672_11_11_5_5_1 672_21_21_5_5_2
+	256_56_56_512_1_1_2 96_165_165_5_5_2 672_11_11_3_3_1 672_11_11_5_5_1 672_21_21_5_5_2
 gpu_logs = $(filter-out $(foreach twin,$(TWINS),%_128_$(twin).json.gz),$(sort $(wildcard $(RECORDS)/$(1)/*.json.gz)))
 
 gpu-library: $(INSTALLED)

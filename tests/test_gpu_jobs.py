@@ -1,6 +1,7 @@
 """The GPU path, with kernels that really compute: on an OpenCL device, and on an EMULATION of CUDA on the CPU."""
 
 import json
+import lzma
 import os
 import re
 import subprocess
@@ -201,13 +202,17 @@ def test_the_gpu_check_under_oclgrind_on_opencl_and_on_emulated_cuda(pack, emula
     ):
         done = check(pack, target, tmp_path / name, environment)
         assert (done.returncode, done.stderr) == (0, "")
-        assert (tmp_path / name / "table.md").read_text() == done.stdout
-        assert re.search(r"\| small \| float32 .* right \|", done.stdout)
-        sampled, right = re.search(r"Of (\d+) sampled kernels, (\d+) are right", done.stdout).groups()
+        assert done.stdout.partition("\n\n")[2] in (tmp_path / name / "table.md").read_text()
+        assert re.search(r"\| small \| float32 \|( [\d.]+ \(right to .{5}\) \|){2}", done.stdout)
+        tried, right = re.search(r"Of (\d+) kernels, (\d+) are right", done.stdout).groups()
         records = read_logs([tmp_path / name / "records.json"]).records
-        assert int(sampled) == int(right) == sum(bool(record.latency and record.computation) for record in records) >= 5
+        assert int(tried) == int(right) >= sum(bool(record.latency and record.computation) for record in records) >= 4
         assert {record.device.target.split()[0] for record in records} == {target}
-    assert re.search(r"\| small \| float16 .* right \|", done.stdout)
+    assert re.search(r"\| small \| float16 \|( [\d.]+ \(right to .{5}\) \|){2}( none: [^|]+ \|){3}", done.stdout)
+    again = subprocess.run(
+        [sys.executable, pack / "check.py", "--out", tmp_path / "cu"], env=emulated, capture_output=True
+    )
+    assert again.stdout.decode().strip() == done.stdout.partition("\n\n")[2].strip()  # it had nothing left to do
     if ENGINE == "ansor":
         from tvm import auto_scheduler
 
@@ -215,13 +220,15 @@ def test_the_gpu_check_under_oclgrind_on_opencl_and_on_emulated_cuda(pack, emula
 
     # Neither check is blind: with no barriers the numbers are wrong, and Oclgrind sees the race.
     for path in (pack / "kernels").iterdir():
-        path.write_text(path.read_text().replace("barrier(CLK_LOCAL_MEM_FENCE);", ""))
+        path.write_bytes(
+            lzma.compress(lzma.decompress(path.read_bytes()).replace(b"barrier(CLK_LOCAL_MEM_FENCE);", b""))
+        )
     done = check(pack, "opencl", tmp_path / "racing", {**oclgrind, "OCLGRIND_MAX_ERRORS": "3"})
-    assert (done.returncode, "WRONG" in done.stderr, "data race" in done.stderr) == (1, True, True)
+    assert (done.returncode, "WRONG" in done.stdout, "data race" in done.stderr) == (1, True, True)
 
 
-def test_nvrtc_compiles_every_kernel_for_a_tx2_in_both_precisions(model, tmp_path):
+def test_nvrtc_compiles_every_kernel_for_a_tx2_in_both_precisions_with_no_spill(model, tmp_path):
     environment = {**os.environ, "CUDA_HOME": str(nvidia_package("cuda_nvrtc"))}
-    command = sys.executable, ROOT / "bench/gpu/compile.py", "--networks", model, "--work", tmp_path
+    command = sys.executable, ROOT / "bench/gpu/compile.py", "--networks", model, "--work", tmp_path, "--programs", "2"
     table = subprocess.check_output(command, env=environment, text=True)
-    assert re.findall(r"(float\d\d) \| (\d) of \2 \|", table) in ([("float32", n), ("float16", n)] for n in "23")
+    assert re.findall(r"(float\d\d) \| [1-9] \| [1-9]\d* \| 0 \| 0 \|", table) == ["float32", "float16"]

@@ -19,7 +19,7 @@ from tkd_agent.jobs.compiling import NetworkCompiler
 from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.search.spaces import space_of
-from tkd_agent.verify.compare import compare
+from tkd_agent.verify.compare import compare, is_correct
 from tkd_core.records.program import Program
 
 pytestmark = pytest.mark.engine
@@ -157,6 +157,16 @@ def test_every_algorithm_and_fixed_schedule_matches_and_is_clean_under_oclgrind(
     assert all("tkd_written" in module.read_text() for module in artifacts.path("kernels").glob("*.module"))
     done = subprocess.run([sys.executable, "-c", RUN, *paths], env=oclgrind_environment(tmp_path), capture_output=True)
     assert (done.returncode, done.stderr.decode()) == (0, "")
+
+
+def test_a_split_product_whose_program_fails_gets_the_engines_own_schedule(opencl):
+    (network,) = store_networks(["products"], [products()], {}, opencl.folder)
+    artifacts = Artifacts.beside(network, opencl.device)
+    groups = opencl.build(lambda builder: extract(builder, network, opencl.device, artifacts)).groups
+    decision = Decision(dict.fromkeys(groups, "split"), {})
+    library = NetworkCompiler(opencl, network, artifacts, pytest.fail).compile(decision).path
+    with opencl.runner() as runner:
+        assert runner.call(is_correct, network, str(library), 0, timeout=120)
 
 
 def test_half_precision_and_one_launch_for_a_network_on_emulated_cuda(tmp_path, monkeypatch):

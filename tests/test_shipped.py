@@ -85,6 +85,16 @@ def test_the_student_is_the_teachers(kind):
     assert read_model(SHIPPED_STUDENTS[kind]).info.parent == digest(read_model(SHIPPED_TEACHERS[kind]))
 
 
+def test_the_gpu_student_and_schedules_have_no_twin_of_a_benchmark_task():
+    """A log's task is named for its batch, channels, image, filters and stride."""
+    names = {record.task for record in read_logs([SHIPPED_SCHEDULES["gpu"]]).records}
+    tasks = [list(map(int, name.split("_")[1:])) for name in names]
+    signatures = {(t[5], t[7], t[1], t[4]) if len(t) == 8 else (t[4], t[6], 1, t[1]) for t in tasks if len(t) > 3}
+    assert {(3, 2, 3, 96), (5, 1, 1, 336)} <= signatures
+    assert not signatures & BENCHMARK
+    assert not [key for key in Predictor(SHIPPED_STUDENTS["gpu"]).info.tasks if "128, 64, 56, 56, 64, 3, 3" in key]
+
+
 def test_the_gpu_student_knows_three_devices_and_eval_says_that_it_knows_their_tasks():
     assert Predictor(SHIPPED_STUDENTS["gpu"]).info.devices == ("k80", "mi50", "v100")
     done = run("tkd_host", "eval", SHIPPED_STUDENTS["gpu"], *sorted(gpu_logs("k80").iterdir())[:3])

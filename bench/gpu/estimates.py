@@ -65,7 +65,9 @@ class Judge:
     def _fit(self, chosen: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         settings = {"eta": 0.1, "max_depth": 5, "colsample_bynode": 0.2, "subsample": 0.8, "max_bin": 32, "nthread": 1}
         left = (self._y - self._guesses)[chosen]
-        trees = xgboost.train({**settings, "base_score": np.median(left)}, xgboost.DMatrix(self._x[chosen], left), _TREES)
+        trees = xgboost.train(
+            {**settings, "base_score": np.median(left)}, xgboost.DMatrix(self._x[chosen], left), _TREES
+        )
         return lambda x, guesses: trees.inplace_predict(x) + guesses
 
     def __call__(self, programs: Sequence[Program], computation: Computation) -> List[float]:
@@ -80,7 +82,7 @@ class Judge:
         return predicted
 
     def errors(self) -> Dict[str, float]:
-        """A log is full of near copies. Its programs are only new to a judge if it has seen none with as many threads."""
+        """A log is full of near copies, so a program is new to a judge only if it has seen none of that block size."""
         rng = np.random.default_rng(0)
         at_random = self._held_out(rng.integers(_PARTS, size=len(self._y)))
         by_threads = self._held_out(np.unique(self._threads, return_inverse=True)[1] % _PARTS)
@@ -121,11 +123,14 @@ def picks(name: str, records: List[Record], student: Path, schedules: List[Recor
     device, space, rng = records[0].device, space_of(records[0]), np.random.default_rng(0)
     task = in_tvm(name, space.tilings.main)
     evolution = AnsorEvolution(task, device)
-    request = SearchRequest(wanted=PICKS)
-    evolved = UntiledGpuSpace().propose(evolution, student_model(task, device, str(student)), request)
+    cost_model = student_model(task, device, str(student))
+    rounds = (UntiledGpuSpace().propose(evolution, cost_model, SearchRequest(wanted=PICKS, seed=n)) for n in range(32))
+    evolved = next(proposal for proposal in rounds if proposal.best)  # a round may find nothing that can launch
 
     tiled = Task(task.key, name, space.tilings.computation, (), True, 1, "")
-    request = SearchRequest(sources=ScheduleDatabase(device, shipped=schedules).sources(tiled), descend=True, wanted=PICKS)
+    request = SearchRequest(
+        sources=ScheduleDatabase(device, shipped=schedules).sources(tiled), descend=True, wanted=PICKS
+    )
     proposed = space.propose(evolution, student_model(tiled, device, str(student)), request)
     drawn = [evolution.program(space.write(space.draw(rng))) for _ in range(PICKS)]
     return {

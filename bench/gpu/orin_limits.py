@@ -1,6 +1,6 @@
 """The limit test's estimates for an Orin, beside what ptxas reports. It needs the MetaSchedule engine, and no GPU.
 
-Programs are the student's top picks for each task, and unguided ones that TVM's verifier accepts. It resumes.
+Programs are the student's top picks from evolution, and unguided ones that TVM's verifier accepts. It resumes.
 """
 
 from __future__ import annotations
@@ -90,7 +90,8 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     (network,) = store_networks([given.model.name], [given.model.read_bytes()], {}, given.out)
     extraction = make_plan(network, ORIN, Artifacts.beside(network, ORIN))
-    tasks = [task for task in extraction.tasks if "conv" in task.name or "matmul" in task.name]
+    direct = {key for algorithms in extraction.groups.values() for key in algorithms[0].tasks}
+    tasks = [msgspec.structs.replace(task, tiled=False) for task in extraction.tasks if task.key in direct]
     with builders() as pool:
         work = pool.map(partial(reports_of, given.out, given.picks, given.samples), tasks)
         reports = [

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import lru_cache
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from msgspec.structs import replace
 
@@ -34,7 +35,7 @@ _OPERATIONS, _BYTES = 300e9, 18e9
 
 def portable(name: str) -> Device:
     """With a known GPU's limits. Its target is OpenCL, so kernels stay the text from which CUDA's are translated."""
-    return Device(name, "gpu", "opencl -max_num_threads=256", warp=32, max_threads=1024, **known_limits(name))  # type: ignore[arg-type]
+    return replace(Device(name, "gpu", "opencl -max_num_threads=256", warp=32, max_threads=1024), **known_limits(name))
 
 
 PORTABLE = portable("tx2")  # what fits a TX2 fits any later GPU
@@ -51,6 +52,7 @@ def model_file(name: str, folder: Path) -> Tuple[Path, Shapes]:
         return Path(name), {}
     path = folder / f"{name}.onnx"
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         subprocess.run([sys.executable, Path(__file__).resolve().parents[1] / "networks.py", name, path], check=True)
     return path, {"": (1, 128)} if name == "minilm" else {}
 
@@ -85,14 +87,19 @@ def distinct_calls(plan: Plan) -> List[Call]:
     return list({(call.function, call.task): call for call in calls if call.function not in plan.reshapes}.values())
 
 
-def candidates(
-    device: Device, count: int, folder: Path, function: str, task: Optional[Task]
-) -> List[Tuple[Optional[Program], str, Code, Optional[List[int]]]]:
-    """Returns the text of a function's first kernels, each with its program, its launches and its inputs' order."""
-    made = []
-    for program in best_programs(device, count, task) if task else [None]:
-        stem = str(folder / f"{id(made)}-{hash(function)}")
-        lowered = load_compiler().lower(function, (task, program) if task and program else None, device, ENTRY, stem)
-        made.append((program, Path(lowered.code.path).read_text(), lowered.code, lowered.positions))
-        Path(lowered.code.path).unlink()
-    return made
+class Candidate(NamedTuple):
+    """One kernel for a function, as text."""
+
+    program: Optional[Program]
+    text: str
+    code: Code
+    positions: Optional[List[int]]  # of its inputs among the function's, if they are in another order
+
+
+def candidates(device: Device, count: int, function: str, task: Optional[Task]) -> Iterator[Candidate]:
+    """Yields a function's fixed kernel, or those of its task's first programs."""
+    tuned = [(task, program) for program in best_programs(device, count, task)] if task else []
+    with tempfile.TemporaryDirectory() as folder:
+        for each in tuned or [None]:  # type: ignore[list-item]
+            lowered = load_compiler().lower(function, each, device, ENTRY, f"{folder}/kernel")
+            yield Candidate(each[1] if each else None, Path(lowered.code.path).read_text(), *lowered[:2])

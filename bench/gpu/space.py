@@ -1,7 +1,7 @@
 """What the GPU's tilings hold of the public records, how many they are beside Ansor's programs, and what they omit.
 
 A measured program is matched to the tiling with the same blocks, virtual threads, threads and thread tile on every
-spatial axis, the same chunk of every reduction, and the same class of unrolling. The last table has what the rest costs.
+spatial axis, the same chunk of every reduction, and the same class of unrolling. The last table weighs the rest.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ from tkd_agent.search.spaces.nests import Factors, divisors
 from tkd_core.records.logs import Record
 
 _NEAR, _GOOD = 1.05, 1.3  # times a log's best latency
-_SAMPLES = 10_000
+_SAMPLES, _HITS, _MOST_SAMPLES = 4000, 100, 400_000
 _ANSOR_CHOICES = 5 * 4 * 4  # its unrollings, and its vectors of up to 16 bytes for each operand
-_OUR_CHOICES = len(UNROLLS) * len(VECTORS) * 2  # with and without shared memory; many of them make one kernel
+_OUR_CHOICES = list(itertools.product(UNROLLS, VECTORS, (True, False)))
 _INNERMOST = 64  # Ansor's limit
 
 
@@ -37,15 +37,17 @@ def splits(extent: int, levels: int) -> List[Factors]:
     return [(first, *rest) for first in divisors(extent) for rest in splits(extent // first, levels - 1)]
 
 
-def count(axes: List[List[Factors]], is_counted: Callable[[Tuple[Factors, ...]], bool]) -> float:
-    """Estimates, from a uniform sample, how many ways to split all the axes are counted."""
+def count(axes: List[List[Factors]], programs: Callable[[Tuple[Factors, ...]], int]) -> float:
+    """Estimates a space's size from uniform samples of the ways to split its axes, each of which has some programs."""
     rng = np.random.default_rng(0)
-    drawn = zip(*([ways[n] for n in rng.integers(len(ways), size=_SAMPLES)] for ways in axes))
-    return math.prod(map(len, axes)) * sum(map(is_counted, drawn)) / _SAMPLES
+    counts: List[int] = []
+    while np.count_nonzero(counts) < _HITS and len(counts) < _MOST_SAMPLES:
+        counts += map(programs, zip(*([ways[n] for n in rng.integers(len(ways), size=_SAMPLES)] for ways in axes)))
+    return math.prod(map(len, axes)) * statistics.fmean(counts)
 
 
 def sizes(space: TiledGpuSpace) -> Tuple[float, float]:
-    """Counts Ansor's programs that keep to the device's limits, and then the tilings."""
+    """Counts Ansor's programs that keep to the device's limits, and then the tilings' distinct kernels."""
     tilings, device = space.tilings, space.tilings.device
 
     def launches(factors: Tuple[Factors, ...]) -> bool:
@@ -54,11 +56,15 @@ def sizes(space: TiledGpuSpace) -> Tuple[float, float]:
         is_small = has_threads and tilings.level(tiling, VIRTUAL) <= device.warp // 4
         return is_small and tilings.shared_bytes(tiling) <= device.shared_bytes
 
+    def kernels(factors: Tuple[Factors, ...]) -> int:
+        if not space.survives_pruning(Tiling(factors, 0, 1)):
+            return 0
+        return len(set(map(space.canonical_key, filter(space.holds, (Tiling(factors, *c) for c in _OUR_CHOICES)))))
+
     levels = [5 if axis < tilings.rank else 3 for axis in range(len(tilings.extents))]
     theirs = [[way for way in splits(*axis) if way[-1] <= _INNERMOST] for axis in zip(tilings.extents, levels)]
     ours = [splits(extent, level - 1) for extent, level in zip(tilings.extents, levels)]
-    held = count(ours, lambda factors: space.holds(Tiling(factors, 0, 1)))
-    return _ANSOR_CHOICES * count(theirs, launches), _OUR_CHOICES * held
+    return _ANSOR_CHOICES * count(theirs, launches), count(ours, kernels)
 
 
 def nearest_held(space: TiledGpuSpace, records: List[Record]) -> float:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Dict
 
 import tvm
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from picks import TX2, builders
@@ -68,7 +69,7 @@ def main() -> None:
         contents = [model.read_bytes() for model in given.models]
         networks = store_networks(list(map(str, given.models)), contents, {}, Path(folder))
         extractions = [make_plan(network, TX2, Artifacts.beside(network, TX2)) for network in networks]
-        tasks = {task.key: task for extraction in extractions for task in extraction.tasks}
+        tasks = {task.key: replace(task, tiled=False) for extraction in extractions for task in extraction.tasks}
     with builders() as pool:
         counts = list(tqdm(pool.map(partial(sift, TX2, given.each), tasks.values()), total=len(tasks), disable=None))
     print(f"{len(tasks)} tasks, for {TX2.target}")

@@ -69,9 +69,10 @@ def merge_functions(graph: Graph[Function], device: Device) -> None:
         tried: Set[int] = set()
         while len(members) < _MOST_MEMBERS:
             free = (each for each in group.inputs if each in makers and readers[each] <= {*members})
-            tensor = max((each for each in free if each not in tried), key=makers.__getitem__, default=None)
-            if tensor is None:
+            untried = [each for each in free if each not in tried]
+            if not untried:
                 break
+            tensor = max(untried, key=makers.__getitem__)
             maker = makers[tensor]
             larger = _with_maker(group, tensor, _Group(formulas[maker], graph.calls[maker][1]), device)
             group, members = (larger, [maker, *members]) if larger else (group, members)

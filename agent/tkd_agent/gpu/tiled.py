@@ -26,7 +26,8 @@ from tkd_core.ir.computation import Read
 
 _LANES = 4
 _SLOWER_COPY = 1.5  # times as many turns may be taken, to save the divisions
-_COPIES_IN_FLIGHT = 16  # elements that a thread has loaded and not yet stored; each costs a register
+_IN_FLIGHT = 8  # elements that a thread loads before it stores any, which each cost a register
+_ROOMY = 64  # free registers, with which it loads twice as many
 
 
 def write_tiled(formula: Formula, space: Tilings, tiling: Tiling) -> Source:
@@ -117,7 +118,8 @@ class _Tiled:
         code, dtype = self._code, self._space.main.dtype
         code.lanes = lanes = self._space.copy_lanes(self._tiling, operand.read)
         vectors, copiers = math.prod(operand.box) // lanes, self._copiers(operand.box, lanes)
-        turns, in_flight = math.ceil(vectors / copiers), max(_COPIES_IN_FLIGHT // lanes, 1)
+        is_roomy = self._space.register_limit(self._tiling) - self._space.registers(self._tiling) >= _ROOMY
+        turns, in_flight = math.ceil(vectors / copiers), (2 * _IN_FLIGHT if is_roomy else _IN_FLIGHT) // lanes
         loop, turn = code.loop(step, turns, UNROLL if turns <= in_flight else f"{UNROLL} {in_flight}")
         number = turn.times(copiers).plus(self._thread)
         inside = code.all_of(code.is_less(self._thread, Index(copiers)), code.is_less(number, Index(vectors)))

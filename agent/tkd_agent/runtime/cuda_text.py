@@ -32,7 +32,10 @@ _SUBSTITUTIONS = [
 
 
 def cuda_text(opencl: str, launches: Sequence[Launch]) -> str:
-    """Each kernel is told its block's size, so that the compiler keeps to the registers that such a block can have."""
+    """Each kernel is told its block's size, so that the compiler keeps to the registers that such a block can have.
+
+    It is also told that one block at a time is enough, or it would spill a few registers to make room for another.
+    """
     threads: Dict[str, int] = {}
     for launch in launches:
         threads[launch.function] = max(threads.get(launch.function, 1), math.prod(launch.block))
@@ -40,7 +43,7 @@ def cuda_text(opencl: str, launches: Sequence[Launch]) -> str:
         opencl = re.sub(pattern, replacement, opencl)
     kernels = re.sub(
         r"__kernel void (\w+)",
-        lambda found: f'extern "C" __global__ void __launch_bounds__({threads.get(found[1], 1)}) {found[1]}',
+        lambda found: f'extern "C" __global__ void __launch_bounds__({threads.get(found[1], 1)}, 1) {found[1]}',
         opencl,
     )
     return (SOURCES / "opencl.cuh").read_text() + kernels

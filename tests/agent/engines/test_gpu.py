@@ -5,6 +5,7 @@ import re
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tvm
 from msgspec.structs import replace
@@ -14,13 +15,16 @@ from sample_board import GPU_BRAKE
 from samples import onnx_model, planned, tiny_network
 from tkd_agent.engines.ansor import kernels
 from tkd_agent.engines.ansor.evolution import AnsorEvolution, search_task
+from tkd_agent.engines.common.formulas import formula_of
 from tkd_agent.engines.protocol import Decision, SearchRequest, load_compiler
+from tkd_agent.gpu.kernels import tiled_source
 from tkd_agent.graph.assembly import build_order, list_orders
 from tkd_agent.hardware.board import read_board
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer
 from tkd_agent.measure.pool import WorkerPool
+from tkd_agent.search.spaces import space_of
 from tkd_agent.search.spaces.gpu.sketches import likely_to_launch
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.records.logs import by_task, encode_records
@@ -43,7 +47,8 @@ def network(tmp_path):
 
 @pytest.fixture
 def convolution(network, device):
-    return planned(network, device)[1].tasks[0]
+    """With no tilings, as a convolution in groups would be."""
+    return replace(planned(network, device)[1].tasks[0], tiled=False)
 
 
 def verdict(task, device, program):
@@ -75,6 +80,19 @@ def test_only_programs_that_verify_are_proposed_and_no_other_can_be_built(convol
     assert not AnsorEvolution(convolution, cramped).is_valid(proposal.best[0].program)
 
 
+def test_stock_ansor_builds_a_tilings_steps_into_the_same_launch(network, device):
+    device, rng = replace(device, target="opencl"), np.random.default_rng(0)
+    for task in planned(network, device)[1].tasks[::2]:
+        space = space_of(task.computation, device, True)
+        for staged in (True, False):
+            program = AnsorEvolution(task, device).program(space.write(space.draw(rng)._replace(staged=staged)))
+            lowered = str(kernels.lower_program(search_task(task, device).compute_dag, program, device, "main"))
+            source = tiled_source(formula_of(load_compiler().task_stages(task)), task.computation, program, device)
+            sizes = [int(re.search(rf'"{name}Idx.x", (\d+)', lowered)[1]) for name in ("block", "thread")]
+            assert sizes == [source.launch.grid[0], source.launch.block[0]]
+            assert len(re.findall(r'T.allocate.*"shared"', lowered)) == source.text.count("aligned(16)")
+
+
 def test_a_block_that_would_run_out_of_a_tx2s_registers_is_avoided(convolution, device):
     (program,) = load_compiler().sample(convolution, device, 1, 0)
     steps = with_tiles(program, [[1, 4, 1, 2], [1, 12, 1, 1], [1, 12, 1, 1], [1, 1, 1, 16]]).steps
@@ -97,6 +115,9 @@ def test_half_precision_has_tasks_of_its_own(network, convolution, device):
     assert {argument.dtype for argument in half.arguments} == {"float16"}
     assert {operation.dtype for operation in half.computation} == {"float16"}
     assert verdict(half, device, *load_compiler().sample(half, device, 1, 0))
+    pick = load_compiler().search(half, device, None, SearchRequest()).best[0].program
+    text = tiled_source(formula_of(load_compiler().task_stages(half)), half.computation, pick, device).text
+    assert (" = as_uint(fma(" in text, " * " in re.findall(r"sum\d+ \+= .*", text)[0]) == (True, False)  # in pairs
 
 
 @pytest.mark.parametrize("lanes", [3, 5, 6])

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from samples import product
 from tkd_agent.search.database import SHIPPED_SCHEDULES
-from tkd_agent.search.spaces.descent import Descent
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
 from tkd_agent.search.spaces.cpu.tilings import Staging, Tiling, Tilings, kernel_class
+from tkd_agent.search.spaces.descent import Descent
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.schedule import S4

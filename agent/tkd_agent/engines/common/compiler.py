@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tvm
@@ -22,7 +23,7 @@ from tkd_agent.engines.common.targets import platform_of
 from tkd_agent.engines.protocol import ENTRY, FixedKernel, Lowered, Probes, Proposal, SearchRequest, Task, TrialLibrary
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
-from tkd_agent.gpu.formula import decode_formula
+from tkd_agent.gpu.formula import Formula, decode_formula
 from tkd_agent.gpu.kernels import fixed_source, tiled_source
 from tkd_agent.graph.emit import write_trial
 from tkd_agent.graph.executable import Argument, Code, Executable, Label, Platform, Step
@@ -108,7 +109,7 @@ class TvmCompiler(ABC):
 
     def build(self, task: Task, device: Device, program: Program, path: str) -> TrialLibrary:
         """A packed weight has another shape and the same size, and a kernel does not look at its arguments' shapes."""
-        code = self._lower_tiling(lambda: self.task_stages(task), task, program, device, path)
+        code = _written(_task_formula(self, task), (task, program), device, path) if device.kind == "gpu" else None
         code = code or self.lower_trial(task, program, device, path)
         return _link_trial(code, task.arguments, device, path, task.operations)
 
@@ -124,25 +125,13 @@ class TvmCompiler(ABC):
     def lower(
         self, function: str, tuned: Optional[Tuple[Task, Program]], device: Device, name: str, stem: str
     ) -> Lowered:
-        merged = decode_formula(function)
-        fused = None if merged else tvm.ir.load_json(function)
+        if device.kind == "gpu" and (code := _written(_formula(self, function), tuned, device, stem)):
+            return Lowered(code)
+        fused = tvm.ir.load_json(function)
         if tuned:
-            code = self._lower_tiling(lambda: self.stages(fused), *tuned, device, stem)
-            return Lowered(code) if code else self.lower_tuned(fused, *tuned, device, name, stem)
-        if device.kind == "gpu":
-            source = fixed_source(merged or formula_of(self.stages(fused)), device)
-            code = compile_written(source, device, stem) if source else None
-        else:
-            code = self._lower_copy(fused, device, name, stem)
-        return Lowered(code or self.lower_fixed(fused, device, name, stem))
-
-    def _lower_tiling(
-        self, stages: Callable[[], Optional[Stages]], task: Task, program: Program, device: Device, stem: str
-    ) -> Optional[Code]:
-        """TKD writes the kernel of a GPU's tiling itself. Any other program is TVM's to lower."""
-        formula = formula_of(stages()) if device.kind == "gpu" and task.tiled else None
-        source = tiled_source(formula, task.computation, program, device) if formula else None
-        return compile_written(source, device, stem) if source else None
+            return self.lower_tuned(fused, *tuned, device, name, stem)
+        copy = self._lower_copy(fused, device, name, stem) if device.kind == "cpu" else None
+        return Lowered(copy or self.lower_fixed(fused, device, name, stem))
 
     def _lower_copy(self, function: Any, device: Device, name: str, stem: str) -> Optional[Code]:
         stages = self.stages(function)
@@ -166,6 +155,28 @@ class TvmCompiler(ABC):
             for name, inputs, outputs in graph.calls
         ]
         return network.executable(graph.tensors, graph.inputs, graph.outputs, steps, lambda n: graph.weights[n]())
+
+
+@lru_cache(maxsize=64)
+def _formula(compiler: TvmCompiler, function: str) -> Optional[Formula]:
+    return decode_formula(function) or formula_of(compiler.stages(tvm.ir.load_json(function)))
+
+
+@lru_cache(maxsize=64)
+def _task_formula(compiler: TvmCompiler, task: Task) -> Optional[Formula]:
+    return formula_of(compiler.task_stages(task)) if task.tiled else None
+
+
+def _written(
+    formula: Optional[Formula], tuned: Optional[Tuple[Task, Program]], device: Device, stem: str
+) -> Optional[Code]:
+    """TKD writes a GPU's tilings and most of its fixed kernels itself. Anything else is TVM's to lower."""
+    if tuned is None:
+        source = fixed_source(formula, device)
+    else:
+        task, program = tuned
+        source = tiled_source(formula, task.computation, program, device) if formula and task.tiled else None
+    return compile_written(source, device, stem) if source else None
 
 
 def _link_trial(

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, List, Sequence
 
-from tvm import relay, topi
-from tvm.relay.op.strategy import generic
+from tvm import relay, te
 
 from tkd_agent.engines.ansor.graph.rewriting import call_operator, register_operator
 from tkd_agent.engines.common.operators import split
@@ -33,12 +32,19 @@ def _compute_sum(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]
     return [split.sum_of_parts(inputs[0])]
 
 
-def _schedule_sum(attributes: Any, outputs: List[Any], target: Any) -> Any:
-    with target:
-        return topi.cuda.schedule_injective(outputs)
+def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
+    """A thread for each result. This serves only where the kernel that TKD has written fails."""
+    (output,) = outputs
+    schedule = te.create_schedule(output.op)
+    te.schedule.AutoInlineInjective(schedule)
+    stage = schedule[output]
+    block, thread = stage.split(stage.fuse(*output.op.axis), int(target.max_num_threads))
+    stage.bind(block, te.thread_axis("blockIdx.x"))
+    stage.bind(thread, te.thread_axis("threadIdx.x"))
+    return schedule
 
 
 def register() -> None:
     """Defines the operators in Relay."""
-    register_operator(_PRODUCT, _compute_product, generic.naive_schedule, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE, 2)
-    register_operator(_SUM, _compute_sum, _schedule_sum, relay.op.OpPattern.INJECTIVE)
+    register_operator(_PRODUCT, _compute_product, _schedule, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE, 2)
+    register_operator(_SUM, _compute_sum, _schedule, relay.op.OpPattern.INJECTIVE)

@@ -27,7 +27,8 @@ UNROLLS, VECTORS = (0, 64, 1024), (1, 4)
 HALF_RUN = 256  # products that are summed in half precision, before that sum is added to one in float32
 
 _DTYPES = "float32", "float16"
-_THREAD_REGISTERS, _SPARE_REGISTERS = 255, 24  # the spare ones hold addresses, and a copy that is on its way
+_FEWEST_REGISTERS, _THREAD_REGISTERS = 40, 255
+_SPARE_REGISTERS = 24  # for addresses, and for a copy that is on its way
 _REGISTER_GRAIN, _SCHEDULERS = 8, 4  # a thread's registers, and a block's warps, are rounded up to these
 _MOST_VIRTUAL = 16
 _MOST_SUMS, _LONGEST_CHUNK, _MOST_PRODUCTS = 192, 256, 4096  # of a thread, between two barriers
@@ -132,7 +133,7 @@ class Tilings:
         sums = math.prod(tile)
         if self.pairs(tiling):
             sums = sums // 2 + (sums if math.prod(self.main.reduction) > HALF_RUN else 0)
-        return sums + min(self._loads(tile)) + _SPARE_REGISTERS
+        return max(sums + min(self._loads(tile)) + _SPARE_REGISTERS, _FEWEST_REGISTERS)
 
     def reuse(self, tiling: Tiling) -> float:
         """Counts a thread's multiply-adds for each element that it loads."""
@@ -142,14 +143,18 @@ class Tilings:
     def _loads(self, tile: Factors) -> List[int]:
         return [math.prod([tile[axis] for axis in axes]) for axes in self._moving]
 
+    def register_limit(self, tiling: Tiling) -> int:
+        """Returns the most registers that a thread of so large a block can have."""
+        threads = self.level(tiling, THREADS)
+        lanes = threads + -threads % (_SCHEDULERS * self.device.warp)
+        return min(self.device.block_registers // lanes // _REGISTER_GRAIN * _REGISTER_GRAIN, _THREAD_REGISTERS)
+
     def fits(self, tiling: Tiling) -> bool:
         """Says whether the device can launch it, with a thread's sums in registers."""
-        device, threads = self.device, self.level(tiling, THREADS)
-        if threads > device.max_threads or self.level(tiling, VIRTUAL) > _MOST_VIRTUAL:
+        if self.level(tiling, THREADS) > self.device.max_threads or self.level(tiling, VIRTUAL) > _MOST_VIRTUAL:
             return False
-        lanes = threads + -threads % (_SCHEDULERS * device.warp)
-        most = min(device.block_registers // lanes // _REGISTER_GRAIN * _REGISTER_GRAIN, _THREAD_REGISTERS)
-        return self.registers(tiling) <= most and self.shared_bytes(tiling) <= device.shared_bytes
+        has_registers = self.registers(tiling) <= self.register_limit(tiling)
+        return has_registers and self.shared_bytes(tiling) <= self.device.shared_bytes
 
     def is_promising(self, tiling: Tiling) -> bool:
         """It has full warps, a block for each multiprocessor, and a body that the instruction cache can hold."""
