@@ -140,7 +140,7 @@ CUresult cuLinkAddData(CUlinkState linker, CUjitInputType type, void *text, size
 CUresult cuLinkComplete(CUlinkState linker, void **image, size_t *bytes) {
     int file = memfd_create("kernels", 0);
     std::string path = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file);
-    FILE *compiler = popen(("g++ -xc++ -std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique "
+    FILE *compiler = popen(("g++ -xc++ -std=c++17 -O1 -march=native -ffp-contract=off -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique "
                             "-fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic "
                             "-include " DEVICE_HEADER " - -o " + path).c_str(), "w");
     fputs(linker->text.c_str(), compiler);

@@ -111,7 +111,9 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-results"))
     parser.add_argument("--minutes", type=float, default=math.inf, help="after which no more work starts")
     parser.add_argument("--dtype", choices=["float32", "float16"], help="only this precision")
+    parser.add_argument("--candidates", type=int, help="leave out the columns that try more of a task's")
     given, pack = parser.parse_args(), json.loads((HERE / "pack.json").read_text())
+    pack["counts"] = [count for count in pack["counts"] if count <= max(given.candidates or count, 1)]
     with tempfile.TemporaryDirectory() as work:
         try:
             gpu = Gpu(given.target, Path(work))
