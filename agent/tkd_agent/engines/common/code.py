@@ -1,6 +1,6 @@
 """From what TVM builds to the code that the runtime calls.
 
-For every GPU, TVM writes OpenCL C, which both engines can do as pip installs them. CUDA is translated from that text.
+Every GPU kernel is OpenCL C, which both engines can write as pip installs them. CUDA is translated from that text.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-// The part of OpenCL C that TVM's kernels use, in CUDA. It includes nothing, since NVRTC comes with no headers.
+// The part of OpenCL C that the kernels use, in CUDA. It includes nothing, since NVRTC comes with no headers.
 
 #define INLINE static __device__ __forceinline__
 #define EACH_LANE(i) _Pragma("unroll") for (int i = 0; i < N; i++)
