@@ -13,7 +13,6 @@ from tkd_agent.gpu.source import BARRIER, UNROLL, Source, declare_shared, finish
 from tkd_agent.gpu.values import Block, Index, Scalar, Variable, offset_of
 from tkd_agent.search.spaces.gpu.tilings import (
     BLOCKS,
-    CHUNK,
     HALF_RUN,
     INNER,
     STEPS,
@@ -140,9 +139,10 @@ class _Tiled:
         return next((n for n in counts if n and math.prod(box) / lanes / n <= turns * _SLOWER_COPY), self._threads)
 
     def _multiply(self, corner: Indices, step: Block, sums: List[str]) -> None:
-        code, order, unrolled = self._code, self._space.chunk_order, self._space.unrolled_axes(self._tiling)
-        counts = [self._tiling.factors[axis][CHUNK] for axis in order]
-        loops, indices = self._nest(step, counts, [UNROLL if axis in unrolled else "" for axis in order])
+        code, order, rank = self._code, self._space.chunk_order, self._space.rank
+        chunk, unrolling = self._space.chunk(self._tiling), self._space.unrolling(self._tiling)
+        pragmas = [f"{UNROLL} {unrolling[axis - rank]}" for axis in order]
+        loops, indices = self._nest(step, [chunk[axis - rank] for axis in order], pragmas)
         within = tuple(indices[order.index(axis)] for axis in sorted(order))
         body, code.lanes = loops[-1] if loops else step, self._lanes
         factors = [

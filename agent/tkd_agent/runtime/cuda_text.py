@@ -1,4 +1,4 @@
-"""Translates the OpenCL C that TVM and TKD write into CUDA. `opencl.cuh` has the types and functions that it then needs."""
+"""Translates the kernels' OpenCL C into CUDA. `opencl.cuh` has the types and functions that it then needs."""
 
 from __future__ import annotations
 

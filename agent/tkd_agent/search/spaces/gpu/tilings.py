@@ -31,6 +31,7 @@ _FEWEST_REGISTERS, _THREAD_REGISTERS = 40, 255
 _SPARE_REGISTERS = 24  # for addresses, and for a copy that is on its way
 _REGISTER_GRAIN, _SCHEDULERS = 8, 4  # a thread's registers, and a block's warps, are rounded up to these
 _MOST_VIRTUAL = 16
+_LOADS_A_REGISTER, _PARTLY_UNROLLED = 1.5, 8
 _MOST_SUMS, _LONGEST_CHUNK, _MOST_PRODUCTS = 192, 256, 4096  # of a thread, between two barriers
 _FULL_WARPS = 0.6  # the least share of a block's lanes that have a thread
 _LARGEST_MOVE = 8  # of a factor from one level to another, besides the whole of it
@@ -178,23 +179,41 @@ class Tilings:
         """Sums stay in registers only if their tile is unrolled."""
         return max(tiling.unroll, math.prod(self.thread_tile(tiling)))
 
-    def unrolled_axes(self, tiling: Tiling) -> List[int]:
-        """Lists the chunk's loops that are unrolled, from the inside out."""
-        body, limit, axes = math.prod(self.thread_tile(tiling)), self.unroll_limit(tiling), []
-        for axis in reversed(self.chunk_order):
-            body *= tiling.factors[axis][CHUNK]
-            axes += [axis] if body <= limit else []
-        return axes
-
     def unrolled_body(self, tiling: Tiling) -> int:
-        """Counts the multiply-adds in the unrolled loops."""
-        chunk = [tiling.factors[axis][CHUNK] for axis in self.unrolled_axes(tiling)]
-        return math.prod(self.thread_tile(tiling)) * math.prod(chunk)
+        """Counts the multiply-adds in the loops that the limit lets be unrolled whole, from the inside out."""
+        body, limit = math.prod(self.thread_tile(tiling)), self.unroll_limit(tiling)
+        for axis in reversed(self.chunk_order):
+            if body * tiling.factors[axis][CHUNK] > limit:
+                break
+            body *= tiling.factors[axis][CHUNK]
+        return body
+
+    def unrolling(self, tiling: Tiling) -> Factors:
+        """Says how many times each of the chunk's loops is unrolled in TKD's kernel.
+
+        A compiler moves an unrolled body's loads to its start, and spills them if they are too many. So the body has
+        little more of them than there are free registers. A loop beyond the limit is still unrolled a few times.
+        """
+        tile = [*self.thread_tile(tiling), *[1] * len(self.chunk_order)]
+        free = (self.register_limit(tiling) - self.registers(tiling)) * _LOADS_A_REGISTER * 4 / self.element_bytes
+        longest = self.unrolled_body(tiling)
+
+        def can_unroll(axis: int, times: int) -> bool:
+            body = [times if each == axis else extent for each, extent in enumerate(tile)]
+            is_short = math.prod(body) <= longest or times <= _PARTLY_UNROLLED
+            return times == 1 or (is_short and sum([_elements(read, body) for read in self.main.reads]) <= free)
+
+        for axis in reversed(self.chunk_order):
+            extent = tiling.factors[axis][CHUNK]
+            tile[axis] = next(times for times in reversed(divisors(extent)) if can_unroll(axis, times))
+            if tile[axis] < extent or math.prod(tile) > longest:
+                break
+        return tuple(tile[self.rank :])
 
     def canonical_key(self, tiling: Tiling) -> Hashable:
         """The key is equal for tilings that make the same kernel."""
         copies = [self.is_staged(tiling, read) and self.copy_lanes(tiling, read) for read in self.main.reads]
-        return tiling.factors, self.unrolled_body(tiling), tuple(copies)
+        return tiling.factors, self.unrolling(tiling), tuple(copies)
 
     def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
         """Returns the tilings that are one move away, by the kind of move. Some may not fit."""
@@ -227,6 +246,12 @@ class Tilings:
             given, taken = divisors(tiling.factors[giver][level])[1:3], divisors(tiling.factors[taker][0])[1:3]
             for one, other in itertools.product(given, taken):
                 yield _with_move(_with_move(tiling, giver, level, 0, one), taker, 0, level, other)
+
+
+def _elements(read: Read, tile: Sequence[int]) -> int:
+    """Counts the distinct elements that a tile reads. A stride leaves gaps in a span, and windows overlap in it."""
+    points = (math.prod([tile[axis] for axis, _ in terms]) for terms in read.indices)
+    return math.prod(map(min, spans_of(read, tile), points))
 
 
 def _with_move(tiling: Tiling, axis: int, source: int, target: int, part: int) -> Tiling:
