@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-cross test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -30,11 +30,19 @@ demo: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/tkd tune $< --out build/demo$(VENV:.venv%=%) --minutes 4.5
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_gpu_jobs.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_gpu_jobs.py --ignore tests/cross
 
 # Whole GPU jobs, on PoCL, under Oclgrind and on emulated CUDA. They take minutes, and need those tools.
 test-gpu: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/test_gpu_jobs.py
+
+# The oldest C library for 64-bit Arm, on which the tests load cross-compiled libraries.
+build/glibc-2.17:
+	micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge sysroot_linux-aarch64=2.17
+
+# Compiling for boards, under qemu. They need a cross compiler too.
+test-cross: build/glibc-2.17 $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/cross
 
 # Those that take seconds: they start no job, train no model and build no kernel with TVM.
 test-quick: $(INSTALLED)

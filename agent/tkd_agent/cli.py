@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Optional, Sequence, Tuple
 
 from tkd_core.cli import options
-from tkd_core.cli.console import Parser, add_commands, print_tuned, progress_line, run_command, stop_on_signals
+from tkd_core.cli.console import (
+    Parser,
+    add_commands,
+    print_compiled,
+    print_tuned,
+    progress_line,
+    run_command,
+    stop_on_signals,
+)
 from tkd_core.errors import InputError, TkdError
 from tkd_core.system.files import expand_home
 
@@ -70,6 +78,16 @@ def _tune(arguments: Namespace) -> None:
     print_tuned(result, arguments.out)
 
 
+def _compile(arguments: Namespace) -> None:
+    from tkd_agent.compile.job import compile_model
+
+    with progress_line() as progress:
+        result = compile_model(
+            arguments.network, arguments.out, progress=progress, **options.compile_options(arguments)
+        )
+    print_compiled(result, arguments.out)
+
+
 def _simplify(arguments: Namespace) -> None:
     from tkd_agent.jobs.simplifying import write_simplified_model
 
@@ -113,8 +131,8 @@ def _add_service_options(parser: ArgumentParser, needs_host: bool) -> None:
     options.add_config(parser)
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="tkd-agent", description="The board's side of TKD: it searches, measures and compiles.")
+def _parser(prog: str = "tkd-agent") -> Parser:
+    parser = Parser(prog=prog, description="The board's side of TKD: it searches, measures and compiles.")
     command = add_commands(parser)
 
     serve = command("serve", _serve, "run a host's jobs", "--host tcp://127.0.0.1:7470 --name board")
@@ -128,6 +146,7 @@ def _parser() -> Parser:
 
     tune = command("tune", _tune, "tune with one fixed student and no host", "model.onnx --out out --minutes 10")
     options.add_tune_options(tune)
+    options.add_compile_command(command, _compile)
 
     simplify = command("simplify", _simplify, "rewrite a model for an old ONNX Runtime", "new.onnx --out old.onnx")
     simplify.add_argument("network", metavar="MODEL.onnx")
@@ -150,6 +169,6 @@ def _parser() -> Parser:
     return parser
 
 
-def main(argv: Optional[Sequence[str]] = None) -> int:
-    """Runs the `tkd-agent` command, and returns its exit code."""
-    return run_command(_parser(), argv)
+def main(argv: Optional[Sequence[str]] = None, prog: str = "tkd-agent") -> int:
+    """Runs the `tkd-agent` command, and returns its exit code. `tkd compile` runs it under its own name."""
+    return run_command(_parser(prog), argv)

@@ -26,8 +26,7 @@ from tkd_core.errors import InputError, TkdError, gist
 from tkd_core.hardware.device import kind_of
 from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.profile import NetworkProfile
-from tkd_core.jobs.results import LIBRARY, RECORDS, RESULT, read_result
-from tkd_core.jobs.specs import TuneResult
+from tkd_core.jobs.results import LIBRARY, RECORDS, RESULT, Shipped, read_shipped
 from tkd_core.system import lock
 from tkd_core.system.files import PathLike, check_output_file, read_file, refuse_overwriting, unreadable, write_file
 from tkd_core.system.folders import scratch_folder
@@ -68,15 +67,15 @@ def profile_kernels(folder: Path, files: Mapping[str, PathLike], seed: int = 0) 
         return worker.call(profile_libraries, *facts, timeout=_LIMIT_SECONDS)[0]
 
 
-def _prepare(folder: Path, files: Mapping[str, PathLike], seed: int) -> Tuple[TuneResult, Path, Arrays]:
-    result = read_result(folder)
+def _prepare(folder: Path, files: Mapping[str, PathLike], seed: int) -> Tuple[Shipped, Path, Arrays]:
+    result = read_shipped(folder)
     library = _sound_library(folder, result)
     given = {name: parse_array(name, read_file(path, NETWORK_BYTES)) for name, path in files.items()}
     return result, library, {**_seeded(folder, result, seed), **fit(given, result.inputs)}
 
 
 @contextmanager
-def _timing_worker(library: Path, result: TuneResult) -> Iterator[Tuple[Worker, Path]]:
+def _timing_worker(library: Path, result: Shipped) -> Iterator[Tuple[Worker, Path]]:
     """Gives a worker that has the machine to itself, and a path for its arrays. A crash there spares this process."""
     environment = tvm_environment(_threads(result))
     if name := native_name(library):
@@ -92,7 +91,7 @@ def _timing_worker(library: Path, result: TuneResult) -> Iterator[Tuple[Worker, 
 def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[np.ndarray]]:
     """A function from the model's inputs, by name, to its outputs. It runs in this process."""
     folder = Path(folder)
-    result = read_result(folder)
+    result = read_shipped(folder)
     library, threads = _sound_library(folder, result), _threads(result)
     name = native_name(library)
     network = _open_native(library, name, result) if name else _open_in_tvm(library, result, threads)
@@ -116,7 +115,7 @@ def load_library(folder: PathLike) -> Callable[[Mapping[str, np.ndarray]], List[
     return run
 
 
-def _sound_library(folder: Path, result: TuneResult) -> Path:
+def _sound_library(folder: Path, result: Shipped) -> Path:
     """Loading a damaged library could kill the process, or give wrong numbers."""
     path = folder / Path(result.library or LIBRARY).name
     if path.name == LIBRARY and not native_name(path) and result.engine != (engine := installed_engine()):
@@ -144,7 +143,7 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _open_native(library: Path, name: str, result: TuneResult) -> Library:
+def _open_native(library: Path, name: str, result: Shipped) -> Library:
     threads = os.environ.get("TVM_NUM_THREADS", "")
     try:
         return Library(library, name, int(threads) if re.fullmatch("[0-9]{1,4}", threads) else 0)
@@ -156,7 +155,7 @@ def _open_native(library: Path, name: str, result: TuneResult) -> Library:
         ) from None
 
 
-def _open_in_tvm(library: Path, result: TuneResult, threads: int) -> Callable[[Arrays], List[np.ndarray]]:
+def _open_in_tvm(library: Path, result: Shipped, threads: int) -> Callable[[Arrays], List[np.ndarray]]:
     for name, value in tvm_environment(threads).items():
         os.environ.setdefault(name, value)
     if load_compiler().describe_device("cpu", result.threads).target != result.target:
@@ -167,21 +166,21 @@ def _open_in_tvm(library: Path, result: TuneResult, threads: int) -> Callable[[A
         raise InputError(f"cannot load {library} ({gist(error)}); copy it again") from None
 
 
-def _seeded(folder: Path, result: TuneResult, seed: int) -> Arrays:
+def _seeded(folder: Path, result: Shipped, seed: int) -> Arrays:
     try:
         return sample_inputs(result.inputs, seed)
     except (MemoryError, OverflowError, SyntaxError, TypeError, ValueError):
         raise InputError(f"{folder / RESULT} describes no inputs that this machine can make; tune again") from None
 
 
-def _threads(result: TuneResult) -> int:
+def _threads(result: Shipped) -> int:
     cores = choose_threads(None)
     if result.threads > cores and kind_of(result.target) == "cpu":
         _log.warning("note: the library was tuned for %d threads, and runs on the %d here", result.threads, cores)
     return max(min(result.threads, cores), 1)
 
 
-def _refusal(worker: Worker, library: Path, result: TuneResult, failure: CallFailed) -> InputError:
+def _refusal(worker: Worker, library: Path, result: Shipped, failure: CallFailed) -> InputError:
     """Of a library for TVM, only a failure proves a mismatch: most use far less than their processor has."""
     if native_name(library):
         return InputError(f"cannot run {library} ({failure}); check the inputs' values, or tune the model again")

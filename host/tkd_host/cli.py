@@ -40,6 +40,16 @@ def _tune(arguments: Namespace) -> None:
     print_tuned(result, arguments.out)
 
 
+def _compile(arguments: Namespace) -> None:
+    """It needs TVM and no host, so the agent's Python does it. That would import from the current folder first."""
+    python = os.environ.get("TKD_AGENT_PYTHON", sys.executable)
+    code = "import sys; sys.path = [*filter(None, sys.path)]; import tkd_agent.cli as c; sys.exit(c.main(prog='tkd'))"
+    try:
+        os.execvp(python, [python, "-c", code, *arguments.words])
+    except OSError as error:
+        raise InputError(f"cannot start {python}: {error.strerror}; correct TKD_AGENT_PYTHON, or unset it") from None
+
+
 def _adapt(arguments: Namespace) -> None:
     chosen = {name: getattr(arguments, name) for name in ("teacher", "replay", "ratio", "sampler", "transfer")}
     with progress_line() as progress:
@@ -142,6 +152,7 @@ class _Parser(Parser):
             raise InputError(f"{words[0]} is the agent's command; use `tkd-agent {words[0]}`")
         if words and words[0] in ("train", "eval") and any(map(_gives_prune_a_share, words, [*words[1:], ""])):
             raise InputError("--prune takes no share; give one from 0 to 1 with --prune-share")
+        self.set_defaults(words=words)
         return super().parse_args(args, namespace)
 
 
@@ -156,6 +167,7 @@ def _parser() -> Parser:
     options.add_tune_options(tune)
     _add_host(tune)
     tune.add_argument("--alone", action="store_true", help="no other board of that kind takes part")
+    options.add_compile_command(command, _compile)
 
     adapt = command(
         "adapt", _adapt, "make a student for a device, from a few measurements on it", "model.onnx --out board.onnx"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Dict, List, NamedTuple, Optional, Protocol, Tuple
+from typing import Dict, List, NamedTuple, Optional, Protocol, Set, Tuple
 
 from msgspec import Struct
 
@@ -71,6 +71,14 @@ class Extraction(Struct, frozen=True):
     groups: Dict[str, List[Algorithm]]  # the plainest algorithm first
     kernels: int  # distinct ones in the whole network, tuned or not
     weight_bytes: int
+
+    def count_tasks(self, decision: Decision) -> int:
+        """Counts the tasks of the chosen algorithms. A layer that keeps its fixed schedule counts its direct one's."""
+        tasks: Set[str] = set()
+        for group, algorithms in self.groups.items():
+            chosen = next(each for each in algorithms if each.name == decision.algorithms[group])
+            tasks.update(chosen.tasks or algorithms[0].tasks)
+        return len(tasks)
 
 
 class Decision(Struct, frozen=True):

@@ -24,8 +24,10 @@ from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Code, Executable, Step
 from tkd_agent.graph.packing import Layout
 from tkd_agent.graph.plan import Call
+from tkd_agent.runtime.systems import foreign_system
 from tkd_core.hardware.device import Device
-from tkd_core.jobs.native import KERNELS
+from tkd_core.jobs.decisions import DECISION_VERSION, SavedDecision
+from tkd_core.jobs.native import DECISION, KERNELS
 from tkd_core.records.program import Program
 
 
@@ -115,8 +117,11 @@ def tuned_executable(network: Network, artifacts: Artifacts, decision: Decision,
 def link_tuned(
     network: Network, artifacts: Artifacts, device: Device, decision: Decision, kernels: List[Built], path: str
 ) -> None:
-    """Writes the tuned library to `path`."""
+    """Writes the tuned library to `path`, with the decision that it was built from."""
     _link(network, device, tuned_executable(network, artifacts, decision, kernels), path, decision.chains)
+    programs = {each.order.task: each.order.program for each in kernels if each.order.task}
+    saved = SavedDecision(DECISION_VERSION, device, decision.algorithms, programs, decision.chains)
+    _attach(path, DECISION, msgspec.json.format(msgspec.json.encode(saved, order="deterministic"), indent=1) + b"\n")
 
 
 def attach_measured(artifacts: Artifacts, device: Device, decision: Decision, path: str) -> None:
@@ -133,6 +138,8 @@ def build_untuned(network: Network, device: Device, path: str) -> None:
         try:
             executable = compiler.lower_untuned(plain, device, str(Path(folder, "untuned")))
         except NeedsTvm as need:
+            if foreign_system():
+                raise NeedsTvm(f"{need}, so only an agent with a TVM of its own can build it, for itself") from None
             if not compiler.runs_by_itself(device):
                 raise NeedsTvm(f"{need}, which neither TKD's runtime nor this TVM's can do on the GPU") from None
             compiler.export_for_tvm(plain, device, path)
@@ -148,6 +155,9 @@ def _link(network: Network, device: Device, executable: Executable, path: str, c
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         for_tvm = compiler.describe_for_tvm(inputs, outputs, folder)
         linked = write_library(executable, platform, Path(path), network.library, for_tvm)
-    with zipfile.ZipFile(path, "a") as archive:
-        described = msgspec.json.encode(describe_kernels(executable, network.graph().graph, linked))
-        archive.writestr(zipfile.ZipInfo(KERNELS), described, zipfile.ZIP_DEFLATED)
+    _attach(path, KERNELS, msgspec.json.encode(describe_kernels(executable, network.graph().graph, linked)))
+
+
+def _attach(library: str, name: str, content: bytes) -> None:
+    with zipfile.ZipFile(library, "a") as archive:
+        archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)

@@ -12,22 +12,12 @@ from typing import Dict, NamedTuple, Optional
 from tkd_agent.engines.installed import tvm_version
 from tkd_core.hardware.board import Board, Conditions
 from tkd_core.hardware.device import Device
+from tkd_core.hardware.known_boards import BOARDS
 from tkd_core.hardware.known_devices import known_limits
 
 THROTTLING_CELSIUS = 90.0
 
-
-class _Chip(NamedTuple):
-    name: str  # in the table of known devices
-    arch: str
-
-
-_CHIPS = {
-    "tegra210": _Chip("nano", "sm_53"),
-    "tegra186": _Chip("tx2", "sm_62"),
-    "tegra194": _Chip("xavier", "sm_72"),
-    "tegra234": _Chip("orin", "sm_87"),
-}
+_CHIPS = {"tegra210": "nano", "tegra186": "tx2", "tegra194": "xavier", "tegra234": "orin"}  # to known boards
 # By type, because a Jetson's PMIC always reads 100 C. A PC's package sensor is left out: it is meant to run hot.
 _PROCESSORS = re.compile(r"(gpu|[mb]?cpu)-therm(al)?", re.IGNORECASE)
 _BRAKES = re.compile(r"balanced|cpufreq|devfreq")  # cooling devices that lower a clock, unlike a fan
@@ -65,7 +55,7 @@ def read_board() -> Board:
     chip = _CHIPS.get(_find(r"nvidia,(tegra\d+)", tree / "compatible"))
     model = _text(tree / "model") or _processor(system_path("proc/cpuinfo"))
     if chip and "jetson" not in model.lower():  # a TX2 calls itself "quill"
-        model = f"Jetson {chip.name.upper()} ({model})"
+        model = f"Jetson {chip.upper()} ({model})"
     return Board(
         model=model,
         cores=len(os.sched_getaffinity(0)),
@@ -88,9 +78,11 @@ def _processor(cpuinfo: Path) -> str:
     return _find(r"^model name\s*:(.+)", cpuinfo) or platform.machine()
 
 
-def _gpu(chip: _Chip) -> Device:
-    limits = {"warp": 32, "max_threads": 1024, **known_limits(chip.name)}
-    return Device(chip.name, "gpu", f"cuda -arch={chip.arch}", **limits)  # type: ignore[arg-type]
+def _gpu(chip: str) -> Device:
+    gpu = BOARDS[chip].gpu
+    assert gpu
+    limits = {"warp": gpu.warp, "max_threads": gpu.max_threads, **known_limits(gpu.name)}
+    return Device(gpu.name, "gpu", f"cuda -arch=sm_{gpu.architecture}", **limits)  # type: ignore[arg-type]
 
 
 def _power_mode() -> str:

@@ -40,6 +40,7 @@ def tvm_environment(threads: int) -> Dict[str, str]:
         "TVM_NUM_THREADS": str(threads),  # left alone, it takes half of an x86's cores
         "TVM_BIND_THREADS": "1" if may_pin else "0",
         "OPENBLAS_NUM_THREADS": "1",
+        "PYTHONHASHSEED": "0",  # so that a set has one order, and a library the same bytes, at every run
         # Importing Relay makes this folder, by default in a home that may not be writable. Nothing is put in it.
         "TEST_DATA_ROOT_PATH": os.sep,
     }

@@ -82,7 +82,7 @@ class NetworkCompiler:
                 return build(builder, replace(order, program=None))
 
         for order, kernel in zip(orders, workers.share_out(build, orders)):
-            if alone := kernel.alone:
+            if (alone := kernel.alone) and workers.runs_kernels:
                 try:
                     with workers.runner() as runner:
                         runner.call(try_kernel, alone, timeout=_PATIENCE * workers.build_limit)

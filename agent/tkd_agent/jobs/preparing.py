@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, List, Sequence
+from typing import Callable, List, Optional, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ from tkd_agent.hardware.memory import require_room
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Worker
 from tkd_agent.verify.isolate import Broken
+from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.specs import Shapes, TuneJob
@@ -75,6 +76,12 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
     path = folder.resolve() / f"{digest.hexdigest()[:16]}.onnx"
     sized = tuple(name for name in inputs if is_open(model.declared[name]))
     return Network(model.name, str(path), inputs, model.outputs, sized=sized, weight_bytes=model.write(path))
+
+
+def require_precision(workers: WorkerPool, dtype: Optional[str], tell: Callable[[str], None]) -> None:
+    """Refuses half precision for a GPU that has none."""
+    if dtype and workers.gpu and not workers.gpu.has_half:
+        raise InputError(f"{workers.gpu.name} has no half precision; leave out --dtype")
 
 
 def extract(

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import List, Optional, Sequence, Set, Tuple
+from typing import List, Optional, Sequence, Tuple
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ from tkd_agent.graph.executable import CUDA
 from tkd_agent.hardware.memory import release_memory
 from tkd_agent.jobs.compiling import Compiled, NetworkCompiler, Tell
 from tkd_agent.jobs.link import Link
-from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
+from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, require_precision, store_to_tune
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.jobs.shipping import check, choose_library, profile, profile_in_turn, rehearse
 from tkd_agent.measure.libraries import native_name
@@ -30,8 +30,8 @@ from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import Comparison, try_reference, weak_check
 from tkd_agent.verify.isolate import naming_the_operator
 from tkd_agent.verify.tensorrt import find_trtexec, time_tensorrt
-from tkd_core.errors import InputError, Interrupted, TkdError
-from tkd_core.hardware.device import backend_of
+from tkd_core.errors import Interrupted, TkdError
+from tkd_core.hardware.device import Device, backend_of
 from tkd_core.jobs.native import library_file
 from tkd_core.jobs.profile import KernelProfile, Profile
 from tkd_core.jobs.results import LIBRARY, with_library
@@ -109,8 +109,9 @@ class _Tuning:
         """Refuses what cannot be done, and then plans the network while another builder compiles it untuned."""
         job, link = self._job, self._link
         self._workers, self._network, self._artifacts = workers, network, Artifacts.beside(network, workers.device)
-        if job.dtype and workers.gpu and not workers.gpu.has_half:
-            raise InputError(f"{workers.gpu.name} has no half precision; leave out --dtype")
+        require_precision(workers, job.dtype, self.tell)
+        if notice := _other_devices(history, workers.device):
+            self.tell(notice)
         link.begin(workers.device)
         self.importing(3, "running the model in ONNX Runtime")
         with workers.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
@@ -222,7 +223,7 @@ class _Tuning:
             max_abs_error=verdict.max_abs_error or 0.0,
             trials=tuner.trials,
             seconds=time.monotonic() - self._start,
-            tasks=self._count_tasks(),
+            tasks=self._extraction.count_tasks(self._decision),
             tasks_tuned=len(self._decision.programs) if self._shipped else 0,
             engine=self._workers.engine,
             target=device.target,
@@ -272,13 +273,17 @@ class _Tuning:
     def _closing_seconds(self) -> float:
         return self._compiling_seconds() + _REMEASURING_SECONDS * len(self._extraction.tasks)
 
-    def _count_tasks(self) -> int:
-        """Counts the tasks of the chosen algorithms. A layer that keeps its fixed schedule counts its direct one's."""
-        tasks: Set[str] = set()
-        for group, algorithms in self._extraction.groups.items():
-            chosen = next(each for each in algorithms if each.name == self._decision.algorithms[group])
-            tasks.update(chosen.tasks or algorithms[0].tasks)
-        return len(tasks)
+
+def _other_devices(history: Sequence[Record], device: Device) -> Optional[str]:
+    """Says that a job's earlier records do not count, if they are all for another target or number of threads."""
+    if not history or any(record.device.target == device.target for record in history):
+        return None
+    theirs = history[-1].device
+    is_threads = (
+        replace(theirs, cores=device.cores, target=device.target).may_be(device) and theirs.cores != device.cores
+    )
+    other = f"--threads {theirs.cores}" if is_threads else repr(theirs.target)
+    return f"the {len(history)} earlier records are for {other}, so this job only starts its search from them"
 
 
 def early_end(failures: Sequence[str], tasks: int) -> str:

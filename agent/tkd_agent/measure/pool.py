@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, Type, TypeVar
 
 from msgspec.structs import replace
+from typing_extensions import Self
 
 from tkd_agent.engines.protocol import Compiler, Probes
 from tkd_agent.graph.executable import CPU, CUDA, OPENCL
@@ -25,6 +26,7 @@ from tkd_agent.measure.worker import CallFailed, Worker
 from tkd_agent.predictor import wants_cuda
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.runtime.systems import System, environment_for
 from tkd_agent.runtime.toolchain import runtime_object
 from tkd_agent.search.roofline import Peak
 from tkd_core.errors import InputError, TkdError, gist
@@ -41,13 +43,15 @@ _FAR = 64 << 20  # bytes of weights that no cache holds
 class WorkerPool:
     """Entering it starts the workers, describes the device and measures its peak. Leaving it kills them.
 
-    It has a builder for each core, as far as they fit in memory beside a model with `weight_bytes`.
+    It has a builder for each core, as far as they fit in memory beside a model with `weight_bytes`. With a `system`,
+    they build for that one.
     """
 
     device: Device
     engine: str
     gpu: Optional[Limits] = None
     probe_seconds: float  # to build a trivial kernel
+    runs_kernels = True  # the device is this machine's
     _probes: Probes
 
     def __init__(
@@ -58,6 +62,7 @@ class WorkerPool:
         stop: threading.Event,
         profiler: Optional[Profiler] = None,
         weight_bytes: int = 0,
+        system: Optional[System] = None,
     ) -> None:
         self.profiler = profiler or Profiler()
         self.folder = folder.resolve()
@@ -65,7 +70,7 @@ class WorkerPool:
         self._target, self._backend = target, backend_of(target)
         self._threads = choose_threads(threads)
         count = builders_that_fit(min(len(os.sched_getaffinity(0)), _MOST_BUILDERS), weight_bytes)
-        environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder)}
+        environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder), **environment_for(system)}
         log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
         self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)
         self._builders = [Worker(environment, log, stop, builds_on_gpu, compiles=True) for _ in range(count)]
@@ -75,16 +80,13 @@ class WorkerPool:
         self._background: List[Tuple[Worker, Future[Any]]] = []
         self.peak = Peak(0, 0, 0)
 
-    def __enter__(self) -> WorkerPool:
+    def __enter__(self) -> Self:
         try:
             if self._backend != CPU:  # first, since a missing driver need not wait for TVM
                 with must(f"look for a device for --target {self._backend}", InputError):
-                    self.gpu = self._runner.call(find_gpu, self._backend, str(self.folder), timeout=120)
-            with lock.working(self.stop), ThreadPoolExecutor() as pool, must("start TVM"):
-                started = pool.map(Worker.start, [self._runner, *self._builders])
-                self._compile_runtime()
-                list(started)
-                self.engine = self._builders[0].call(Compiler.name, timeout=60)
+                    self.gpu = self._find_gpu()
+            with must("start TVM"):
+                self._start()
             self._probe()
         except BaseException:
             self.__exit__()
@@ -97,6 +99,16 @@ class WorkerPool:
                 builder.kill()
         self.dismiss_builders()
         self._runner.close()
+
+    def _find_gpu(self) -> Optional[Limits]:
+        return self._runner.call(find_gpu, self._backend, str(self.folder), timeout=120)
+
+    def _start(self) -> None:
+        with lock.working(self.stop), ThreadPoolExecutor() as pool:
+            started = pool.map(Worker.start, [self._runner, *self._builders])
+            self._compile_runtime()
+            list(started)
+            self.engine = self._builders[0].call(Compiler.name, timeout=60)
 
     def _compile_runtime(self) -> None:
         try:
@@ -124,7 +136,7 @@ class WorkerPool:
             needs = "a working driver" if self.gpu else "a C compiler"
             raise InputError(
                 f"the agent cannot run a trivial kernel for {self._target!r} ({failure}); it needs {needs}, "
-                "and a target that its own machine runs: to tune for a board, run the agent on the board"
+                "and a target that its own machine runs: for a board, run the agent there, or use `tkd compile --board`"
             ) from None
 
     @property
@@ -199,11 +211,11 @@ class WorkerPool:
             future.result()
 
     @contextmanager
-    def runner(self) -> Iterator[Worker]:
-        """Gives the runner, once nothing else of TKD's works on this machine, and keeps it so."""
+    def runner(self, alone: bool = True) -> Iterator[Worker]:
+        """Gives the runner. If it is to be `alone`, nothing else of TKD's works on this machine meanwhile."""
         activity = self.profiler.turn_to("waiting for the untuned build or for training")
         self.catch_up()
-        with lock.timing(self.stop):
+        with (lock.timing if alone else lock.working)(self.stop):
             self.profiler.turn_to(activity)
             yield self._runner
 

@@ -21,6 +21,7 @@ from tkd_agent.measure.stopwatch import time_kernels, try_kernel
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
 from tkd_agent.runtime.gpus import find_gpu
 from tkd_agent.verify.compare import compare, is_correct, run_and_time, try_reference
+from tkd_agent.verify.emulated import assess_here, assess_in_qemu
 from tkd_agent.verify.single_operators import cut_out
 from tkd_core.errors import TkdError, gist
 
@@ -35,6 +36,7 @@ _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     for function in (
         is_ready, attach_measured, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
         find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference, profile_libraries,
+        assess_here, assess_in_qemu,
     )
 }  # fmt: skip
 

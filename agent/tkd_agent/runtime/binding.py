@@ -16,7 +16,7 @@ import numpy as np
 
 from tkd_core.jobs.native import DEFAULT_NAME, prefix_of
 
-WRONG_PROCESSOR, DEVICE_FAILED = 3, 5  # as in model.h
+WRONG_PROCESSOR, NO_DEVICE, DEVICE_FAILED = 3, 4, 5  # as in model.h
 
 
 class RuntimeFailure(Exception):

@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Iterator, Optional, Tuple
 
+from tkd_agent.runtime.systems import foreign_system, version_of
 from tkd_core.errors import InputError
 
 _DRIVER = "libcuda.so.1"
@@ -50,6 +51,8 @@ def _objection(library: ctypes.CDLL, architecture: Optional[int]) -> Optional[st
         library.nvrtcGetSupportedArchs(supported := (ctypes.c_int * count.value)())
         if architecture not in supported:
             return f"cannot compile for sm_{architecture}"
+    if foreign_system():  # this machine's driver does not matter
+        return None
     with suppress(OSError):
         ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(driver_version))
     if 0 < driver_version.value // 1000 < _version(library)[0]:
@@ -96,9 +99,11 @@ def compile_cuda(text: str, architecture: int) -> bytes:
     """The machine code for that architecture, such as 62. There is no fast maths: with it, pow(-1, 2) is NaN.
 
     Before CUDA 11.1, NVRTC writes only PTX, and the driver finishes the work. With no driver, the result is that PTX.
+    So it is for another system whose driver is of an earlier CUDA, and would refuse the machine code.
     """
-    library, program = _nvrtc(architecture), ctypes.c_void_p()
-    finishes = _version(library) >= (11, 1)
+    library, program, system = _nvrtc(architecture), ctypes.c_void_p(), foreign_system()
+    driver = version_of(system.cuda) if system and system.cuda else _version(library)
+    finishes = _version(library) >= (11, 1) and driver[0] >= _version(library)[0]
     options = [f"--gpu-architecture={'sm' if finishes else 'compute'}_{architecture}".encode(), b"--std=c++14", b"-w"]
     library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
     try:
@@ -109,9 +114,19 @@ def compile_cuda(text: str, architecture: int) -> bytes:
             if "libnvrtc-builtins" in said:  # 10.2 asks by a name that no loaded library has
                 raise InputError("NVRTC cannot find libnvrtc-builtins.so; add its folder to LD_LIBRARY_PATH")
             raise RuntimeError(f"NVRTC {version(architecture)} failed for sm_{architecture}: {said}")
-        return _read(library, program, "CUBIN") if finishes else _finished(_read(library, program, "PTX"))
+        if finishes:
+            return _read(library, program, "CUBIN")
+        ptx = _read(library, program, "PTX")
+        return _backdated(ptx, min(driver, _version(library))) if system else _finished(ptx)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _backdated(ptx: bytes, cuda: Tuple[int, ...]) -> bytes:
+    """A driver refuses PTX of a later version by its first line, though these kernels use nothing that is new."""
+    major, minor = cuda
+    known = (6, minor + 3) if major == 10 else (major - 4, min(minor, 5))
+    return re.sub(rb"(?m)^\.version \S+", b".version %d.%d" % known, ptx, count=1)
 
 
 @lru_cache(maxsize=1)

@@ -17,9 +17,16 @@ from tkd_core.cli.options import add_config
 from tkd_core.errors import InputError, Interrupted, TkdError
 
 if TYPE_CHECKING:
+    from tkd_core.jobs.results import CompileResult
     from tkd_core.jobs.specs import Progress, TuneResult
 
 _LOG_SECONDS = 10  # between two lines of one phase, when standard error is not a terminal
+_CHECKS = {
+    "native": "the library has run here",
+    "qemu": "the library has run under qemu",
+    "stand-in": "the library has not run, but a stand-in with the same schedules has",
+    "none": "the library is UNCHECKED, since this machine has no GPU and no OpenCL driver to run a stand-in",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -169,3 +176,17 @@ def print_tuned(result: TuneResult, folder: object) -> None:
     else:
         print(f"{folder}/{result.library} is built for {result.target}; TVM loads it as model.so")
     print(f"{folder}/report.html shows where the time goes")
+
+
+def print_compiled(result: CompileResult, folder: object) -> None:
+    """Prints what became of a compiling job's records, how its library was checked, and where that is."""
+    if result.records_used or result.records_ignored:
+        print(f"{result.records_used} records are used")
+    for cause, count in result.records_ignored.items():
+        print(f"{count} are ignored: they {cause}")
+    checked = f"{result.tasks_tuned} of {result.tasks} tasks have TKD's schedules; {_CHECKS[result.check]}"
+    if result.max_abs_error is not None:
+        checked += f", and differs from ONNX Runtime by at most {result.max_abs_error:.2g}"
+    print(checked)
+    system = f", with glibc {result.glibc} or later" if result.glibc else ""
+    print(f"{folder}/{result.library} is built for {result.target}{system}")

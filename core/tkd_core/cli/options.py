@@ -6,7 +6,10 @@ import argparse
 import os
 import re
 from contextlib import suppress
-from typing import Any, Dict, Tuple, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Tuple, Union
+
+if TYPE_CHECKING:
+    from tkd_core.cli.console import Commands
 
 _SIZE = "[1-9][0-9]{0,9}"
 _SIZES = re.compile(rf"[\[(]? *({_SIZE}( *[,x\u00d7* ] *{_SIZE})* *,? *)?[\])]?", re.IGNORECASE)
@@ -68,6 +71,11 @@ def add_job_options(parser: argparse.ArgumentParser, minutes_default: str) -> No
     """Adds the options that tuning and adapting share."""
     add = parser.add_argument
     add("--minutes", type=float, metavar="M", help=f"the time for the whole command (default: {minutes_default})")
+    _add_target_options(parser)
+
+
+def _add_target_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add_shape(parser)
     add("--target", default="cpu", help="cpu, cuda, opencl, or a TVM target that the agent runs (default: cpu)")
     add("--threads", type=int, metavar="N", help="for the library (default: every core that the agent may use)")
@@ -85,19 +93,43 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="more options, a line each, such as: name = board")
 
 
+def _add_library_options(parser: argparse.ArgumentParser, out_holds: str) -> None:
+    parser.add_argument("network", metavar="MODEL.onnx")
+    parser.add_argument("--out", required=True, metavar="DIR", help=out_holds)
+    parser.add_argument("--name", default="model", help="det gives libdet.so, det.h and det_run (default: model)")
+    parser.add_argument("--dtype", help="float16 computes in half precision (default: the model's own)")
+    parser.add_argument("--model", metavar="FILE", help="the cost model to start from (default: the shipped student)")
+
+
+def add_compile_command(command: Commands, run: Callable[[argparse.Namespace], None]) -> None:
+    """Adds `compile` with its options."""
+    purpose = "build a library with no measuring, for this machine or a board"
+    parser = command("compile", run, purpose, "model.onnx --out out --board pi4")
+    _add_library_options(parser, "for the library and its result")
+    add = parser.add_argument
+    add("--board", metavar="NAME", help="pi4, pi5, nano, tx2, xavier, orin or rk3588 (default: this machine)")
+    add("--records", action="append", default=[], metavar="PATH", help="a job's folder, decision or log; repeats")
+    add("--no-qemu", dest="qemu", action="store_false", help="check a stand-in for this machine, which is quicker")
+    add_network_options(parser)
+    _add_target_options(parser)
+
+
+def compile_options(arguments: argparse.Namespace) -> Dict[str, Any]:
+    """Returns the keywords of a compiling call, from the options that `add_compile_command` added."""
+    names = "board", "records", "qemu", "model", "dtype", "name", "target", "threads", "seed"
+    plain = {name: getattr(arguments, name) for name in names}
+    return {**plain, **network_options(arguments), "shapes": dict(arguments.shape)}
+
+
 def add_tune_options(parser: argparse.ArgumentParser) -> None:
     """Adds the model and the options of `tune`."""
-    parser.add_argument("network", metavar="MODEL.onnx")
-    parser.add_argument("--out", required=True, metavar="DIR", help="for the library, its records and its report")
-    parser.add_argument("--name", default="model", help="det gives libdet.so, det.h and det_run (default: model)")
+    _add_library_options(parser, "for the library, its records and its report")
     parser.add_argument(
         "--trials",
         type=int,
         metavar="N",
         help="stop at this many measurements, earlier runs' included; 0 does not search",
     )
-    parser.add_argument("--dtype", help="float16 tunes in half precision (default: the model's own)")
-    parser.add_argument("--model", metavar="FILE", help="the cost model to start from (default: the shipped student)")
     parser.add_argument(
         "--without",
         action="append",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Literal, Sequence
+from typing import Dict, Literal, Sequence
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -57,6 +57,11 @@ def backend_of(target: str) -> str:
 def kind_of(target: str) -> Kind:
     """Say whether a --target is a CPU or a GPU."""
     return "cpu" if backend_of(target) == "cpu" else "gpu"
+
+
+def options_of(target: str) -> Dict[str, str]:
+    """Return the options of a target's text, such as `mcpu`, by name."""
+    return dict(option.lstrip("-").partition("=")[::2] for option in target.split()[1:])
 
 
 def cuda_architecture(target: str) -> int:

@@ -15,6 +15,7 @@ from tkd_core.system.limits import DATABASE_BYTES
 DEFAULT_NAME = "model"
 HEADER_START = b"/* A neural network that TKD has compiled."
 KERNELS = "kernels.json"  # in the archive at a library's end: what each of its kernels computes
+DECISION = "decision.json"  # there too, and beside it: the algorithms and the schedules that it was built from
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 _DAMAGE = zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error

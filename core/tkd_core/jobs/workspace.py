@@ -17,7 +17,15 @@ import msgspec
 from msgspec.structs import replace
 
 from tkd_core.errors import InputError, TkdError, check_version
-from tkd_core.jobs.native import DEFAULT_NAME, HEADER_START, attachments, header_file, library_file, name_among
+from tkd_core.jobs.native import (
+    DECISION,
+    DEFAULT_NAME,
+    HEADER_START,
+    attachments,
+    header_file,
+    library_file,
+    name_among,
+)
 from tkd_core.jobs.profile import Profile
 from tkd_core.jobs.results import (
     DATABASE,
@@ -26,8 +34,10 @@ from tkd_core.jobs.results import (
     RECORDS,
     RESULT,
     Report,
+    Result,
+    read_decision,
     read_report,
-    read_result,
+    read_shipped,
     report_paths,
     with_library,
 )
@@ -165,23 +175,13 @@ class Workspace:
         `seconds` is the job's length, if that is not the time that this workspace has counted.
         """
         folder, attached = self.log.parent, attachments(io.BytesIO(library))
-        name, earlier_inputs = name_among(attached), _earlier_inputs(folder)
-        if name and result.library is None:  # an older host passes on none of its facts
+        earlier_inputs = _earlier_inputs(folder)
+        if name_among(attached) and result.library is None:  # an older host passes on none of its facts
             result = with_library(result, library)
         result = replace(result, seconds=round(self.seconds if seconds is None else seconds, 1))
         self._restore_log()
         with Replacement() as files:
-            files.write(folder / LIBRARY, library)
-            if name is None:
-                _remove_native_library(files, folder)
-            elif theirs := _users_own(folder, name):
-                _log.warning(
-                    "note: %s is not TKD's, so the library is only %s; for C, give another --name", theirs, LIBRARY
-                )
-                result = replace(result, library=LIBRARY)
-            else:
-                files.write(folder / header_file(name), attached[header_file(name)])
-                files.link(folder / library_file(name), folder / LIBRARY)  # one file, for C and for TVM
+            result = write_library(files, folder, library, result)
             _write_database(files, folder / DATABASE, attached)
             self._write_report(files, Report(tuned=result, account=profile))
             files.write(folder / RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
@@ -230,6 +230,34 @@ class Workspace:
             write_file(self.state / "clock.json", msgspec.json.encode(clock))
 
 
+def write_library(files: Replacement, folder: Path, library: bytes, result: Result) -> Result:
+    """Write a library under both its names, with its header and its decision. Return the result that describes it."""
+    attached = attachments(io.BytesIO(library))
+    name = name_among(attached)
+    files.write(folder / LIBRARY, library)
+    if name is None:
+        _remove_native_library(files, folder)
+    elif theirs := _users_own(folder, name):
+        _log.warning("note: %s is not TKD's, so the library is only %s; for C, give another --name", theirs, LIBRARY)
+        result = replace(result, library=LIBRARY)
+    else:
+        files.write(folder / header_file(name), attached[header_file(name)])
+        files.link(folder / library_file(name), folder / LIBRARY)  # one file, for C and for TVM
+    if not os.path.lexists(folder / DECISION) or _is_decision(folder / DECISION):
+        if DECISION in attached:
+            files.write(folder / DECISION, attached[DECISION])
+        else:
+            files.remove(folder / DECISION)
+    return result
+
+
+def _is_decision(path: Path) -> bool:
+    """A user's own file of that name is left as it is."""
+    with suppress(InputError):
+        return bool(read_decision(path))
+    return False
+
+
 def given_options(job: Job) -> Dict[str, object]:
     """Return the fields that differ from their defaults, so that one which a later release adds changes nothing."""
     options = {}
@@ -242,7 +270,7 @@ def given_options(job: Job) -> Dict[str, object]:
 
 def _earlier_inputs(folder: Path) -> _Inputs:
     try:
-        return read_result(folder).inputs
+        return read_shipped(folder).inputs
     except InputError:
         return {}
 

@@ -40,6 +40,7 @@ NOTE_VERSION = 1
 _NOTE = "# tkd "
 _FAILED_COST = 1e10
 _NOT_LOGS = ".so", ".h", ".onnx", ".safetensors", ".features", ".html", ".md", ".pkl", ".npy", ".npz", "report.json"
+_JOB_FILES = "result.json", "decision.json"
 _VERSION, _THROTTLED = '"v0.6"}', '"v0.6+throttled"}'  # Ansor aborts on an unknown key, and takes any version
 _PART = 512  # records
 _REMEMBERED = 1 << 19  # lines of one file, and of those before it, among which a repeat is found
@@ -340,7 +341,7 @@ def log_files(path: Path) -> List[Path]:
     """A folder's logs, without the libraries, models and results that lie beside them."""
     if not path.is_dir():
         return [path]
-    files = (file for file in path.rglob("*") if file.is_file() and file.name != "result.json")
+    files = (file for file in path.rglob("*") if file.is_file() and file.name not in _JOB_FILES)
     visible = (file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts))
     # A job's database only repeats its winners.
     new = (

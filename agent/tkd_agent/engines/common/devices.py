@@ -8,13 +8,14 @@ import tvm
 from msgspec.structs import replace
 from tvm.target import codegen
 
-from tkd_agent.engines.common.targets import FIXED_THREADS, features_of, host_target, options_of
+from tkd_agent.engines.common.targets import FIXED_THREADS, features_of, host_target
 from tkd_agent.graph.executable import CPU, CUDA
 from tkd_agent.hardware.board import read_board
 from tkd_agent.hardware.cpu import cache_sizes
 from tkd_agent.runtime.binding import Limits
+from tkd_agent.runtime.systems import foreign_system
 from tkd_core.errors import InputError, gist
-from tkd_core.hardware.device import Device, backend_of, device_from_target
+from tkd_core.hardware.device import Device, backend_of, device_from_target, options_of
 
 _TARGETS = "cpu, cuda or opencl"
 _MOST_THREADS = 1024  # in a block: no student has seen more, though an OpenCL device may allow it
@@ -36,17 +37,20 @@ def choose_device(
         raise InputError(f"TKD has no schedules for {text!r}; use --target {_TARGETS}, or an llvm or cuda target")
     processor = options_of(text).get("mcpu")
     if processor and processor not in map(str, codegen.llvm_get_cpu_archlist(target)):
-        raise InputError(f"LLVM does not know the processor {processor!r}; use --target cpu, or correct -mcpu")
+        remedy = "correct the board's `processor`" if wanted == "cpu" else "use --target cpu, or correct -mcpu"
+        raise InputError(f"LLVM does not know the processor {processor!r}; {remedy}")
     target = tvm.target.Target({**target.export(), "num-cores": threads})
     return with_vectors_and_caches(device_from_target(processor or "llvm", write(target), [threads, *[0] * 7]), target)
 
 
 def with_vectors_and_caches(device: Device, target: Any) -> Device:
-    """The caches are taken to be this machine's."""
+    """The caches are taken to be those of the system that is built for."""
+    system = foreign_system()
+    caches = {"l1_bytes": system.l1_bytes, "l2_bytes": system.l2_bytes} if system else cache_sizes()
     features = features_of(target)
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if vector_bytes == 64 else device.registers
-    return replace(device, vector_bytes=vector_bytes, registers=registers, **cache_sizes())
+    return replace(device, vector_bytes=vector_bytes, registers=registers, **caches)
 
 
 def _complete_gpu(wanted: str, gpu: Optional[Limits]) -> str:
@@ -67,9 +71,10 @@ def _complete_gpu(wanted: str, gpu: Optional[Limits]) -> str:
 
 def _describe_gpu(target: str, threads: int, gpu: Optional[Limits]) -> Device:
     """The driver's limits win over those of the board's table."""
-    on_cuda = backend_of(target) == CUDA
-    known = read_board().gpu if on_cuda else None
-    device = known or device_from_target(options_of(target)["arch" if on_cuda else "model"], target)
+    on_cuda, system = backend_of(target) == CUDA, foreign_system()
+    known = read_board().gpu if on_cuda and not system else None
+    name = system.gpu if system and system.gpu else options_of(target)["arch" if on_cuda else "model"]
+    device = known or device_from_target(name, target)
     if gpu:
         limits = {name: value for name, value in gpu._asdict().items() if value and name != "name"}
         device = replace(device, **{name: value for name, value in limits.items() if hasattr(device, name)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from functools import lru_cache
-from typing import Any, Dict, Set
+from typing import Any, Dict, Iterable, Optional, Set
 
 import tvm
 from tvm.target import codegen
@@ -12,13 +12,17 @@ from tvm.target import codegen
 from tkd_agent.engines.common.dialect import CONVENTION
 from tkd_agent.graph.executable import CPU, Platform
 from tkd_agent.runtime.processor import missing_instructions
-from tkd_core.hardware.device import Device, backend_of
+from tkd_agent.runtime.systems import foreign_system
+from tkd_core.hardware.device import Device, backend_of, options_of
 
 FIXED_THREADS = 256  # in a block of TVM's own schedules. Its 1,024 leave each thread of a TX2 only 32 registers
 
 
 def host_target() -> str:
-    """Returns the LLVM target of this machine's processor."""
+    """Returns the LLVM target of the processor that will run the library, which is usually this machine's."""
+    if system := foreign_system():
+        target = f"llvm -mcpu={system.processor} -mtriple={system.machine}-unknown-linux-gnu"
+        return f"{target} -mattr=+neon" if system.machine == "aarch64" else target
     target = f"llvm -mcpu={codegen.llvm_get_system_cpu()}"
     if platform.machine() == "aarch64":
         target += f" -mtriple={codegen.llvm_get_system_triple()} -mattr=+neon"
@@ -28,11 +32,6 @@ def host_target() -> str:
 def features_of(target: Any) -> Set[str]:
     """Returns LLVM's names for the instruction sets that a target may use."""
     return set(map(str, codegen.llvm_get_cpu_features(target)))
-
-
-def options_of(target: str) -> Dict[str, str]:
-    """Returns the options of a target's text, such as `mcpu`, by name."""
-    return dict(option.lstrip("-").partition("=")[::2] for option in target.split()[1:])
 
 
 @lru_cache(maxsize=8)
@@ -46,9 +45,16 @@ def processor_options(device: Device) -> Dict[str, Any]:
     options: Dict[str, Any] = {"kind": "llvm", **{name: given[name] for name in ("mcpu", "mtriple") if name in given}}
     options["mattr"] = given["mattr"].split(",") if "mattr" in given else []
     features = features_of(tvm.target.Target(options))
-    hidden = missing_instructions(features) if options.get("mcpu") == codegen.llvm_get_system_cpu() else []
+    hidden = _hidden(options.get("mcpu"), features)
     options["mattr"] += [f"-{name}" for name in sorted({*hidden, "sse4a"} & features)]
     return options
+
+
+def _hidden(processor: Optional[str], features: Set[str]) -> Iterable[str]:
+    system = foreign_system()
+    if system is None:
+        return missing_instructions(features) if processor == codegen.llvm_get_system_cpu() else ()
+    return features.difference(system.instructions) if system.instructions and processor == system.processor else ()
 
 
 def opencl_options(device: Device) -> Dict[str, Any]:

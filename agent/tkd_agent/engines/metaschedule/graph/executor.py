@@ -10,10 +10,11 @@ from tvm import relax, tirx
 from tkd_agent.engines.common.code import UNTUNED_PASSES
 from tkd_agent.engines.common.compiler import Untuned
 from tkd_agent.engines.common.operators.top_k import native_top_k
+from tkd_agent.engines.common.targets import host_target
 from tkd_agent.engines.metaschedule.graph.anchors import fuse_operators
 from tkd_agent.engines.metaschedule.graph.functions import is_reshape, operators_in, read_graph
 from tkd_agent.engines.metaschedule.graph.tasks import digest
-from tkd_agent.engines.metaschedule.targets import compiler_target
+from tkd_agent.engines.metaschedule.targets import compiler_target, parse_target
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
 from tkd_agent.graph.emit import TVM_ENTRY
@@ -56,6 +57,6 @@ def describe_for_tvm(inputs: Dict[str, Argument], outputs: List[Argument], folde
         results = [relax.TensorType(each.shape, each.dtype) for each in outputs]
         builder.emit_func_output(builder.emit(relax.call_dps_packed(TVM_ENTRY, relax.Tuple(given), results)))
     files: List[str] = []
-    program = relax.build(builder.get(), "llvm")
+    program = relax.build(builder.get(), parse_target(host_target()))
     program.export_library("unwritten.so", fcompile=lambda _, made, **options: files.extend(made), workspace_dir=folder)
     return files

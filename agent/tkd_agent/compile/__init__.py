@@ -1,0 +1,1 @@
+"""`tkd compile`: a library with no measuring, for this machine or for another."""
