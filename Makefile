@@ -40,8 +40,13 @@ test-gpu: $(INSTALLED)
 build/glibc-2.17:
 	micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge sysroot_linux-aarch64=2.17
 
-# Compiling for boards, under qemu. They need a cross compiler too.
-test-cross: build/glibc-2.17 $(INSTALLED)
+# An Arm Python for qemu, with the light agent's packages, and apart from them TVM's.
+build/arm-python/installed build/arm-python/tvm-installed: build/arm-python/%: setup.cfg constraints.txt | $(INSTALLED)
+	$(BIN)/python bench/rigs/arm.py $(if $(filter tvm-%,$*),tvm,light)
+	touch $@
+
+# Compiling and building for boards, under qemu. They need a cross compiler too.
+test-cross: build/glibc-2.17 build/arm-python/installed $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/cross
 
 # Those that take seconds: they start no job, train no model and build no kernel with TVM.
@@ -55,7 +60,7 @@ test-engine: $(INSTALLED)
 # What a board with JetPack 4 has: Python 3.8 and ONNX Runtime 1.11, and here neither TVM nor torch.
 build/board/installed: setup.cfg
 	$(BOARD_PYTHON) -m venv build/board
-	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest
+	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest scipy
 	touch $@
 
 test-board: build/board/installed

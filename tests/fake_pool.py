@@ -40,6 +40,7 @@ class FakePool:
     """`latency(task, program)` gives seconds, and `fixed` has those of the fixed kernels. The student knows nothing."""
 
     device, peak, builders, build_limit, probe_seconds = DEVICE, PEAK, 2, 60.0, 0.1
+    builds_elsewhere, last_seconds = False, 0.0
 
     def __init__(self, folder, latency, fixed=()):
         self.folder, self.profiler, self.stop = folder, Profiler(), threading.Event()

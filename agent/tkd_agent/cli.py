@@ -44,7 +44,8 @@ def _serve(arguments: Namespace) -> None:
 
     logging.basicConfig(format="%(message)s", level=logging.ERROR if arguments.child else logging.INFO)
     name, key, state = _settings(arguments)
-    service = Service(arguments.host, name, state, key, private=arguments.child, stall_minutes=arguments.stall_minutes)
+    manner = {"private": arguments.child, "may_borrow": arguments.builds == "host"}
+    service = Service(arguments.host, name, state, key, stall_minutes=arguments.stall_minutes, **manner)
     with stop_on_signals() as stop:
 
         def follow_parent() -> None:
@@ -56,10 +57,22 @@ def _serve(arguments: Namespace) -> None:
         service.run(stop, None if arguments.child else Notifier())
 
 
+def _build(arguments: Namespace) -> None:
+    from tkd_agent.remote.builder import BuilderService
+    from tkd_core.system.systemd import Notifier
+
+    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    name, key, state = _settings(arguments)
+    service = BuilderService(arguments.host, name, state, key, arguments.slots)
+    with stop_on_signals() as stop:
+        service.run(stop, Notifier())
+
+
 def _doctor(arguments: Namespace) -> None:
     from tkd_agent.hardware.doctor import FAILED, Doctor
 
-    doctor = Doctor(arguments.host, arguments.key, arguments.name, expand_home(arguments.state), arguments.target)
+    settings = arguments.host, arguments.key, arguments.name, expand_home(arguments.state)
+    doctor = Doctor(*settings, arguments.target, may_borrow=arguments.builds == "host")
     failed = []
     with progress_line() as progress:
         for finding in doctor.examine(arguments.full, progress):
@@ -120,15 +133,27 @@ def _minutes(text: str) -> float:
     return float(text)
 
 
-def _add_service_options(parser: ArgumentParser, needs_host: bool) -> None:
+def _slots(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,2}", text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999")
+    return int(text)
+
+
+def _add_service_options(parser: ArgumentParser, needs_host: bool, state: str = "~/.cache/tkd-agent") -> None:
     add = parser.add_argument
     add("--host", required=needs_host, metavar="ADDR", help="where `tkd serve` listens")
     add("--key", metavar="FILE", help="from `tkd keys create`, if the host has keys")
     add("--name", help="for `tkd tune --device` (default: the key's, or else the machine's)")
-    add("--state", type=Path, default=Path("~/.cache/tkd-agent"), metavar="DIR", help="for the spool and work files")
+    add("--state", type=Path, default=Path(state), metavar="DIR", help="for the spool and work files")
+    options.add_config(parser)
+
+
+def _add_board_options(parser: ArgumentParser, needs_host: bool) -> None:
+    _add_service_options(parser, needs_host)
+    add = parser.add_argument
+    add("--builds", choices=("host", "here"), default="host", help="here: never run code from the host's builders")
     # The default is longer than the time limit of any one step of a job.
     add("--stall-minutes", type=_minutes, default=65, metavar="M", help="of no progress, for systemd's watchdog")
-    options.add_config(parser)
 
 
 def _parser(prog: str = "tkd-agent") -> Parser:
@@ -136,11 +161,15 @@ def _parser(prog: str = "tkd-agent") -> Parser:
     command = add_commands(parser)
 
     serve = command("serve", _serve, "run a host's jobs", "--host tcp://127.0.0.1:7470 --name board")
-    _add_service_options(serve, needs_host=True)
+    _add_board_options(serve, needs_host=True)
     serve.add_argument("--child", action="store_true", help=SUPPRESS)  # quiet, and ends when standard input does
 
+    build = command("build", _build, "build kernels for a host's boards", "--host tcp://127.0.0.1:7470")
+    _add_service_options(build, needs_host=True, state="~/.cache/tkd-builder")
+    build.add_argument("--slots", type=_slots, metavar="N", help="builds at once (default: one for each core)")
+
     doctor = command("doctor", _doctor, "check this board, and say how to mend it", "--full")
-    _add_service_options(doctor, needs_host=False)
+    _add_board_options(doctor, needs_host=False)
     doctor.add_argument("--target", help="cpu, cuda or opencl (default: cuda on a Jetson)")
     doctor.add_argument("--full", action="store_true", help="also tune a tiny network, and check its outputs")
 

@@ -49,10 +49,16 @@ class Rig:
             write_secrets(path, Key(KEYS_VERSION, name, public, secret, ring.public))
         return path
 
-    def start(self, name: str, *arguments: object, environment: Optional[Mapping[str, str]] = None) -> None:
+    def start(
+        self,
+        name: str,
+        *arguments: object,
+        environment: Optional[Mapping[str, str]] = None,
+        python: object = sys.executable,
+    ) -> None:
         """Start Python with these arguments, as the process of this name."""
         with (self.folder / "log").open("ab") as log:
-            command = [sys.executable, *map(str, arguments)]
+            command = list(map(str, [python, *arguments]))
             self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def kill(self, name: str) -> None:
@@ -68,9 +74,14 @@ class Rig:
         """Return the arguments of `tkd-agent` for the board of this name."""
         return ["serve", "--host", self.address, "--key", self.key(name), "--state", self.folder / name]
 
-    def start_agent(self, name: str) -> None:
+    def start_agent(self, name: str, *options: object, python: object = sys.executable) -> None:
         """Start a real agent as the board and the process of this name."""
-        self.start(name, "-m", "tkd_agent", *self.agent_options(name))
+        self.start(name, "-m", "tkd_agent", *self.agent_options(name), *options, python=python)
+
+    def start_builder(self, name: str, slots: int = 1) -> None:
+        """Start a real builder as the process of this name."""
+        options = "--host", self.address, "--key", self.key(name, "builder"), "--state", self.folder / name
+        self.start(name, "-m", "tkd_agent", "build", *options, "--slots", slots)
 
     def client(self) -> Client:
         """Wait until the host listens, and return a client of it."""

@@ -18,6 +18,7 @@ RESULT = TuneResult(1.0, 2.0, 3.0, "CPU", 0.0, 4, 5.0, 6, 6, "ansor", "llvm", 2,
 JOB, DEVICE = TuneJob(names=("a",), shapes={"x": (1, 2)}, trials=3), Device("a57", "cpu", "llvm")
 BOARD, HEAT, FILE = Board(model="TX2", cores=4), Conditions(41.0, {"gpu": 9}), [frames.digest(b"chunk")]
 OF_JOB = {"board": "b", "job": "j"}
+OF_SESSION, FROM_BUILDER = {"board": "b", "session": "s", "needs": m.Needs(FILE[0], "x")}, {"builder": "d", "run": "r"}
 REQUESTS = [
     Letter(m.Ping(id=7)),
     Letter(m.Have(FILE)),
@@ -36,6 +37,11 @@ REQUESTS = [
     Letter(m.Pool(**OF_JOB, file=FILE)),
     Letter(m.Want(**OF_JOB, token="t")),
     Letter(m.Finish(**OF_JOB, outcome=m.JobResult(RESULT), file=FILE)),
+    Letter(m.Build(**OF_SESSION, token="t", call=FILE)),
+    Letter(m.Collect(**OF_SESSION, done=["t"], slots=2)),
+    Letter(m.Offer(**FROM_BUILDER, source=FILE[0], machines=["aarch64"], tvm="0.19", slots=2, leases={"l": "a step"})),
+    Letter(m.Fetch(**FROM_BUILDER, slot=1)),
+    Letter(m.Deliver(**FROM_BUILDER, lease="l", answer=FILE, files=[FILE])),
 ]
 STATUS = m.JobStatus("j", None, JOB, "done", [], 1.0, 2, None, [], m.JobResult(adapted=AdaptResult(1, 2, 3, 4)), FILE)
 REPLIES = [
@@ -53,6 +59,9 @@ REPLIES = [
     Letter(m.Assignment(JOB, [FILE], [], 0.0)),
     Letter(m.SourceSchedules(FILE, ["task"])),
     Letter(m.Stored(0)),
+    Letter(m.Builds([m.BuildStatus("t", "a step", FILE)], 2, "0.19")),
+    Letter(m.Wanted(["l"])),
+    Letter(m.Lease("l", "s", FILE)),
 ]
 
 
@@ -69,6 +78,7 @@ def test_every_message_survives_its_frames(letters, kinds, decode):
 def test_the_protocol_page_names_every_message_field_and_code():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "protocol.md").read_text()))
     parts = m.Work, m.Student, m.JobResult, m.Failure, m.BoardStatus, m.DeviceStatus, Board, Conditions, TuneJob, Device
+    parts += m.Needs, m.BuildStatus, m.BuilderStatus
     messages = [type(letter.message) for letter in REQUESTS + REPLIES]
     fields = {field for kind in (*messages, *parts) for field in kind.__struct_fields__}
     assert not {*fields, *(kind.__struct_config__.tag for kind in messages), *get_args(m.Code)} - named

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Dict, List, NamedTuple, Optional, Protocol, Set, Tuple
+from typing import TYPE_CHECKING, Dict, List, NamedTuple, Optional, Protocol, Set, Tuple
 
 from msgspec import Struct
 
@@ -17,6 +17,9 @@ from tkd_agent.runtime.binding import Limits
 from tkd_core.hardware.device import Device
 from tkd_core.ir.computation import Computation
 from tkd_core.records.program import Program
+
+if TYPE_CHECKING:
+    from tkd_agent.search.strategy import Evolution
 
 ENTRY = "tkd_kernel"  # the function in a TrialLibrary's library
 
@@ -168,6 +171,9 @@ class Compiler(Protocol):
 
     def fuse(self, network: Network, device: Device) -> Graph[Function]:
         """Imports the network, and runs the graph's passes. It raises InputError for a model that TVM cannot take."""
+
+    def evolution(self, task: Task, device: Device) -> Evolution:
+        """Returns the engine's own search on one task."""
 
     def sample(self, task: Task, device: Device, count: int, seed: int) -> List[Program]:
         """Draws up to `count` distinct programs with no cost model."""

@@ -31,7 +31,7 @@ class Artifacts(Struct, frozen=True):
     def beside(cls, network: Network, device: Device) -> Artifacts:
         """The name holds all that the files depend on besides the model, so a stale one is never taken."""
         limits = device.vector_bytes, device.l2_bytes, device.max_threads, device.shared_bytes
-        made_for = device.target, limits, network.dtype
+        made_for = device.target, device.platform, limits, network.dtype
         digest = hashlib.sha256(msgspec.json.encode([made_for, tvm_version(), source_digest()]))
         return cls(f"{network.path}.{digest.hexdigest()[:12]}")
 
@@ -42,9 +42,13 @@ class Artifacts(Struct, frozen=True):
     def plan(self) -> Path:
         return self.path("plan.json")
 
+    @property
+    def weights(self) -> Path:
+        return self.path("weights")
+
     def write(self, plan: Plan, weights: Mapping[int, Callable[[], np.ndarray]]) -> None:
         """The plan comes last and whole, so that it never stands beside weights that are not."""
-        with self.path("weights").open("wb") as file:
+        with self.weights.open("wb") as file:
             for tensor, read in weights.items():
                 plan.stored[tensor] = file.tell()
                 write_array(file, read())
@@ -63,7 +67,7 @@ class Artifacts(Struct, frozen=True):
             return transform_weights(self.read_weight(source), algorithm, wanted.shape)
         if not wanted.size:  # which cannot be mapped
             return np.zeros(wanted.shape, wanted.dtype)
-        content = np.memmap(self.path("weights"), np.uint8, "r", plan.stored[tensor], wanted.size)
+        content = np.memmap(self.weights, np.uint8, "r", plan.stored[tensor], wanted.size)
         return np.asarray(content).view(wanted.dtype).reshape(wanted.shape)
 
 

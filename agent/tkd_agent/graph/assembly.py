@@ -66,6 +66,7 @@ def list_orders(artifacts: Artifacts, decision: Decision) -> List[Order]:
 def build_order(artifacts: Artifacts, device: Device, order: Order, folder: str) -> Built:
     """Compiles one kernel into `folder`."""
     compiler, plan, call = load_compiler(), artifacts.read_plan(), order.call
+    Path(folder).mkdir(exist_ok=True)
     stem = Path(folder, f"{ENTRY}_{order.number}")
     # A GPU's kernel has a module of its own. With its trial's name it has the same text, which a driver remembers.
     name = ENTRY if device.kind == "gpu" else stem.name

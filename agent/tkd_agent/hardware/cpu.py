@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import os
+import platform
+import re
 from pathlib import Path
 from typing import Dict, Optional
 
+from tkd_agent.hardware.board import system_path
 from tkd_core.errors import InputError
 
 _CPUS = Path("/sys/devices/system/cpu")
+# By maker and part. A chip with two kinds is named for the first that it has, whose instructions the other has too.
+_ARM_CORES = {
+    (0x41, 0xD42): "cortex-a78ae", (0x41, 0xD41): "cortex-a78", (0x41, 0xD0D): "cortex-a77",
+    (0x41, 0xD0B): "cortex-a76", (0x41, 0xD0C): "neoverse-n1", (0x4E, 0x004): "carmel",
+    (0x41, 0xD09): "cortex-a73", (0x41, 0xD08): "cortex-a72", (0x41, 0xD07): "cortex-a57",
+    (0x41, 0xD05): "cortex-a55", (0x41, 0xD03): "cortex-a53",
+}  # fmt: skip
+_X86_LEVELS = {
+    "x86-64-v2": "popcnt sse4_1 sse4_2 ssse3",
+    "x86-64-v3": "abm avx avx2 bmi1 bmi2 f16c fma movbe",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
 
 
 def choose_threads(wanted: Optional[int]) -> int:
@@ -47,3 +62,20 @@ def tvm_environment(threads: int) -> Dict[str, str]:
     if os.path.expanduser("~") == "~":  # the user has no home, and TVM asks for it as it loads
         environment["HOME"] = os.sep
     return environment
+
+
+def processor_name() -> str:
+    """Return LLVM's name for this processor, or for a plainer one. An agent with no TVM has no LLVM to ask."""
+    try:
+        cpuinfo = system_path("proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        cpuinfo = ""
+    if parts := re.findall(r"CPU implementer\s*: 0x(\w+)\n(?:.+\n)*?CPU part\s*: 0x(\w+)", cpuinfo):
+        found = {(int(maker, 16), int(part, 16)) for maker, part in parts}
+        return next((name for core, name in _ARM_CORES.items() if core in found), "generic")
+    flags, name = set(cpuinfo.split()), "x86-64" if platform.machine() == "x86_64" else "generic"
+    for level, needed in _X86_LEVELS.items():
+        if not flags.issuperset(needed.split()):
+            break
+        name = level
+    return name

@@ -6,21 +6,24 @@ import os
 import platform
 import shutil
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 from tkd_agent.engines.installed import ANSOR, TESTED, installed_engine
 from tkd_agent.hardware import board
 from tkd_agent.measure import cooling
+from tkd_agent.remote.session import Session, TooOld
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError, Interrupted, TkdError, gist
 from tkd_core.hardware.device import backend_of, kind_of
-from tkd_core.jobs.specs import Progress
+from tkd_core.jobs.specs import Progress, TuneJob
 from tkd_core.protocol import messages as m
 from tkd_core.protocol.connection import Connection, Unreachable
 from tkd_core.protocol.keys import Key, read_key
 from tkd_core.system import lock, offline_cores
-from tkd_core.system.files import expand_home, lack_of_room, make_writable_folder
+from tkd_core.system.files import expand_home, lack_of_room, make_writable_folder, read_file
 from tkd_core.system.folders import scratch_folder
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
@@ -44,8 +47,16 @@ class Doctor:
     """The doctor checks a board with a service's options. Each check returns what it found, or raises the remedy."""
 
     def __init__(
-        self, host: Optional[str], key: Optional[str], name: Optional[str], state: Path, target: Optional[str]
+        self,
+        host: Optional[str],
+        key: Optional[str],
+        name: Optional[str],
+        state: Path,
+        target: Optional[str],
+        may_borrow: bool = True,
     ) -> None:
+        self._may_borrow, self._stop = may_borrow and host is not None, threading.Event()
+        self._has_builders = False
         self._address, self._key_path, self._name, self._state = host, key, name, state
         self._board = board.read_board()
         self._target = target or ("cuda" if self._board.gpu else "cpu")
@@ -55,10 +66,12 @@ class Doctor:
         """Run the checks, and yield each one's finding. With `full`, the last tunes a tiny network."""
         on_cuda = backend_of(self._target) == "cuda"
         gpu = [("CUDA", self._cuda), ("GPU access", self._gpu_access)] if on_cuda else []
+        builders = [("builders", self._builders)] if self._may_borrow else []
         checks: List[Tuple[str, Callable[[], str]]] = [
             ("board", self._describe), ("Python", self._python), ("TVM", self._tvm), ("predictor", self._predictor),
             *gpu, ("clocks", self._clocks), ("heat", self._heat), ("state", self._folder), ("key", self._read_key),
-            ("host", self._host), ("lock", self._lock), ("kernel", self._kernel),
+            ("host", self._host), *builders, ("compiler", self._compiler), ("lock", self._lock),
+            ("kernel", self._kernel),
         ]  # fmt: skip
         if full:
             checks.append(("network", lambda: self._network(progress)))
@@ -89,7 +102,13 @@ class Doctor:
             )
         return f"{platform.python_version()}, with onnx {onnx.__version__}"
 
+    @property
+    def _is_light(self) -> bool:
+        return self._may_borrow and not self._board.tvm
+
     def _tvm(self) -> str:
+        if self._is_light:
+            return "none, so the host's builders build"
         engine, version = installed_engine(), self._board.tvm
         if not version.startswith(TESTED[engine]):
             raise _Warning(f"this is {version}, and TKD is tested with {TESTED[engine]}; see docs/engines.md")
@@ -97,7 +116,6 @@ class Doctor:
 
     def _predictor(self) -> str:
         from tkd_agent.predictor import Predictor, wants_cuda
-        from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 
         predictor = Predictor(SHIPPED_STUDENTS[kind_of(self._target)], cuda=wants_cuda())
         if hazard := offline_cores.hazard():
@@ -107,6 +125,8 @@ class Doctor:
     def _cuda(self) -> str:
         from tkd_agent.runtime import nvrtc
 
+        if self._is_light:
+            return "the builders' NVRTC compiles the kernels"
         return f"NVRTC {nvrtc.version()}"
 
     def _gpu_access(self) -> str:
@@ -158,11 +178,38 @@ class Doctor:
                 welcome = host.ask(m.Ping(), m.Welcome)
             except Unreachable as error:
                 raise InputError(f"{error}; start `tkd serve` there, and check its --listen and its firewall") from None
-        if welcome.role == "client":
-            raise InputError("the key is a client's; make one with `tkd keys create --role board`")
+        if welcome.role not in (None, "board"):
+            raise InputError(f"the key is a {welcome.role}'s; make one with `tkd keys create --role board`")
         if welcome.name not in (None, self._name or (self._key and self._key.name)):
             raise InputError(f"the host knows this key as {welcome.name!r}; give that as --name")
         return f"{self._address} lets this board in"
+
+    def _session(self) -> Session:
+        def refuse(cause: str) -> None:
+            raise TkdError(cause)
+
+        name = self._name or (self._key.name if self._key else platform.node())
+        return Session(partial(Connection, str(self._address), self._key), name, self._stop, refuse)
+
+    def _builders(self) -> str:
+        session = self._session()
+        with suppress(TooOld):
+            self._has_builders = session.look()
+        if self._has_builders:
+            return f"{session.slots} slots, with TVM {session.needs.tvm}; this board runs the code that they send"
+        raise InputError(session.lack) if self._is_light else _Warning(f"the board builds for itself: {session.lack}")
+
+    def _compiler(self) -> str:
+        from tkd_agent.runtime.toolchain import compiler_for
+
+        return "none is needed" if self._is_light else " ".join(compiler_for(platform.machine()))
+
+    def _lent(self) -> Optional[Session]:
+        """Returns the builders that a job would use."""
+        if self._is_light and not self._has_builders:
+            raise InputError("not checked, since the board has neither TVM nor builders; see above")
+        session = self._session() if self._has_builders else None
+        return session if session and session.look() else None
 
     def _lock(self) -> str:
         if lock.is_taken():
@@ -170,13 +217,14 @@ class Doctor:
         return "no other TKD process is at work"
 
     def _kernel(self) -> str:
-        from tkd_agent.measure.pool import WorkerPool
+        from tkd_agent.remote.pool import worker_pool
 
-        with scratch_folder() as folder, WorkerPool(folder, self._target, None, threading.Event()) as workers:
+        with scratch_folder() as folder, worker_pool(self._lent(), folder, self._target, None, self._stop) as workers:
             return f"{workers.peak.operations / 1e9:.0f} GFLOP/s on {workers.device.target}"
 
     def _network(self, progress: Callable[[Progress], None]) -> str:
-        from tkd_agent.jobs.standalone import tune_alone
+        from tkd_agent.jobs.standalone import StandaloneLink
+        from tkd_agent.jobs.tune import tune
         from tkd_agent.jobs.workloads import acceptance_model
 
         notices: List[str] = []
@@ -188,7 +236,11 @@ class Doctor:
 
         with scratch_folder() as folder:
             (model := folder / "tiny.onnx").write_bytes(acceptance_model())
-            result = tune_alone(model, folder / "out", trials=_FULL_TRIALS, target=self._target, progress=show)
+            job = TuneJob(names=(model.name,), trials=_FULL_TRIALS, target=self._target)
+            student = read_file(SHIPPED_STUDENTS[kind_of(self._target)])
+            result, _, _ = tune(
+                job, [model], [], StandaloneLink(student, lambda _: None, show, self._stop, self._lent()), folder
+            )
         if not result.tasks_tuned and not any("is slower" in notice for notice in notices):
             raise TkdError(
                 f"only the untuned library works ({notices[-1] if notices else 'no trial did'}); see docs/jetson.md"

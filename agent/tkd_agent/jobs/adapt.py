@@ -17,8 +17,9 @@ from tkd_agent.jobs.rounds import Rounds
 from tkd_agent.jobs.testbeds import Testbed
 from tkd_agent.jobs.testbeds.machine import Machine
 from tkd_agent.jobs.testbeds.replay import Replay
-from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.predictor import Predictor
+from tkd_agent.remote.pool import worker_pool
+from tkd_agent.remote.session import Session
 from tkd_core.costmodel.sampling import SAMPLERS, has_settled, pick_at_random
 from tkd_core.errors import InputError
 from tkd_core.ir.computation import operator_kind
@@ -38,10 +39,11 @@ def adapt(
 
     `files` are ONNX models, or the log to replay. `history` is what earlier runs of the job measured.
     """
+    session = None if job.replay else link.builders()
     deadline = time.monotonic() + (job.seconds * (1 - _LAST_TRAINING) if job.seconds is not None else math.inf)
     link.progress(Progress("importing"))
     profiler = Profiler()
-    with _testbed(job, files, history, link, folder, profiler) as testbed:
+    with _testbed(job, files, history, link, session, folder, profiler) as testbed:
         result, student = adapt_on(testbed, job, history, link, deadline, profiler)
     info = Predictor(student).info
     if not info.tasks:
@@ -54,7 +56,13 @@ def adapt(
 
 @contextmanager
 def _testbed(
-    job: AdaptJob, files: Sequence[Path], history: Sequence[Record], link: Link, folder: Path, profiler: Profiler
+    job: AdaptJob,
+    files: Sequence[Path],
+    history: Sequence[Record],
+    link: Link,
+    session: Optional[Session],
+    folder: Path,
+    profiler: Profiler,
 ) -> Iterator[Testbed]:
     if job.replay:
         replay = Replay(decode_records(b"".join(map(Path.read_bytes, files))))
@@ -68,7 +76,7 @@ def _testbed(
 
         networks = store_networks(["the training workloads"], [training_model()], job.shapes, folder)
     weight_bytes = sum(network.weight_bytes for network in networks)
-    with WorkerPool(folder, job.target, job.threads, link.stop, profiler, weight_bytes) as workers:
+    with worker_pool(session, folder, job.target, job.threads, link.stop, profiler, weight_bytes) as workers:
         link.begin(workers.device)
         yield Machine(workers, networks, history, job.seed)
 

@@ -17,7 +17,7 @@ from tkd_agent.graph.assembly import Built, Order, attach_measured, build_order,
 from tkd_agent.jobs.preparing import GRAPH_SECONDS
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.stopwatch import try_kernel
-from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.measure.worker import Builder, CallFailed
 from tkd_core.records.program import Program
 
 Tell = Callable[[str], None]
@@ -69,7 +69,7 @@ class NetworkCompiler:
         workers = self._workers
         causes: List[str] = []
 
-        def build(builder: Worker, order: Order) -> Built:
+        def build(builder: Builder, order: Order) -> Built:
             limit = _PATIENCE * workers.build_limit if order.program else GRAPH_SECONDS
             try:
                 return builder.call(

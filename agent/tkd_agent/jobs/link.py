@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Collection, Iterator, List, NamedTuple, Optional, Protocol, Sequence, Set
 
+from tkd_agent.remote.session import Session
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.specs import Progress
 from tkd_core.records.logs import Record
@@ -43,6 +44,10 @@ class Link(Protocol):
     def team(self, resting: bool) -> Team:
         """Is asked before each round. `resting` means that this board has nothing left to do in the last team."""
         return Team()
+
+    def builders(self) -> Optional[Session]:
+        """Returns the job's builders, or None for this machine's own. It is asked first, and may wait for some."""
+        return None
 
     def begin(self, device: Device) -> None:
         """Is told the device that the job runs on, before anything else is asked."""

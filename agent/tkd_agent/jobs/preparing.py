@@ -21,7 +21,7 @@ from tkd_agent.graph.plan import Plan
 from tkd_agent.graph.planner import make_plan
 from tkd_agent.hardware.memory import require_room
 from tkd_agent.measure.pool import WorkerPool, must
-from tkd_agent.measure.worker import Worker
+from tkd_agent.measure.worker import Builder
 from tkd_agent.verify.isolate import Broken
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
@@ -85,7 +85,7 @@ def require_precision(workers: WorkerPool, dtype: Optional[str], tell: Callable[
 
 
 def extract(
-    builder: Worker, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
+    builder: Builder, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
 ) -> Extraction:
     """Has the builder plan the network into `artifacts`, unless an earlier run has."""
     with suppress(OSError, msgspec.DecodeError):
@@ -96,7 +96,7 @@ def extract(
 def distinct_tasks(workers: WorkerPool, networks: Sequence[Network]) -> List[Task]:
     """Returns the tasks of every algorithm of every layer, each once."""
 
-    def tasks_of(builder: Worker, network: Network) -> List[Task]:
+    def tasks_of(builder: Builder, network: Network) -> List[Task]:
         with must(f"extract the tasks of {network.name}"):
             return extract(builder, network, workers.device, Artifacts.beside(network, workers.device)).tasks
 
@@ -104,7 +104,7 @@ def distinct_tasks(workers: WorkerPool, networks: Sequence[Network]) -> List[Tas
 
 
 def compile_untuned(
-    builder: Worker, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
+    builder: Builder, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
 ) -> Path:
     """Has the builder compile the untuned library, unless an earlier run has, and returns its path."""
     untuned = artifacts.path(f"untuned.{network.library}.so")

@@ -11,6 +11,7 @@ from tkd_agent.jobs.link import Link, WarmStart
 from tkd_agent.jobs.preparing import write_given
 from tkd_agent.jobs.tune import tune
 from tkd_agent.predictor import Predictor
+from tkd_agent.remote.session import Session
 from tkd_core.cli.console import stop_on_signals
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device, kind_of
@@ -32,11 +33,16 @@ class StandaloneLink(Link):
         report: Callable[[Sequence[Record]], None],
         progress: Callable[[Progress], None] = lambda _: None,
         stop: Optional[threading.Event] = None,
+        session: Optional[Session] = None,
     ) -> None:
         self._bundle = bundle
         self._report = report
         self._progress = progress
         self.stop = stop or threading.Event()
+        self._session = session
+
+    def builders(self) -> Optional[Session]:
+        return self._session
 
     def begin(self, device: Device) -> None:
         pass

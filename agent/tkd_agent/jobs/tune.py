@@ -25,6 +25,7 @@ from tkd_agent.jobs.shipping import check, choose_library, profile, profile_in_t
 from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
+from tkd_agent.remote.pool import worker_pool
 from tkd_agent.search.in_network import best_of
 from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import Comparison, try_reference, weak_check
@@ -55,12 +56,13 @@ def tune(
 
     `files` are the model and its samples, and `history` holds the records of the job's earlier runs.
     """
+    session = link.builders()
     run = _Tuning(job, link)
     run.importing(1, "checking the model")
     network = store_to_tune(job, files, folder)
     release_memory()
     run.importing(2, "starting TVM")
-    workers = WorkerPool(folder, job.target, job.threads, link.stop, run.profiler, network.weight_bytes)
+    workers = worker_pool(session, folder, job.target, job.threads, link.stop, run.profiler, network.weight_bytes)
     with workers, naming_the_operator(workers, network, job.seed, link):
         run.prepare(workers, network, history)
         run.search()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Callable, Dict, List, Sequence, Tuple, Union
+from typing import Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 from tkd_agent.engines.protocol import Compiler, FixedKernel, Task, TrialLibrary
 from tkd_agent.hardware.board import is_throttled
@@ -14,7 +15,7 @@ from tkd_agent.measure.best import LEAST_SCALE, BestPrograms, Timeable
 from tkd_agent.measure.cooling import cool_down
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.measure.stopwatch import time_kernels
-from tkd_agent.measure.worker import CallFailed, CallTimedOut, Worker
+from tkd_agent.measure.worker import Builder, CallFailed, CallTimedOut, Worker
 from tkd_core.errors import TkdError
 from tkd_core.records.logs import Outcome, Record, make_record
 from tkd_core.records.program import Program
@@ -22,6 +23,8 @@ from tkd_core.system.files import lack_of_room
 
 Trial = Tuple[Task, Program]
 Timed = Union[List[float], Outcome]  # the seconds of each sample, or how it failed
+_Wanted = Sequence[Union[Trial, FixedKernel]]
+_Ahead = Dict[Program, "Future[Dict[Timeable, Outcome]]"]
 
 FINALISTS = 3  # programs of a task that stay built
 _HOPELESS_AFTER = 32  # failures with no success
@@ -49,10 +52,22 @@ class Measurer:
         self._libraries: Dict[Timeable, TrialLibrary] = {}  # of the finalists and the fixed kernels
         self._failures, self._last_failure = 0, ""
         self._build_seconds: List[float] = []
+        self._ahead: _Ahead = {}
+        self._background = ThreadPoolExecutor(2)  # the round that is timed next, and the one after it
 
     @property
     def mean_build_seconds(self) -> float:
         return statistics.fmean(self._build_seconds or [2 * self._workers.probe_seconds])
+
+    def build_ahead(self, trials: Sequence[Trial], deadline: float = math.inf) -> None:
+        """Starts to build some trials, which a later `measure` times. Earlier ones may be timed meanwhile."""
+        building = self._background.submit(self._build_now, trials, deadline)
+        self._ahead.update((program, building) for _, program in trials)
+
+    def drop_ahead(self) -> None:
+        """Waits for the builds of trials that will not be measured after all."""
+        wait(self._ahead.values())
+        self._ahead.clear()
 
     def measure(
         self,
@@ -69,7 +84,8 @@ class Measurer:
             raise TkdError(full)
         tasks = {task.key: task for task, _ in trials}
         references = self._winning_trials(list(tasks.values())) if self._careful else []
-        unbuilt = self._build([*fixed_kernels, *references, *trials], deadline)
+        ahead = {program: self._ahead.pop(program) for _, program in trials if program in self._ahead}
+        unbuilt = self._build([*fixed_kernels, *references, *(t for t in trials if t[1] not in ahead)], deadline, ahead)
         with self._workers.runner() as runner:
             self._time_together(runner, [fixed.key for fixed in fixed_kernels])
             for task in tasks.values():
@@ -102,32 +118,38 @@ class Measurer:
     def _winning_trials(self, tasks: Sequence[Task]) -> List[Trial]:
         return [(task, winner.program) for task in tasks if (winner := self._best.winner(task.key))]
 
-    def _build(self, wanted: Sequence[Union[Trial, FixedKernel]], deadline: float) -> Dict[Timeable, Outcome]:
+    def _build(self, wanted: _Wanted, deadline: float, ahead: Optional[_Ahead] = None) -> Dict[Timeable, Outcome]:
         """Builds into `_libraries`, and returns how the others failed. Those that had no time are in neither."""
+        self._workers.profiler.turn_to("building")
+        failed = self._build_now(wanted, deadline)
+        for building in set((ahead or {}).values()):
+            failed.update(building.result())
+        self._workers.profiler.turn_to("timing")
+        for name in failed:
+            self._best.note_reading(name, math.inf)
+        return failed
+
+    def _build_now(self, wanted: _Wanted, deadline: float) -> Dict[Timeable, Outcome]:
         failed: Dict[Timeable, Outcome] = {}
         device = self._workers.device
 
-        def build(builder: Worker, name: Timeable) -> None:
-            start, item = time.monotonic(), by_name[name]
-            if start >= deadline:
+        def build(builder: Builder, name: Timeable) -> None:
+            if time.monotonic() >= deadline:
                 return
+            item = by_name[name]
             path, limit = self._workers.new_kernel_path(), self._workers.build_limit
             try:
                 if isinstance(item, FixedKernel):
                     self._libraries[name] = builder.call(Compiler.build_fixed, item, device, path, timeout=limit)
                 else:
                     self._libraries[name] = builder.call(Compiler.build, item[0], device, item[1], path, timeout=limit)
-                self._build_seconds.append(time.monotonic() - start)
+                self._build_seconds.append(builder.last_seconds)
             except CallFailed as failure:
                 failed[name] = self._failed(failure, Outcome.BUILD_FAILED, Outcome.BUILD_TIMEOUT)
 
         by_name: Dict[Timeable, Union[Trial, FixedKernel]]
         by_name = {item.key if isinstance(item, FixedKernel) else item[1]: item for item in wanted}
-        self._workers.profiler.turn_to("building")
         self._workers.share_out(build, [name for name in by_name if name not in self._libraries])
-        self._workers.profiler.turn_to("timing")
-        for name in failed:
-            self._best.note_reading(name, math.inf)
         return failed
 
     def _time_task(

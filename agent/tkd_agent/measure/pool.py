@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import queue
 import threading
-import time
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, Typ
 from msgspec.structs import replace
 from typing_extensions import Self
 
+from tkd_agent.engines.installed import tvm_version
 from tkd_agent.engines.protocol import Compiler, Probes
 from tkd_agent.graph.executable import CPU, CUDA, OPENCL
 from tkd_agent.hardware.board import read_board
@@ -22,7 +22,7 @@ from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_agent.hardware.memory import builders_that_fit
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.measure.stopwatch import time_kernels
-from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.measure.worker import Builder, CallFailed, Worker
 from tkd_agent.predictor import wants_cuda
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.runtime.gpus import find_gpu
@@ -51,6 +51,7 @@ class WorkerPool:
     engine: str
     gpu: Optional[Limits] = None
     probe_seconds: float  # to build a trivial kernel
+    builds_elsewhere = False  # so that kernels can be timed while others are built
     runs_kernels = True  # the device is this machine's
     _probes: Probes
 
@@ -73,7 +74,7 @@ class WorkerPool:
         environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder), **environment_for(system)}
         log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
         self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)
-        self._builders = [Worker(environment, log, stop, builds_on_gpu, compiles=True) for _ in range(count)]
+        self._builders = [Worker(environment, log, stop, builds_on_gpu, bool(tvm_version())) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for builder in self._builders:
             self._idle.put(builder)
@@ -121,12 +122,10 @@ class WorkerPool:
     def _probe(self) -> None:
         """Describes the device, and runs kernels that are known to be good, so a broken set-up is named at once."""
 
-        def build(builder: Worker) -> None:
-            described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
-            self.device = replace(described, platform=read_board().kind)
-            start = time.monotonic()
+        def build(builder: Builder) -> None:
+            self.device = self._describe(builder)
             self._probes = builder.call(Compiler.build_probes, self.device, str(self.folder / "probe"), timeout=120)
-            self.probe_seconds = (time.monotonic() - start) / 3
+            self.probe_seconds = builder.last_seconds / 3
 
         try:
             self.build(build)
@@ -138,6 +137,10 @@ class WorkerPool:
                 f"the agent cannot run a trivial kernel for {self._target!r} ({failure}); it needs {needs}, "
                 "and a target that its own machine runs: for a board, run the agent there, or use `tkd compile --board`"
             ) from None
+
+    def _describe(self, builder: Builder) -> Device:
+        described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
+        return replace(described, platform=read_board().kind)
 
     @property
     def build_limit(self) -> float:
@@ -172,7 +175,7 @@ class WorkerPool:
         for builder in self._builders:
             builder.close()
 
-    def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
+    def share_out(self, work: Callable[[Builder, Item], Result], items: Iterable[Item]) -> List[Result]:
         """Does `work` on each item, with whichever builder is free."""
 
         def with_builder(item: Item) -> Result:
@@ -185,11 +188,11 @@ class WorkerPool:
         with lock.working(self.stop), ThreadPoolExecutor(self.builders) as pool:
             return list(pool.map(with_builder, items))
 
-    def build(self, work: Callable[[Worker], Result]) -> Result:
+    def build(self, work: Callable[[Builder], Result]) -> Result:
         """Does `work` with one builder."""
         return self.share_out(lambda builder, _: work(builder), [None])[0]
 
-    def meanwhile(self, work: Callable[[Worker], Result]) -> Future[Result]:
+    def meanwhile(self, work: Callable[[Builder], Result]) -> Future[Result]:
         """Takes one builder from the others until `work` is done. Nothing is timed before then."""
         held = ExitStack()
         held.enter_context(lock.working(self.stop))

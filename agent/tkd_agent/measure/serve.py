@@ -18,8 +18,9 @@ from tkd_agent.graph.planner import make_plan
 from tkd_agent.hardware.memory import release_memory
 from tkd_agent.measure.in_network import profile_libraries
 from tkd_agent.measure.stopwatch import time_kernels, try_kernel
+from tkd_agent.remote.mutation import blank_program, draw_programs, is_valid, mutate_programs
 from tkd_agent.runtime.binding import DEVICE_FAILED, RuntimeFailure
-from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.runtime.gpus import ask_gpu, find_gpu, link_empty
 from tkd_agent.verify.compare import compare, is_correct, run_and_time, try_reference
 from tkd_agent.verify.emulated import assess_here, assess_in_qemu
 from tkd_agent.verify.single_operators import cut_out
@@ -36,7 +37,7 @@ _FUNCTIONS: Dict[str, Callable[..., Any]] = {
     for function in (
         is_ready, attach_measured, build_order, build_untuned, link_tuned, list_orders, make_plan, cut_out,
         find_gpu, time_kernels, try_kernel, compare, is_correct, run_and_time, try_reference, profile_libraries,
-        assess_here, assess_in_qemu,
+        assess_here, assess_in_qemu, link_empty, ask_gpu, blank_program, draw_programs, mutate_programs, is_valid,
     )
 }  # fmt: skip
 

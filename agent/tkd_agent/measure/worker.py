@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Optional, TypeVar, get_type_hints
+from typing import Any, Callable, Iterator, Mapping, Optional, Protocol, TypeVar, get_type_hints
 
 import msgspec
 
@@ -38,6 +38,17 @@ class CallTimedOut(CallFailed):
     """The call gave no answer within its limit, so its process was killed."""
 
 
+class Builder(Protocol):
+    """Whatever answers a job's calls to the compiler: a worker on this machine, or a builder that the host lends."""
+
+    last_seconds: float  # for which it worked on the last call, with no waiting counted
+
+    def call(
+        self, function: Callable[..., T], *arguments: Any, timeout: float, on_step: Callable[[str], None] = ...
+    ) -> T:
+        """Does what `Worker.call` does."""
+
+
 class Worker:
     """Starts on first use, and again after a hang, a crash or a leak. One that `compiles` loads TVM as it starts."""
 
@@ -56,6 +67,7 @@ class Worker:
         self._stop = stop
         self._process: Optional[subprocess.Popen[bytes]] = None
         self._fresh_bytes = 0
+        self.last_seconds = 0.0
 
     @property
     def pid(self) -> Optional[int]:
@@ -73,9 +85,11 @@ class Worker:
         It raises CallFailed if that fails, or the TkdError that it raised for the user. `on_step` hears its progress.
         """
         self.start()
+        start = time.monotonic()
         try:
             return self._exchange(function, arguments, timeout, on_step)
         finally:
+            self.last_seconds = time.monotonic() - start
             if self._process and self._resident_bytes() > self._fresh_bytes + self._leak_bytes:
                 self.close()
 

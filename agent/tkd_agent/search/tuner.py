@@ -16,7 +16,7 @@ from tkd_agent.jobs.parts import list_parts
 from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer, Trial
 from tkd_agent.measure.pool import WorkerPool
-from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.measure.worker import Builder, CallFailed
 from tkd_agent.search.database import SHIPPED_SCHEDULES, ScheduleDatabase
 from tkd_agent.search.sharing import share_of
 from tkd_agent.search.spaces import space_of
@@ -81,6 +81,7 @@ class Tuner:
         self._share: Collection[str] = self.states  # the tasks that are this board's
         self.best = BestPrograms(known)
         self.measurer = Measurer(workers, self.best, extraction.weight_bytes, techniques.careful_timing, self._cooling)
+        self._ahead: Optional[Tuple[Allocation, List[Trial]]] = None  # the round that is being built
         self.students = StudentFiles(link, workers.folder)
 
     def _cooling(self, celsius: float) -> None:
@@ -128,8 +129,9 @@ class Tuner:
                     left = min(left, (time.monotonic() - began) / (self.trials - first) * trials_left)
                 left += closing()
                 self._link.progress(Progress("tuning", self.trials, left if left < math.inf else None, self.latency_ms))
-                resting = not self.play(self._allocate(np.ceil(trials_left / team.size)), end - closing())
+                resting = not self._play_next(np.ceil(trials_left / team.size), end - closing())
             if resting and team.rank == 0 and (spent or team.others_rest):
+                self.measurer.drop_ahead()
                 return not spent
             if resting:
                 self._profiler.turn_to("waiting for other boards")
@@ -143,8 +145,22 @@ class Tuner:
             self.best.add(record)
         return team
 
-    def play(self, allocation: Allocation, deadline: float = math.inf) -> bool:
-        """Searches, measures and reports one round. Returns False if there was nothing to measure."""
+    def _play_next(self, trials_left: float, deadline: float) -> bool:
+        """If the builders are on other machines, they build the next round, of other tasks, while this one is timed."""
+        if not self._workers.builds_elsewhere and not self._ahead:
+            return self.play(self._allocate(trials_left), deadline)
+        allocation, trials = self._ahead or self._begin(self._allocate(trials_left), deadline)
+        following = self._allocate(trials_left - len(trials), {state.task.key for state, _ in allocation})
+        self._ahead = self._begin(following, deadline) if following and self._workers.builds_elsewhere else None
+        return self.play(allocation, deadline, trials)
+
+    def _begin(self, allocation: Allocation, deadline: float) -> Tuple[Allocation, List[Trial]]:
+        trials = self._propose(allocation)
+        self.measurer.build_ahead(trials, deadline)
+        return allocation, trials
+
+    def play(self, allocation: Allocation, deadline: float = math.inf, trials: Optional[List[Trial]] = None) -> bool:
+        """Measures and reports one round, after searching for its `trials`. Returns False if it was empty."""
         scheduler = self._scheduler
         contests = [[algorithm for algorithm, _ in scheduler.contenders(group)] for group in self._extraction.groups]
         wanted = {key for algorithms in contests for algorithm in algorithms for key in algorithm.fixed_kernels}
@@ -152,7 +168,9 @@ class Tuner:
         if not allocation and not fixed_kernels:
             return False
         with reported_batch(self._link) as records:
-            self.measurer.measure(self._propose(allocation), records.append, deadline, fixed_kernels)
+            self.measurer.measure(
+                self._propose(allocation) if trials is None else trials, records.append, deadline, fixed_kernels
+            )
         for record in records:
             self._learn(record)
         played = {state.task.key for state, _ in allocation}
@@ -175,19 +193,25 @@ class Tuner:
         self.states[record.task].add(record)
         self.trials += 1
 
-    def _allocate(self, trials_left: float) -> Allocation:
-        """Every task gets a first, short turn. After that, trials go where they can save the most."""
+    def _allocate(self, trials_left: float, busy: Collection[str] = ()) -> Allocation:
+        """Every task gets a first, short turn. After that, trials go where they can save the most.
+
+        The `busy` tasks get none, since their next search should know their last trials.
+        """
         if self._techniques.budget:
             priorities = self._scheduler.priorities()
         else:
             priorities = {key: 1 / (1 + self.states[key].trials) for key in self._scheduler.savings()}
         ours = [key for key in priorities if key in self._share]
         ranked = [self.states[key] for key in sorted(ours, key=priorities.__getitem__, reverse=True)]
-        turn = [state for state in ranked if not state.trials][:_MOST_TASKS]
+        free, most = [state for state in ranked if state.task.key not in busy], 2 * self._workers.builders
+        turn = [state for state in free if not state.trials][:_MOST_TASKS]
         if turn:
             count = int(min(FIRST_TRIALS, max(trials_left / len(turn), 1)))
         else:
-            turn = ranked[: 2 * self._workers.builders]
+            if self._workers.builds_elsewhere:  # half are left for the round that is built meanwhile
+                most = min(most, math.ceil(len(ranked) / 2))
+            turn = free[:most]
             turn = [state for state in turn if priorities[state.task.key] >= priorities[ranked[0].task.key] / 4]
             count = ROUND_TRIALS
         allocation = []
@@ -214,7 +238,7 @@ class Tuner:
         self._profiler.turn_to("searching")
         student, device = self.students.newest(), self._workers.device
 
-        def ask(builder: Worker, item: Tuple[TaskState, SearchRequest]) -> Proposal:
+        def ask(builder: Builder, item: Tuple[TaskState, SearchRequest]) -> Proposal:
             state, request = item
             task, state.search_error = state.task, None
             patience = space_of(task.computation, device, task.tiled).patience

@@ -8,12 +8,14 @@ import uuid
 from collections import deque
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Callable, Deque, Iterator, List, NamedTuple, Optional, Sequence, Set
+from typing import Deque, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from msgspec.structs import replace
 
+from tkd_agent.engines.installed import tvm_version
 from tkd_agent.hardware.board import read_conditions
 from tkd_agent.jobs.link import Team, WarmStart
+from tkd_agent.remote.session import Dial, Session, TooOld
 from tkd_agent.service.spool import Entry, Spool
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.errors import InputError, Interrupted
@@ -26,7 +28,6 @@ from tkd_core.protocol.frames import Refused
 from tkd_core.records.logs import Record, decode_records, encode_records
 from tkd_core.system.files import read_file, write_pieces
 
-Dial = Callable[[Callable[[], None]], Connection]  # given what to call while it waits
 _NOT_NOW = "unknown", "forbidden", "unavailable"  # the job is no longer this board's, or the host is in trouble
 
 
@@ -47,10 +48,11 @@ class HostLink:
     """This is the `Link` of a host's job, through which the job's thread and the service's thread talk.
 
     What the job sends goes into the spool, and the service passes it on. What the host sends, the service leaves here
-    for the job to find. The job calls the host itself only for its inputs and its warm start.
+    for the job to find. The job calls the host itself only for its inputs, its warm start and, if it
+    `may_borrow` them, the host's builders.
     """
 
-    def __init__(self, board: str, job: str, spool: Spool, dial: Dial) -> None:
+    def __init__(self, board: str, job: str, spool: Spool, dial: Dial, may_borrow: bool = False) -> None:
         self.job, self.stop = job, threading.Event()
         self.orders = m.Orders(job, [board])  # the service's thread sets these three
         self.delivered: Optional[_Delivered] = None
@@ -58,7 +60,7 @@ class HostLink:
         self.records_read: Optional[int] = None  # of the job's, once it has its inputs
         self.is_waiting = False  # for a student
         self.progressed = time.monotonic()  # when the job last got on, or was waiting for a good reason
-        self._board, self._spool, self._dial = board, spool, dial
+        self._board, self._spool, self._dial, self._may_borrow = board, spool, dial, may_borrow
         self._began: Optional[float] = None
         self._device: Optional[Device] = None
         self._tasks: List[str] = []
@@ -142,6 +144,26 @@ class HostLink:
     def is_leader(self) -> bool:
         """This board is the first of its team, and so will compile."""
         return self.orders.team[:1] == [self._board]
+
+    def builders(self) -> Optional[Session]:
+        """Return a session if the host has builders. A board with no TVM waits for some, at no cost to the budget."""
+        if not self._may_borrow:
+            return None
+        session, spent = Session(self._dial, self._board, self.stop, self._waiting_for_builders), self._seconds
+        self._began = None
+        try:
+            while not session.look():
+                if tvm_version():
+                    return None
+                session.pause(session.lack)
+        except TooOld:
+            return None
+        finally:
+            self._began = time.monotonic() - spent
+        return session
+
+    def _waiting_for_builders(self, cause: str) -> None:
+        self.progress(Progress(f"waiting for a builder ({cause})"))
 
     def begin(self, device: Device) -> None:
         """Tell the host which device the job runs on."""

@@ -43,7 +43,8 @@ class Service:
     """The service works for one host as the board `name`, and runs one job at a time, by `perform`.
 
     A `private` one serves one command on this machine, and says hello often so that the command shows no delay. A job
-    that makes no progress for `stall_minutes` stops the feeding of systemd's watchdog.
+    that makes no progress for `stall_minutes` stops the feeding of systemd's watchdog. One that `may_borrow` has the
+    host's builders build, if there are any.
     """
 
     def __init__(
@@ -54,12 +55,14 @@ class Service:
         key: Optional[Key] = None,
         *,
         private: bool = False,
+        may_borrow: bool = True,
         stall_minutes: float = math.inf,
         perform: Perform = tune_or_adapt,
     ) -> None:
         make_writable_folder(state)
         self._address, self._name, self._state, self._key = host, name, state, key
         self._private, self._stall_seconds, self._perform = private, 60 * stall_minutes, perform
+        self._may_borrow = may_borrow and not private
         self._link: Optional[HostLink] = None
         self._thread: Optional[threading.Thread] = None
         self._trouble = ""  # with the host
@@ -233,7 +236,7 @@ class Service:
         folder = self._state / "work"
         if not self._private:  # whose command resumes under a new id
             _clear_for(orders.job, folder)
-        self._link = link = HostLink(self._name, orders.job, self._spool, self._dial)
+        self._link = link = HostLink(self._name, orders.job, self._spool, self._dial, self._may_borrow)
         link.orders = orders
         self._thread = threading.Thread(target=work, args=(self._perform, link, folder), daemon=True)
         self._thread.start()

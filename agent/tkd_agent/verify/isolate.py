@@ -12,7 +12,7 @@ from tkd_agent.frontend.refusals import cutting
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.jobs.link import Link
 from tkd_agent.measure.pool import WorkerPool
-from tkd_agent.measure.worker import CallFailed, CallTimedOut, Worker
+from tkd_agent.measure.worker import Builder, CallFailed, CallTimedOut
 from tkd_agent.verify.compare import is_correct
 from tkd_agent.verify.single_operators import cut_out
 from tkd_core.errors import InputError, Interrupted, TkdError
@@ -48,7 +48,7 @@ def _find_culprit(workers: WorkerPool, network: Network, seed: int, fault: type)
     starts: List[float] = []  # of the tries, so that a wait for the lock does not count
     culprits: List[Network] = []
 
-    def try_alone(builder: Worker, isolated: Network) -> None:
+    def try_alone(builder: Builder, isolated: Network) -> None:
         starts.append(time.monotonic())
         if not culprits and starts[-1] - starts[0] < _SECONDS and _fault_of(builder, workers, isolated, seed) is fault:
             culprits.append(isolated)
@@ -66,7 +66,7 @@ def _find_culprit(workers: WorkerPool, network: Network, seed: int, fault: type)
     return culprits[0] if culprits else None
 
 
-def _fault_of(builder: Worker, workers: WorkerPool, isolated: Network, seed: int) -> Optional[type]:
+def _fault_of(builder: Builder, workers: WorkerPool, isolated: Network, seed: int) -> Optional[type]:
     library = f"{isolated.path}.so"
     try:
         builder.call(build_untuned, isolated, workers.device, library, timeout=_SECONDS)

@@ -113,9 +113,11 @@ def has_settled(predictions: Sequence[np.ndarray]) -> bool:
 
 
 def _density(values: np.ndarray) -> np.ndarray:
-    from scipy.stats import gaussian_kde
-
-    return gaussian_kde(values)(values) if np.ptp(values) > 1e-9 else np.ones(len(values))
+    """A Gaussian kernel with Scott's bandwidth. SciPy has one, and would double the size of a board's install."""
+    if np.ptp(values) <= 1e-9:
+        return np.ones(len(values))
+    width = values.std(ddof=1) * len(values) ** -0.2
+    return np.exp(-0.5 * ((values[:, None] - values) / width) ** 2).mean(axis=1) / (width * np.sqrt(2 * np.pi))
 
 
 SAMPLERS: Dict[str, Sampler] = {

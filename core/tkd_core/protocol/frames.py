@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from contextlib import suppress
-from typing import Any, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Sequence, Tuple, Union
 
 import msgspec
 
@@ -100,7 +100,7 @@ def digest(chunk: bytes) -> str:
     return hashlib.sha256(chunk).hexdigest()
 
 
-def split(content: bytes) -> Tuple[m.File, Dict[str, memoryview]]:
+def split(content: Union[bytes, memoryview]) -> Tuple[m.File, Dict[str, memoryview]]:
     """Cut content into chunks, and return their names in order, and each chunk by its name."""
     chunks = [memoryview(content)[start : start + FRAME_BYTES] for start in range(0, len(content), FRAME_BYTES)]
     file = [hashlib.sha256(chunk).hexdigest() for chunk in chunks]

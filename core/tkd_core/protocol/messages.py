@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import List, Literal, Optional, Union
+from typing import Dict, List, Literal, Optional, Union
 
 from msgspec import Meta, Struct
 from typing_extensions import Annotated
@@ -22,7 +22,7 @@ Text = Annotated[str, Meta(max_length=LONGEST_TEXT)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Seconds = Annotated[float, Meta(ge=0)]
 
-Role = Literal["board", "client"]
+Role = Literal["board", "client", "builder"]
 State = Literal["queued", "running", "cancelling", "done", "failed", "cancelled"]
 Code = Literal["malformed", "too_large", "forbidden", "busy", "invalid", "unknown", "missing", "unavailable", "failed"]
 ENDED = "done", "failed", "cancelled"
@@ -210,6 +210,72 @@ class Finish(OfJob, frozen=True, kw_only=True):
     tasks: List[Text] = []  # that it tuned
 
 
+# From a board, for the host's builders.
+
+
+class Needs(Struct, frozen=True):
+    """A builder must have these to take a board's builds."""
+
+    source: Digest  # of TKD's own code, since the calls between them are not part of the protocol
+    machine: Name
+    tvm: Text = ""  # empty for any
+
+
+class OfSession(FromBoard, frozen=True, kw_only=True):
+    """A board's builds belong to a session, which ends when the board no longer collects them."""
+
+    session: Token
+    needs: Needs
+
+
+class Build(OfSession, frozen=True, kw_only=True):
+    """A board queues one call for a builder."""
+
+    token: Token
+    call: File
+
+
+class Collect(OfSession, frozen=True, kw_only=True):
+    """A board asks how its builds stand. The reply is Builds, and waits a moment for news."""
+
+    done: Annotated[List[Token], Meta(max_length=4096)] = []  # which the host may forget
+    slots: Optional[Count] = None  # that the board knows of
+
+
+# From a builder.
+
+
+class FromBuilder(Message, frozen=True, kw_only=True):
+    """Every request of a builder has its name, and a token that is new at each start."""
+
+    builder: Name
+    run: Token
+
+
+class Offer(FromBuilder, frozen=True, kw_only=True):
+    """A builder says once a second what it can build, and what it is building. The reply is Wanted."""
+
+    source: Digest
+    machines: Annotated[List[Name], Meta(max_length=16)]
+    tvm: Text
+    slots: Annotated[int, Meta(ge=0, le=1024)]  # 0 when it is stopping
+    leases: Dict[Token, Text] = {}  # each with the step that it is at
+
+
+class Fetch(FromBuilder, frozen=True, kw_only=True):
+    """A builder asks for work for one of its slots. The reply is Lease, and waits a moment for some."""
+
+    slot: Count
+
+
+class Deliver(FromBuilder, frozen=True, kw_only=True):
+    """A builder ends a lease. With no answer, it could not read the call, and the board sends that again."""
+
+    lease: Token
+    answer: File = []
+    files: List[File] = []  # that the answer names
+
+
 # From the host.
 
 
@@ -285,13 +351,24 @@ class DeviceStatus(Struct, frozen=True):
     student: int  # its version; 0 is the shipped one
 
 
+class BuilderStatus(Struct, frozen=True):
+    """The host knows this of a builder, from its last offer."""
+
+    name: str
+    machines: List[str]
+    tvm: str
+    slots: int
+    busy: int
+
+
 class HostStatus(Message, frozen=True, tag="host"):
-    """The host lists its boards, jobs and devices, and says why it can do no work, if it cannot."""
+    """The host lists its boards, jobs, devices and builders, and says why it can do no work, if it cannot."""
 
     boards: List[BoardStatus]
     jobs: List[JobStatus]
     devices: List[DeviceStatus]
     trouble: Optional[str] = None
+    builders: List[BuilderStatus] = []
 
 
 class Student(Struct, frozen=True):
@@ -333,8 +410,44 @@ class Stored(Message, frozen=True):
     skipped_lines: int
 
 
+class BuildStatus(Struct, frozen=True):
+    """One build of a session. It has ended if it has an answer or a failure."""
+
+    token: Token
+    step: str = ""
+    answer: Optional[File] = None
+    failure: Optional[str] = None
+
+
+class Builds(Message, frozen=True):
+    """The host lists all that a session has queued and not yet called done, and the builders that suit it."""
+
+    builds: List[BuildStatus]
+    slots: int
+    tvm: str  # of those builders
+    lack: Optional[str] = None  # why there are none
+
+
+class Wanted(Message, frozen=True):
+    """A builder may drop any lease of its offer but these."""
+
+    leases: List[str]
+
+
+class Lease(Message, frozen=True):
+    """A builder's slot has this call to answer, unless `lease` is null."""
+
+    lease: Optional[Token] = None
+    session: Optional[Token] = None
+    call: File = []
+
+
+Building = Union[Build, Collect, Offer, Fetch, Deliver]
 Spooled = Union[Started, Batch, Note, Pool, Want, Finish]
-Request = Union[Ping, Have, Put, Get, Records, Submit, Follow, Cancel, Release, Status, Hello, Take, Borrow, Spooled]
-Reply = Union[
-    Ok, Error, Welcome, Missing, Chunk, Page, JobStatus, HostStatus, Orders, Assignment, SourceSchedules, Stored
+Request = Union[
+    Ping, Have, Put, Get, Records, Submit, Follow, Cancel, Release, Status, Hello, Take, Borrow, Spooled, Building
 ]
+Reply = Union[
+    Ok, Error, Welcome, Missing, Chunk, Page, JobStatus, HostStatus, Orders, Assignment, SourceSchedules, Stored,
+    Builds, Wanted, Lease,
+]  # fmt: skip

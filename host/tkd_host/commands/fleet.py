@@ -102,6 +102,10 @@ def _print_status(status: HostStatus) -> None:
     print()
     devices = [(d.device.name, d.records, d.student or "shipped", d.device.platform or "-") for d in status.devices]
     _print_table(("DEVICE", "RECORDS", "STUDENT", "KIND"), devices)
+    if status.builders:
+        print()
+        builders = [(b.name, f"{b.busy} of {b.slots}", b.tvm, ",".join(b.machines)) for b in status.builders]
+        _print_table(("BUILDER", "BUSY", "TVM", "FOR"), builders)
 
 
 def _status(arguments: Namespace) -> None:
@@ -219,12 +223,15 @@ def add_fleet_commands(command: Commands) -> None:
         if name != "list":
             parser.add_argument("name", metavar="NAME")
         if name in ("create", "allow"):
-            parser.add_argument("--role", required=True, choices=("board", "client"))
+            parser.add_argument("--role", required=True, choices=("board", "client", "builder"))
         add_state(parser)
         return parser
 
     create = action(
-        "create", _create, "make a key for a board or a client, and allow it", "tx2 --role board --out tx2.key"
+        "create",
+        _create,
+        "make a key for a board, a client or a builder, and allow it",
+        "tx2 --role board --out tx2.key",
     )
     create.add_argument("--out", required=True, type=Path, metavar="FILE")
     create.add_argument("--host-key", metavar="PUBLIC", help="make it away from the host, whose public key this is")

@@ -1,4 +1,4 @@
-"""The host's answer to each request: those of anyone, of clients, and of boards."""
+"""The host's answer to each request: those of anyone, of clients, of boards, and of builders."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tkd_core.protocol.frames import Refused
 from tkd_core.records.logs import encode_records, parse_log
 from tkd_core.system.files import read_file
 from tkd_host.serving.authentication import Call
+from tkd_host.serving.broker import Broker
 from tkd_host.serving.fleet import Fleet
 from tkd_host.serving.keyring import HOST
 from tkd_host.storage.chunks import Chunks
@@ -44,6 +45,7 @@ class State:
     chunks: Chunks
     uploads: Uploads
     fleet: Fleet
+    broker: Broker
     trouble: Optional[str] = None  # why no work can go on
 
     def find(self, job: str) -> Optional[StoredJob]:
@@ -60,12 +62,14 @@ def answer(state: State, call: Call) -> Answer:
         handler, role = _CommonHandler, None
     elif isinstance(request, m.FromBoard):
         handler, role = _BoardHandler, "board"
+    elif isinstance(request, m.FromBuilder):
+        handler, role = _BuilderHandler, "builder"
     else:
         handler, role = _ClientHandler, "client"
     if holder and role and holder.role != role:
-        raise Refused("forbidden", f"a {holder.role}'s key may not send `{name}`; use a key of the other role")
-    if holder and isinstance(request, m.FromBoard) and request.board != holder.name:
-        raise Refused("forbidden", f"the key of {holder.name!r} may not report as {request.board!r}; leave out --name")
+        raise Refused("forbidden", f"a {holder.role}'s key may not send `{name}`; use a key of the role {role}")
+    if holder and role in ("board", "builder") and (sender := getattr(request, role)) != holder.name:
+        raise Refused("forbidden", f"the key of {holder.name!r} may not report as {sender!r}; leave out --name")
     if state.trouble and isinstance(request, _STORING):
         raise Refused("unavailable", state.trouble)
     return getattr(handler(state, call), name)(request)
@@ -178,7 +182,7 @@ class _ClientHandler(_Handler):
         jobs = [
             self._status(job, brief=True) for job in (*self._job_store.ended_jobs(_ENDED_SHOWN), *fleet.jobs.values())
         ]
-        return m.HostStatus(boards, jobs, self._store.devices(), self._state.trouble)
+        return m.HostStatus(boards, jobs, self._store.devices(), self._state.trouble, self._state.broker.builders())
 
     def _status(self, job: StoredJob, brief: bool = False) -> m.JobStatus:
         """To know a file's chunks is to be able to read it, so only its owner is told them."""
@@ -312,6 +316,33 @@ class _BoardHandler(_Handler):
             if outcome.tuned:
                 job.seconds = outcome.tuned.seconds
             self._fleet.end(job, "done", outcome)
+        return m.Ok()
+
+    def build(self, request: m.Build) -> Answer:
+        """Queue a call for a builder."""
+        self._chunks.require(request.call)
+        self._state.broker.queue(request)
+        return m.Ok()
+
+    def collect(self, request: m.Collect) -> Answer:
+        """Say how a board's builds stand."""
+        return self._state.broker.collect(request)
+
+
+class _BuilderHandler(_Handler):
+    def offer(self, request: m.Offer) -> Answer:
+        """Hear a builder, and tell it which of its leases are still wanted."""
+        return self._state.broker.hear(request)
+
+    def fetch(self, request: m.Fetch) -> Answer:
+        """Lease a build to one of a builder's slots."""
+        return self._state.broker.lease(request)
+
+    def deliver(self, request: m.Deliver) -> Answer:
+        """Leave a build's answer for its board. What a board has asked for does not count against the builder."""
+        self._chunks.require(request.answer, *request.files)
+        if self._state.broker.deliver(request) and self._key:
+            self._uploads.forget(self._key, [chunk for file in (request.answer, *request.files) for chunk in file])
         return m.Ok()
 
 

@@ -19,6 +19,7 @@ from tkd_core.system.garbage import without_collection
 from tkd_core.system.systemd import Notifier
 from tkd_host.serving import handlers
 from tkd_host.serving.authentication import Authenticator, Call
+from tkd_host.serving.broker import Broker
 from tkd_host.serving.fleet import Fleet
 from tkd_host.serving.training import Training
 from tkd_host.storage.chunks import Chunks
@@ -30,6 +31,7 @@ from tkd_host.storage.uploads import Uploads
 BACKLOG, BACKLOG_BYTES = 2000, 64 << 20  # of requests that wait for their turn
 _STORE = "host.sqlite"
 _SLOW = m.Batch, m.Borrow
+_PATIENT, _PATIENCE_SECONDS = (m.Collect, m.Fetch), 1.0  # these wait for news, so that their senders need not poll
 _GROUP_BYTES = 1 << 18  # of batches in one commit, during which nothing else is answered
 _ROUND_SECONDS, _SAVE_SECONDS, _SWEEP_SECONDS = 0.1, 5.0, 600.0
 _UPLOAD_SECONDS = 3600  # that a chunk is kept before a job names it
@@ -58,13 +60,14 @@ class Host:
                     job_store.bind_owners(keys)
                 fleet = Fleet(job_store, agent_wait)
             chunks, uploads = Chunks(folder / "chunks"), Uploads(store.database)
-            self._state = handlers.State(folder, store, job_store, chunks, uploads, fleet)
+            self._state = handlers.State(folder, store, job_store, chunks, uploads, fleet, Broker(lambda: fleet.clock))
             self._training = Training(folder, job_store, self._state.fleet)
             opened.callback(self._training.close)
             self._opened = opened.pop_all()
         self.address = self._authenticator.address
         self._backlog: Deque[Call] = deque()
         self._backlog_bytes = 0
+        self._waiting: List[Tuple[Call, float]] = []  # each with when it is answered in any case
         self._looked = self._saved = self._swept = 0.0
 
     def run(self, stop: threading.Event, notifier: Optional[Notifier] = None, private: bool = False) -> None:
@@ -81,6 +84,7 @@ class Host:
                 for call in self._authenticator.calls(0 if self._backlog else _ROUND_SECONDS / 2):
                     self._take(call)
                 self._serve(self._next_group())
+                self._serve_waiting()
                 now = time.monotonic()
                 fleet.clock, last = fleet.clock + min(now - last, 1.0), now
                 if fleet.clock >= self._looked + _ROUND_SECONDS:
@@ -91,13 +95,24 @@ class Host:
                     self._sweep(0)
 
     def _take(self, call: Call) -> None:
-        if not isinstance(call.request, _SLOW):
+        if isinstance(call.request, _PATIENT) and len(self._waiting) < BACKLOG:
+            self._waiting.append((call, self._state.fleet.clock + _PATIENCE_SECONDS))
+        elif not isinstance(call.request, _SLOW):
             self._serve([call])
         elif len(self._backlog) < BACKLOG and self._backlog_bytes < BACKLOG_BYTES:
             self._backlog.append(call)
             self._backlog_bytes += len(call.data)
         else:
             self._authenticator.answer(call, m.Error("busy", "the host has too much to store; wait, and send it again"))
+
+    def _serve_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for call, due in waiting:
+            assert isinstance(call.request, _PATIENT)
+            if self._state.fleet.clock >= due or self._state.broker.has_news(call.request):
+                self._serve([call])
+            else:
+                self._waiting.append((call, due))
 
     def _next_group(self) -> List[Call]:
         group, size = [], 0
@@ -140,6 +155,7 @@ class Host:
     def _look_round(self, notifier: Optional[Notifier]) -> None:
         state, fleet = self._state, self._state.fleet
         self._looked = fleet.clock
+        state.broker.look_round()
         lasting = self._trouble_with_store()
         trouble = lasting or lack_of_room(state.folder, "host")
         if not lasting:

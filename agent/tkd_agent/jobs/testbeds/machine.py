@@ -10,7 +10,7 @@ from tkd_agent.jobs.preparing import distinct_tasks
 from tkd_agent.measure.best import BestPrograms
 from tkd_agent.measure.measurer import Measurer
 from tkd_agent.measure.pool import WorkerPool
-from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.measure.worker import Builder, CallFailed
 from tkd_agent.search.spaces import space_of
 from tkd_core.costmodel.metrics import POOL
 from tkd_core.errors import InputError
@@ -36,7 +36,7 @@ class Machine:
     def measure(self, programs: Sequence[Record], keep: Callable[[Record], None], deadline: float) -> None:
         self._measurer.measure([(self._tasks[record.task], record.program) for record in programs], keep, deadline)
 
-    def _sample(self, builder: Worker, task: Task) -> List[Record]:
+    def _sample(self, builder: Builder, task: Task) -> List[Record]:
         seconds = 1.5 * space_of(task.computation, self.device, task.tiled).patience
         try:
             programs = builder.call(Compiler.sample, task, self.device, POOL, self._seed, timeout=seconds)
