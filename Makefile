@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-cross test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -48,6 +48,10 @@ build/arm-python/installed build/arm-python/tvm-installed: build/arm-python/%: s
 # Compiling and building for boards, under qemu. They need a cross compiler too.
 test-cross: build/glibc-2.17 build/arm-python/installed $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/cross
+
+# The installer and the services, under a real systemd in a container. It needs root.
+test-systemd: $(INSTALLED)
+	tests/systemd/run $(VENV)
 
 # Those that take seconds: they start no job, train no model and build no kernel with TVM.
 test-quick: $(INSTALLED)

@@ -30,7 +30,7 @@ def contents(root):
     return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("role", ["agent", "host"])
+@pytest.mark.parametrize("role", ["agent", "builder", "host"])
 def test_a_unit_uses_only_what_systemd_237_knows(role):
     settings = {}
     for section, body in re.findall(r"^\[(\w+)\]\n([^[]*)", (DEPLOY / f"tkd-{role}.service").read_text(), re.MULTILINE):
@@ -43,7 +43,7 @@ def test_a_unit_uses_only_what_systemd_237_knows(role):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-@pytest.mark.parametrize("role", ["agent", "host"])
+@pytest.mark.parametrize("role", ["agent", "builder", "host"])
 def test_an_installed_unit_passes_systemds_own_check(tmp_path, role):
     (tmp_path / "venv").symlink_to(Path(sys.executable).parents[1])
     assert install(tmp_path, role, "--venv", tmp_path / "venv").returncode == 0
@@ -92,11 +92,20 @@ def test_the_jetson_guide_gives_another_user_that_users_home():
         ["agent", "--key"],
         ["agent", "--key", DEPLOY / "agent.env"],
         ["agent", "--host", "192.0.2.1"],
+        ["builder", "--packages", "light"],
+        ["agent", "--packages", "light"],
+        ["agent", "--python", "python3"],
     ],
 )
 def test_the_installer_refuses_in_one_line_and_writes_nothing(tmp_path, arguments):
     done = install(tmp_path, *arguments)
     assert (done.returncode, len(done.stderr.splitlines()), contents(tmp_path)) == (2, 1, {})
+
+
+@pytest.mark.parametrize("arguments", [[], ["light"], ["heavy", "venv"], ["whole", "venv", "/bin/false"]])
+def test_the_packages_script_refuses_in_one_line_and_writes_nothing(tmp_path, arguments):
+    done = subprocess.run([DEPLOY / "packages", *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines()), list(tmp_path.iterdir())) == (2, 1, [])
 
 
 @pytest.mark.parametrize(
