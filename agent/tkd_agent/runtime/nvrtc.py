@@ -101,23 +101,30 @@ def compile_cuda(text: str, architecture: int) -> bytes:
     Before CUDA 11.1, NVRTC writes only PTX, and the driver finishes the work. With no driver, the result is that PTX.
     So it is for another system whose driver is of an earlier CUDA, and would refuse the machine code.
     """
+    return compile_with_log(text, architecture)[0]
+
+
+def compile_with_log(text: str, architecture: int, *further: str) -> Tuple[bytes, str]:
+    """Also returns what the compiler said, under some further options."""
     library, program, system = _nvrtc(architecture), ctypes.c_void_p(), foreign_system()
     driver = version_of(system.cuda) if system and system.cuda else _version(library)
     finishes = _version(library) >= (11, 1) and driver[0] >= _version(library)[0]
     options = [f"--gpu-architecture={'sm' if finishes else 'compute'}_{architecture}".encode(), b"--std=c++14", b"-w"]
+    options += map(str.encode, further)
     library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
     try:
-        if status := library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
-            log = _read(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        status = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+        log = _read(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
             cause = re.search(r".*\b(error|fatal)\b.*", log)
             said = cause[0] if cause else library.nvrtcGetErrorString(status).decode()
             if "libnvrtc-builtins" in said:  # 10.2 asks by a name that no loaded library has
                 raise InputError("NVRTC cannot find libnvrtc-builtins.so; add its folder to LD_LIBRARY_PATH")
             raise RuntimeError(f"NVRTC {version(architecture)} failed for sm_{architecture}: {said}")
         if finishes:
-            return _read(library, program, "CUBIN")
+            return _read(library, program, "CUBIN"), log
         ptx = _read(library, program, "PTX")
-        return _backdated(ptx, min(driver, _version(library))) if system else _finished(ptx)
+        return _backdated(ptx, min(driver, _version(library))) if system else _finished(ptx), log
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
