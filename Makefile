@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-arm bench-arm-code bench-builders bench-light bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -83,6 +83,21 @@ gpu-check: $(INSTALLED)
 
 bench: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/speed/rates.py $< --out build/bench
+
+BENCHMARK_NETWORKS := $(foreach name,resnet18 mobilenet-v2 mobilenet-v3 minilm,build/$(name).onnx)
+
+# MODELS is the folder of public models that docs/benchmarks.md describes.
+bench-arm: $(BENCHMARK_NETWORKS) build/glibc-2.17 $(INSTALLED)
+	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/boards.py $(BENCHMARK_NETWORKS) $(if $(MODELS),$(MODELS)/fastestdet.onnx)
+
+bench-arm-code: $(BENCHMARK_NETWORKS) $(INSTALLED)
+	$(BIN)/python bench/arm/inner_loops.py $(BENCHMARK_NETWORKS)
+
+bench-builders: build/arm-python/installed build/arm-python/tvm-installed
+	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/builders.py
+
+bench-light: build/resnet18.onnx $(INSTALLED)
+	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/light.py $< --python $(BOARD_PYTHON)
 
 bench-speed: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py

@@ -19,7 +19,14 @@ from tkd_agent.graph.executable import CUDA
 from tkd_agent.hardware.memory import release_memory
 from tkd_agent.jobs.compiling import Compiled, NetworkCompiler, Tell
 from tkd_agent.jobs.link import Link
-from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, require_precision, store_to_tune
+from tkd_agent.jobs.preparing import (
+    GRAPH_SECONDS,
+    compile_untuned,
+    emulates_half,
+    extract,
+    require_precision,
+    store_to_tune,
+)
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.jobs.shipping import check, choose_library, profile, profile_in_turn, rehearse
 from tkd_agent.measure.libraries import native_name
@@ -203,7 +210,8 @@ class _Tuning:
         self._link.progress(Progress("checking", self._tuner.trials, latency_ms=estimate, closing=True))
         self.profiler.turn_to("checking")
         self._comparison = check(self._workers, self._network, self._libraries, self._job.seed, self.tell)
-        self._shipped = choose_library(self._network, self._comparison, self.tell, self._ended_early)
+        is_final = self._ended_early or emulates_half(self._job.dtype, self._workers.device)
+        self._shipped = choose_library(self._network, self._comparison, self.tell, is_final)
         profiles = profile(self._workers, self._network, [self._libraries[self._shipped]], self._job.seed)
         self._kernels = profiles[0].kernels if profiles else []
 

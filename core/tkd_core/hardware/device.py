@@ -16,6 +16,7 @@ FIXED_THREADS = 256  # TVM's own 1,024 would leave each thread of a TX2 only 32 
 
 _AVX512 = re.compile(r"avx512|cascadelake|cooperlake|icelake|sapphirerapids|znver[45]|x86-64-v4")
 _AVX2 = re.compile(r"avx2|haswell|broadwell|skylake|alderlake|znver[123]|x86-64-v3")
+_HALF = re.compile(r"\+fullfp16|cortex-(a55|a5[12]0|a65|a7[5-9]|a7[12]\d|x\d)|neoverse|carmel|ampere|apple-m|grace")
 _GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
 
 
@@ -59,6 +60,16 @@ def backend_of(target: str) -> str:
 def kind_of(target: str) -> Kind:
     """Say whether a --target is a CPU or a GPU."""
     return "cpu" if backend_of(target) == "cpu" else "gpu"
+
+
+def has_neon(device: Device) -> bool:
+    """Say whether a device is a 64-bit Arm processor, all of which have NEON's vectors."""
+    return device.kind == "cpu" and "aarch64" in device.target
+
+
+def has_half_vectors(device: Device) -> bool:
+    """Say whether a device is a processor on which TKD computes in vectors of float16, as Armv8.2 can."""
+    return has_neon(device) and bool(_HALF.search(device.target))
 
 
 def options_of(target: str) -> Dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Dict, Iterator, List
 from xml.etree.ElementTree import Element
 
+from tkd_core.hardware.device import device_from_target, has_half_vectors
 from tkd_core.jobs.profile import Part, Profile
 from tkd_core.jobs.specs import TuneResult
 from tkd_core.report.charts import Axis, Chart
@@ -42,7 +43,10 @@ def _against_onnx_runtime(result: TuneResult) -> str:
 
 def _advice(result: TuneResult, profile: Profile) -> Iterator[str]:
     """Yield what might make a library that loses to ONNX Runtime faster, the likeliest first."""
-    if result.trials < _ENOUGH_TRIALS * result.tasks:
+    device = device_from_target("", result.target)
+    if result.dtype and device.kind == "cpu" and not has_half_vectors(device):
+        yield "This processor emulates half precision. Run it again without --dtype."
+    elif result.trials < _ENOUGH_TRIALS * result.tasks:
         yield f"The search had {result.trials:,} trials for {result.tasks:,} tasks. Run it again with more --minutes."
     untuned = slowest_first([kernel for kernel in profile.kernels if not kernel.algorithm and kernel.nodes])
     share = ratio(total_ms(untuned), total_ms(profile.kernels))

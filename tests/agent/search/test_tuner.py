@@ -1,6 +1,8 @@
 """The whole tuning loop, against a pool whose latencies are known."""
 
 import math
+import time
+import uuid
 from collections import Counter
 
 import msgspec
@@ -11,7 +13,7 @@ from tkd_agent.engines.protocol import Algorithm, Decision
 from tkd_agent.jobs.standalone import StandaloneLink
 from tkd_agent.jobs.tune import early_end
 from tkd_agent.measure.worker import CallFailed
-from tkd_agent.search.tuner import Tuner
+from tkd_agent.search.tuner import ROUND_TRIALS, Tuner
 from tkd_core.jobs.specs import Techniques
 from tkd_core.records.logs import Outcome, make_record
 
@@ -140,3 +142,25 @@ def test_searches_that_fail_are_not_said_to_have_converged(tmp_path):
     tuner, _ = tuner_for(pool, extraction_of([LARGE, SMALL]))
     assert tuner.run(trials=50)
     assert early_end(tuner.failures, 2) == "the search ends early, and it failed for 2 of 2 tasks (no sketch)"
+
+
+def test_with_builders_elsewhere_a_round_is_timed_while_the_next_is_built(tmp_path):
+    class Lent(FakePool):
+        builds_elsewhere = True
+
+        def _build(self, task, device, program, path):
+            path = f"{path}-{uuid.uuid4().hex}"  # two rounds are built at once
+            built.append(path)
+            return super()._build(task, device, program, path)
+
+        def _time(self, libraries, footprint, interleave):
+            timed.update(library.path for library in libraries)
+            time.sleep(0.01)
+            waiting.append(len(set(built) - timed))
+            return super()._time(libraries, footprint, interleave)
+
+    built, timed, waiting = [], set(), []
+    tasks = [LARGE, product_task("other", 48, 128, 1024)]
+    tuner, records = tuner_for(Lent(tmp_path, likes_one_tile), extraction_of(tasks), budget=False)
+    assert (tuner.run(trials=48), len({(record.task, record.identity) for record in records})) == (False, 48)
+    assert (set(built), ROUND_TRIALS in waiting) == (timed, True)

@@ -13,6 +13,7 @@ CONVENTION = "PACKED_FUNC" if HAS_RELAY else "TVM_FFI"  # in which kernels take 
 
 tir = tvm.tir if HAS_RELAY else tvm.tirx
 Analyzer = importlib.import_module("tvm.arith" if HAS_RELAY else "tvm.sym").Analyzer
+structural_hash = (tvm.ir if HAS_RELAY else importlib.import_module("tvm_ffi")).structural_hash
 copy_tensor = tvm.nd.array if HAS_RELAY else tvm.runtime.tensor
 borrow_tensor = tvm.nd.from_dlpack if HAS_RELAY else tvm.runtime.from_dlpack
 

@@ -11,13 +11,14 @@ from tvm import s_tir, tirx
 from tkd_agent.engines.common.code import LLVM_OPTIONS, TUNED_PASSES, generate
 from tkd_agent.engines.common.dialect import dtype_of, map_nodes
 from tkd_agent.engines.common.loops import loop_pass, with_loops
+from tkd_agent.engines.common.loops.lanes import loads_by_lane
 from tkd_agent.engines.common.loops.stack import sums_on_the_stack
 from tkd_agent.engines.common.operators import vector_math
 from tkd_agent.engines.metaschedule.targets import compiler_target
 from tkd_agent.graph.executable import Argument, Code
-from tkd_core.hardware.device import Device
+from tkd_core.hardware.device import Device, has_neon
 
-_PIPELINE = "tkd"
+_PIPELINE, _NEON_PIPELINE = "tkd", "tkd-neon"
 
 
 def _replacing(functions: Mapping[str, Callable[[Any], Any]]) -> Any:
@@ -33,10 +34,10 @@ def _replacing(functions: Mapping[str, Callable[[Any], Any]]) -> Any:
     return tirx.transform.prim_func_pass(run, opt_level=0)
 
 
-def _pipeline() -> Any:
+def _pipeline(*last: Any) -> Any:
     lowering, for_host, for_device = tirx.get_tir_pipeline("default")
     early, late = _replacing(vector_math.BEFORE_VECTORS), _replacing(vector_math.AFTER_VECTORS)
-    return tvm.transform.Sequential([early, lowering, late, sums_on_the_stack]), for_host, for_device
+    return tvm.transform.Sequential([early, lowering, late, sums_on_the_stack, *last]), for_host, for_device
 
 
 def set_up() -> None:
@@ -44,6 +45,7 @@ def set_up() -> None:
     os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # for a model that needs TVM; its other needs a package
     os.environ.setdefault("TVM_CUDA_NVCC_NO_FAST_MATH", "1")  # with which pow(-1, 2) is NaN
     tirx.register_tir_pipeline(_PIPELINE, _pipeline)
+    tirx.register_tir_pipeline(_NEON_PIPELINE, lambda: _pipeline(loads_by_lane))
 
 
 def _flattened(module: Any) -> Any:
@@ -66,6 +68,7 @@ def build_code(function: Any, device: Device, name: str, stem: str, arguments: S
     module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
     target, pipeline = compiler_target(device), "default"
     if device.kind == "cpu":
-        target, pipeline = tvm.target.Target({**target.export(), **LLVM_OPTIONS}), _PIPELINE
+        target = tvm.target.Target({**target.export(), **LLVM_OPTIONS})
+        pipeline = _NEON_PIPELINE if arguments and has_neon(device) else _PIPELINE
         module = loop_pass(device, arguments)(_flattened(module))
     return with_loops(generate(build, [name], device, stem)[0], module[name])

@@ -1,6 +1,7 @@
 """One pass over a CPU kernel's loops, once its buffers are flat and before anything is unrolled or made a vector.
 
-It prefetches the weights, and notes in the function what the runtime must know of its parallel loops.
+It unrolls a product's steps on Arm, prefetches the weights, and notes in the function what the runtime must know
+of its parallel loops.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ import msgspec
 from tkd_agent.bands.footprint import Footprint
 from tkd_agent.engines.common.dialect import tir
 from tkd_agent.engines.common.loops.accesses import Unreadable, read_accesses
+from tkd_agent.engines.common.loops.lanes import with_steps_unrolled
 from tkd_agent.engines.common.loops.prefetch import with_prefetch
 from tkd_agent.engines.common.loops.spans import kernel_footprint
 from tkd_agent.graph.executable import Argument, Code
-from tkd_core.hardware.device import Device
+from tkd_core.hardware.device import Device, has_neon
 
 _NOTE = "tkd.loops"
 
@@ -26,6 +28,9 @@ def loop_pass(device: Device, arguments: Sequence[Argument] = ()) -> Any:
     def run(function: Any, module: Any, context: Any) -> Any:
         try:
             kernel = read_accesses(function)
+            if arguments and has_neon(device):
+                function = with_steps_unrolled(function, kernel)
+                kernel = read_accesses(function)
         except Unreadable:
             return function
         note = msgspec.json.encode([kernel.parallel_loops, kernel_footprint(kernel)]).decode()

@@ -9,12 +9,13 @@ import numpy as np
 
 from tkd_agent.engines.protocol import Proposal, SearchRequest, SourceSchedule
 from tkd_agent.search.cost_model import CostModel
+from tkd_agent.search.spaces.cpu.neon import NeonTilings
 from tkd_agent.search.spaces.cpu.steps import read_tiling, write_steps
 from tkd_agent.search.spaces.cpu.tilings import Tiling, Tilings, main_operation
 from tkd_agent.search.spaces.protocol import UNTILED_FILL, SearchSpace
 from tkd_agent.search.spaces.tiled import TiledSpace
 from tkd_agent.search.strategy import Effort, Evolution, evolve
-from tkd_core.hardware.device import Device
+from tkd_core.hardware.device import Device, has_half_vectors, has_neon
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.ir.computation import Computation
 from tkd_core.ir.schedule import Step
@@ -27,8 +28,9 @@ _LONGEST_BODY = 128  # statements
 def cpu_space(computation: Computation, device: Device, may_tile: bool) -> SearchSpace:
     """Returns the space of tilings if the task has any, and otherwise that of the engine's sketches."""
     main = main_operation(computation)
-    if may_tile and main is not None and computation[main].dtype == "float32":
-        return TiledCpuSpace(Tilings(computation, device))
+    dtypes = ("float32", "float16") if has_half_vectors(device) else ("float32",)
+    if may_tile and main is not None and computation[main].dtype in dtypes:
+        return TiledCpuSpace((NeonTilings if has_neon(device) else Tilings)(computation, device))
     return UntiledCpuSpace()
 
 

@@ -102,7 +102,7 @@ class Tilings:
         self.computation, self.device, self.position = computation, device, position
         self.main: Operation = computation[position]
         self.rank, self.extents = len(self.main.spatial), self.main.spatial + self.main.reduction
-        self._widest = max(device.vector_bytes // 4, 1)
+        self._widest = max(device.vector_bytes // np.dtype(self.main.dtype).itemsize, 1)
         # A vector with a ragged end is often ten times slower than whole ones of half or a quarter of the width.
         whole = math.gcd(self._widest, self.main.spatial[-1])
         self.lanes = whole if whole >= _FEWEST_LANES else self._widest
@@ -139,7 +139,8 @@ class Tilings:
             rows <= _HIGHEST_TILE or (is_small and slices >= _FEWEST_ROWS * self.device.cores)
         )
 
-    def _by_rows(self, tiling: Tiling) -> Tiling:
+    def _arranged(self, tiling: Tiling) -> Tiling:
+        """Every tiling passes through here, to get the order of loops that its task must have."""
         if self.row_axis is None:
             return tiling
         spatial = [
@@ -194,10 +195,15 @@ class Tilings:
     def with_tile(self, tiling: Tiling, tile: Factors) -> Tiling:
         """Gives `tiling`, which may be of any task of this class, this task's extents and the register tile `tile`."""
         factors = [_refit(*axis) for axis in itertools.zip_longest(tiling.factors, self.extents, tile)]
-        return self._by_rows(Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll))
+        return self._arranged(Tiling(tuple(factors), tiling.staging if self.padded else Staging.INLINE, tiling.unroll))
 
     def fit(self, source: Tiling, vector_bytes: int, count: int = 2) -> List[Tiling]:
         """Fits another task's tiling to this one, with the register tiles that are most like it, counted in vectors."""
+        return [
+            self.with_tile(source, tile) for tile in self._nearest(self.register_tiles, source, vector_bytes)[:count]
+        ]
+
+    def _nearest(self, tiles: List[Factors], source: Tiling, vector_bytes: int) -> List[Factors]:
         *rows, width = self.register_tile(source)
         width_here = width * 4 * self.lanes / vector_bytes
 
@@ -205,7 +211,7 @@ class Tilings:
             by_axis = sum(map(apart, tile, rows))
             return apart(tile[-1], width_here) + apart(math.prod(tile[:-1]), math.prod(rows)) + by_axis / 8
 
-        return [self.with_tile(source, tile) for tile in sorted(self.register_tiles, key=distance)[:count]]
+        return sorted(tiles, key=distance)
 
     def plain(self) -> List[Tiling]:
         """A task with no source schedule starts from each full register tile, with the last axis outermost or not."""
@@ -227,7 +233,7 @@ class Tilings:
             outer[second] *= left // part
             factors.append((*outer, *inner))
         staging = Staging(int(rng.integers(len(Staging)))) if self.padded else Staging.INLINE
-        return self._by_rows(Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2]))))
+        return self._arranged(Tiling(tuple(factors), staging, int(rng.choice(UNROLLS[:2]))))
 
     def neighbours(self, tiling: Tiling) -> Dict[str, List[Tiling]]:
         """Returns the tilings that are one move away, by the kind of move."""
@@ -240,7 +246,7 @@ class Tilings:
             "staging": [tiling._replace(staging=s) for s in Staging if self.padded and s != tiling.staging],
             "unrolling": [tiling._replace(unroll=unroll) for unroll in UNROLLS if unroll != tiling.unroll],
         }
-        return {kind: [each for each in map(self._by_rows, some) if each != tiling] for kind, some in moves.items()}
+        return {kind: [each for each in map(self._arranged, some) if each != tiling] for kind, some in moves.items()}
 
     def _moved(self, tiling: Tiling, axes: range, levels: int) -> Iterator[Tiling]:
         for axis, (source, target) in itertools.product(axes, itertools.permutations(range(levels), 2)):
