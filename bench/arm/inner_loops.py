@@ -79,7 +79,7 @@ def main() -> None:
             shares, by_lane, registers, spills, _ = zip(*(loop for _, loop in named))
             cells = (
                 name, BOARDS[board].processor, f"{sum(share >= GOAL for share in shares)} of {len(shares)}",
-                f"{min(shares):.0%}", f"{statistics.median(shares):.0%}", f"{statistics.fmean(by_lane):.0%}",
+                f"{min(shares):.1%}", f"{statistics.median(shares):.0%}", f"{statistics.fmean(by_lane):.0%}",
                 f"{statistics.median(registers):.0f}", str(sum(map(bool, spills))),
             )  # fmt: skip
             print(f"| {' | '.join(cells)} |", flush=True)

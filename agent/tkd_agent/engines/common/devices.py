@@ -8,7 +8,7 @@ import tvm
 from msgspec.structs import replace
 from tvm.target import codegen
 
-from tkd_agent.engines.common.targets import features_of, host_target
+from tkd_agent.engines.common.targets import features_of, host_target, with_triple
 from tkd_agent.graph.executable import CPU, CUDA
 from tkd_agent.hardware.board import read_board
 from tkd_agent.hardware.cpu import cache_sizes
@@ -26,7 +26,7 @@ def choose_device(
 ) -> Device:
     """An engine can `parse` and `write` a target such as `llvm -mcpu=znver4`."""
     backend = backend_of(wanted)
-    text = host_target() if wanted == "cpu" else wanted if backend == CPU else _complete_gpu(wanted, gpu)
+    text = host_target() if wanted == "cpu" else with_triple(wanted) if backend == CPU else _complete_gpu(wanted, gpu)
     try:
         target = parse(text)
     except (RuntimeError, TypeError, ValueError) as error:

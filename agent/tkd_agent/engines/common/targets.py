@@ -19,12 +19,18 @@ from tkd_core.hardware.device import Device, backend_of, fixed_threads, options_
 def host_target() -> str:
     """Returns the LLVM target of the processor that will run the library, which is usually this machine's."""
     if system := foreign_system():
-        target = f"llvm -mcpu={system.processor} -mtriple={system.machine}-unknown-linux-gnu"
+        target = with_triple(f"llvm -mcpu={system.processor}")
         return f"{target} -mattr=+neon" if system.machine == "aarch64" else target
     target = f"llvm -mcpu={codegen.llvm_get_system_cpu()}"
     if platform.machine() == "aarch64":
         target += f" -mtriple={codegen.llvm_get_system_triple()} -mattr=+neon"
     return target
+
+
+def with_triple(target: str) -> str:
+    """Returns a CPU's target with the machine that is built for. Without one, LLVM would take its own."""
+    system = foreign_system()
+    return f"{target} -mtriple={system.machine}-unknown-linux-gnu" if system and "-mtriple=" not in target else target
 
 
 def features_of(target: Any) -> Set[str]:
@@ -39,7 +45,7 @@ def processor_options(device: Device) -> Dict[str, Any]:
     AMD's SSE4a gains nothing, and would shut out Intel's. A virtual machine, or an old Linux, may hide some extensions
     that this processor's name promises.
     """
-    given = options_of(device.target)
+    given = options_of(with_triple(device.target))
     options: Dict[str, Any] = {"kind": "llvm", **{name: given[name] for name in ("mcpu", "mtriple") if name in given}}
     options["mattr"] = given["mattr"].split(",") if "mattr" in given else []
     features = features_of(tvm.target.Target(options))
