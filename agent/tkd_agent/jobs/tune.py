@@ -119,7 +119,7 @@ class _Tuning:
         job, link = self._job, self._link
         self._workers, self._network, self._artifacts = workers, network, Artifacts.beside(network, workers.device)
         require_precision(workers, job.dtype, self.tell)
-        if notice := _other_devices(history, workers.device):
+        if notice := other_devices(history, workers.device):
             self.tell(notice)
         link.begin(workers.device)
         self.importing(3, "running the model in ONNX Runtime")
@@ -284,7 +284,7 @@ class _Tuning:
         return self._compiling_seconds() + _REMEASURING_SECONDS * len(self._extraction.tasks)
 
 
-def _other_devices(history: Sequence[Record], device: Device) -> Optional[str]:
+def other_devices(history: Sequence[Record], device: Device) -> Optional[str]:
     """Says that a job's earlier records do not count, if they are all for another target or number of threads."""
     if not history or any(record.device.target == device.target for record in history):
         return None

@@ -135,7 +135,8 @@ class WorkerPool:
             needs = "a working driver" if self.gpu else "a C compiler"
             raise InputError(
                 f"the agent cannot run a trivial kernel for {self._target!r} ({failure}); it needs {needs}, "
-                "and a target that its own machine runs: for a board, run the agent there, or use `tkd compile --board`"
+                "and a target that its own machine runs: to tune for a board, run the agent on the board, "
+                "or use `tkd compile --board`"
             ) from None
 
     def _describe(self, builder: Builder) -> Device:

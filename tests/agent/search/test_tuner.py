@@ -11,7 +11,7 @@ import pytest
 from fake_pool import DEVICE, PEAK, FakePool, extraction_of, product_task, register_tile
 from tkd_agent.engines.protocol import Algorithm, Decision
 from tkd_agent.jobs.standalone import StandaloneLink
-from tkd_agent.jobs.tune import early_end
+from tkd_agent.jobs.tune import early_end, other_devices
 from tkd_agent.measure.worker import CallFailed
 from tkd_agent.search.tuner import ROUND_TRIALS, Tuner
 from tkd_core.jobs.specs import Techniques
@@ -164,3 +164,13 @@ def test_with_builders_elsewhere_a_round_is_timed_while_the_next_is_built(tmp_pa
     tuner, records = tuner_for(Lent(tmp_path, likes_one_tile), extraction_of(tasks), budget=False)
     assert (tuner.run(trials=48), len({(record.task, record.identity) for record in records})) == (False, 48)
     assert (set(built), ROUND_TRIALS in waiting) == (timed, True)
+
+
+def test_a_job_says_when_its_earlier_records_are_for_other_threads_or_another_target(tmp_path):
+    tuner, records = tuner_for(FakePool(tmp_path, likes_one_tile), extraction_of([SMALL]))
+    tuner.run(trials=3)
+    one_thread = msgspec.structs.replace(DEVICE, cores=1, target=f"{DEVICE.target} -num-cores=1")
+    abroad = msgspec.structs.replace(DEVICE, name="abroad", target="llvm -mcpu=abroad")
+    assert (other_devices(records, DEVICE), other_devices([], abroad)) == (None, None)
+    assert other_devices(records, one_thread).startswith("the 3 earlier records are for --threads 2, ")
+    assert other_devices(records, abroad).startswith("the 3 earlier records are for 'llvm -mcpu=fake', ")
