@@ -82,7 +82,7 @@ class Judge:
         return predicted
 
     def errors(self) -> Dict[str, float]:
-        """A log is full of near copies. Its programs are only new to a judge if it has seen none with as many threads."""
+        """A log is full of near copies, so a program is new to a judge only if it has seen none of that block size."""
         rng = np.random.default_rng(0)
         at_random = self._held_out(rng.integers(_PARTS, size=len(self._y)))
         by_threads = self._held_out(np.unique(self._threads, return_inverse=True)[1] % _PARTS)
@@ -123,8 +123,9 @@ def picks(name: str, records: List[Record], student: Path, schedules: List[Recor
     device, space, rng = records[0].device, space_of(records[0]), np.random.default_rng(0)
     task = in_tvm(name, space.tilings.main)
     evolution = AnsorEvolution(task, device)
-    request = SearchRequest(wanted=PICKS)
-    evolved = UntiledGpuSpace().propose(evolution, student_model(task, device, str(student)), request)
+    cost_model = student_model(task, device, str(student))
+    rounds = (UntiledGpuSpace().propose(evolution, cost_model, SearchRequest(wanted=PICKS, seed=n)) for n in range(32))
+    evolved = next(proposal for proposal in rounds if proposal.best)  # a round may find nothing that can launch
 
     tiled = Task(task.key, name, space.tilings.computation, (), True, 1, "")
     request = SearchRequest(
