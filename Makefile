@@ -88,7 +88,7 @@ bench: build/resnet18.onnx $(INSTALLED)
 BENCHMARK_NETWORKS := $(foreach name,resnet18 mobilenet-v2 mobilenet-v3 minilm,build/$(name).onnx)
 
 # MODELS is the folder of public models that docs/benchmarks.md describes.
-bench-arm: $(BENCHMARK_NETWORKS) build/glibc-2.17 $(INSTALLED)
+bench-arm: $(BENCHMARK_NETWORKS) $(INSTALLED)
 	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/boards.py $(BENCHMARK_NETWORKS) $(if $(MODELS),$(MODELS)/fastestdet.onnx)
 
 bench-arm-code: $(BENCHMARK_NETWORKS) $(INSTALLED)

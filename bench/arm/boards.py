@@ -1,6 +1,6 @@
 """Compiles networks for this machine and for boards, twice each, and says how each library was checked.
 
-`tkd compile` runs a board's library in a C program under qemu, here on glibc 2.17. The seconds are those of the whole
+`tkd compile` runs a board's library in a C program under qemu. The seconds are those of the whole
 command on this machine, and say nothing of a board. Results are kept in --work, so a stopped run goes on.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any, Dict, List
 
-from arm import OLD_ROOT, newest_glibc
+from arm import newest_glibc
 from tkd_agent.engines.installed import installed_engine
 from tkd_core.system.files import write_file
 
@@ -25,9 +24,9 @@ HERE = "here"
 
 def timed(command: List[str], model: Path, out: Path, *options: str) -> Dict[str, Any]:
     shape = ["--shape", "1x128"] if model.stem == "minilm" else []
-    start, environment = time.monotonic(), {**os.environ, "QEMU_LD_PREFIX": str(OLD_ROOT)}
+    start = time.monotonic()
     arguments = [sys.executable, "-m", *command, str(model), "--out", str(out), *shape, *options]
-    done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    done = subprocess.run(arguments, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return {**json.loads((out / "result.json").read_text()), "seconds": time.monotonic() - start}

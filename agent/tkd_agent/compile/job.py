@@ -196,7 +196,10 @@ class _Compiling:
         self._step("compiling the untuned library")
         checked = self._check(self._untuned(self._workers), self._untuned)
         if fault := _fault(checked):
+            _, how, found = checked
             remedy = "leave out --dtype" if self._job.dtype else "if that is close enough, give a larger --tolerance"
+            if found and not found.outputs:  # it did not run at all
+                remedy = "check QEMU_LD_PREFIX, or add --no-qemu" if how == "qemu" else "run `tkd-agent doctor`"
             raise TkdError(
                 f"{self._network.name} fails the check, even untuned ({fault}); nothing is shipped; {remedy}"
             )

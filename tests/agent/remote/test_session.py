@@ -3,6 +3,7 @@
 import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Union, get_args
 
@@ -27,7 +28,7 @@ def offer(host):
 
 def lease(host):
     leases = []
-    wait_until(lambda: leases.append(host.ask(m.Fetch(**BUILDER, slot=0), m.Lease)) or leases[-1].lease)
+    wait_until(lambda: offer(host) or leases.append(host.ask(m.Fetch(**BUILDER, slot=0), m.Lease)) or leases[-1].lease)
     return leases[-1]
 
 
@@ -40,15 +41,21 @@ def test_a_call_that_a_restart_of_the_host_lost_can_be_made_again(site, session)
     builder = site.connect(persist=True)
     assert (session.look(), "has no builder" in session.lack) == (False, True)
     offer(builder)
-    with session, ThreadPoolExecutor() as pool:
+
+    def ask_until_answered():
+        while True:
+            with suppress(Away):
+                return session.ask(b"call", {}, print)
+            session.pause("")
+
+    with ThreadPoolExecutor() as pool, session:
         wait_until(lambda: session.slots)
         lost = pool.submit(session.ask, b"call", {}, print)
         lease(builder)
         site.start()
         assert isinstance(lost.exception(60), Away)
 
-        wait_until(lambda: offer(builder) or session.slots)
-        again, (file, chunks) = pool.submit(session.ask, b"call", {}, print), frames.split(b"answer")
+        again, (file, chunks) = pool.submit(ask_until_answered), frames.split(b"answer")
         builder.ask_with_files(m.Deliver(**BUILDER, lease=lease(builder).lease, answer=file), m.Ok, chunks)
         assert again.result(60).answer == file
 
