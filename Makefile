@@ -47,7 +47,7 @@ build/arm-python/installed build/arm-python/tvm-installed: build/arm-python/%: s
 
 # Compiling and building for boards, under qemu. They need a cross compiler too.
 test-cross: build/glibc-2.17 build/arm-python/installed $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/cross
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/cross $(CROSS_OPTIONS)
 
 # The installer and the services, under a real systemd in a container. It needs root.
 test-systemd: $(INSTALLED)
