@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-board test-wheel check gpu-check bench bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-arm bench-arm-code bench-builders bench-light bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -30,11 +30,28 @@ demo: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/tkd tune $< --out build/demo$(VENV:.venv%=%) --minutes 4.5
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore-glob 'tests/test_gpu_*.py'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --ignore-glob 'tests/test_gpu_*.py' --ignore tests/cross
 
 # Whole GPU jobs, on PoCL, under Oclgrind and on emulated CUDA. They take minutes, and need those tools.
 test-gpu: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/test_gpu_*.py
+
+# The oldest C library for 64-bit Arm, on which the tests load cross-compiled libraries.
+build/glibc-2.17:
+	micromamba create -qy -p "$(CURDIR)/$@" -c conda-forge sysroot_linux-aarch64=2.17
+
+# An Arm Python for qemu, with the light agent's packages, and apart from them TVM's.
+build/arm-python/installed build/arm-python/tvm-installed: build/arm-python/%: setup.cfg constraints.txt | $(INSTALLED)
+	$(BIN)/python bench/rigs/arm.py $(if $(filter tvm-%,$*),tvm,light)
+	touch $@
+
+# Compiling and building for boards, under qemu. They need a cross compiler too.
+test-cross: build/glibc-2.17 build/arm-python/installed $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal tests/cross $(CROSS_OPTIONS)
+
+# The installer and the services, under a real systemd in a container. It needs root.
+test-systemd: $(INSTALLED)
+	tests/systemd/run $(VENV)
 
 # Those that take seconds: they start no job, train no model and build no kernel with TVM.
 test-quick: $(INSTALLED)
@@ -47,7 +64,7 @@ test-engine: $(INSTALLED)
 # What a board with JetPack 4 has: Python 3.8 and ONNX Runtime 1.11, and here neither TVM nor torch.
 build/board/installed: setup.cfg
 	$(BOARD_PYTHON) -m venv build/board
-	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest
+	build/board/bin/pip install --quiet -e . onnxruntime==1.11.0 hypothesis psutil pytest scipy
 	touch $@
 
 test-board: build/board/installed
@@ -67,6 +84,21 @@ gpu-check: $(INSTALLED)
 
 bench: build/resnet18.onnx $(INSTALLED)
 	$(BIN)/python bench/speed/rates.py $< --out build/bench
+
+BENCHMARK_NETWORKS := $(foreach name,resnet18 mobilenet-v2 mobilenet-v3 minilm,build/$(name).onnx)
+
+# MODELS is the folder of public models that docs/benchmarks.md describes.
+bench-arm: $(BENCHMARK_NETWORKS) $(INSTALLED)
+	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/boards.py $(BENCHMARK_NETWORKS) $(if $(MODELS),$(MODELS)/fastestdet.onnx)
+
+bench-arm-code: $(BENCHMARK_NETWORKS) $(INSTALLED)
+	$(BIN)/python bench/arm/inner_loops.py $(BENCHMARK_NETWORKS)
+
+bench-builders: build/arm-python/installed build/arm-python/tvm-installed
+	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/builders.py
+
+bench-light: build/resnet18.onnx $(INSTALLED)
+	PYTHONPATH=bench/rigs $(BIN)/python bench/arm/light.py $< --python $(BOARD_PYTHON)
 
 bench-speed: $(INSTALLED)
 	$(BIN)/python bench/speed/compare.py

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, List, Sequence
+from typing import Callable, List, Optional, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -21,9 +21,10 @@ from tkd_agent.graph.plan import Plan
 from tkd_agent.graph.planner import make_plan
 from tkd_agent.hardware.memory import require_room
 from tkd_agent.measure.pool import WorkerPool, must
-from tkd_agent.measure.worker import Worker
+from tkd_agent.measure.worker import Builder
 from tkd_agent.verify.isolate import Broken
-from tkd_core.hardware.device import Device
+from tkd_core.errors import InputError
+from tkd_core.hardware.device import Device, has_half_vectors
 from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.specs import Shapes, TuneJob
 from tkd_core.system.files import write_file
@@ -77,8 +78,24 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
     return Network(model.name, str(path), inputs, model.outputs, sized=sized, weight_bytes=model.write(path))
 
 
+def require_precision(workers: WorkerPool, dtype: Optional[str], tell: Callable[[str], None]) -> None:
+    """Refuses half precision for a GPU that has none, and warns of it on such a processor, which can emulate it."""
+    if dtype and workers.gpu and not workers.gpu.has_half:
+        raise InputError(f"{workers.gpu.name} has no half precision; leave out --dtype")
+    if emulates_half(dtype, workers.device):
+        tell(
+            f"{workers.device.name} has no half-precision arithmetic that TKD uses, so the library will be several "
+            "times slower than in float32, however long it is tuned; leave out --dtype"
+        )
+
+
+def emulates_half(dtype: Optional[str], device: Device) -> bool:
+    """Says whether each half-precision operation would be converted to float32 and back."""
+    return bool(dtype) and device.kind == "cpu" and not has_half_vectors(device)
+
+
 def extract(
-    builder: Worker, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
+    builder: Builder, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
 ) -> Extraction:
     """Has the builder plan the network into `artifacts`, unless an earlier run has."""
     with suppress(OSError, msgspec.DecodeError):
@@ -89,7 +106,7 @@ def extract(
 def distinct_tasks(workers: WorkerPool, networks: Sequence[Network]) -> List[Task]:
     """Returns the tasks of every algorithm of every layer, each once."""
 
-    def tasks_of(builder: Worker, network: Network) -> List[Task]:
+    def tasks_of(builder: Builder, network: Network) -> List[Task]:
         with must(f"extract the tasks of {network.name}"):
             return extract(builder, network, workers.device, Artifacts.beside(network, workers.device)).tasks
 
@@ -97,7 +114,7 @@ def distinct_tasks(workers: WorkerPool, networks: Sequence[Network]) -> List[Tas
 
 
 def compile_untuned(
-    builder: Worker, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
+    builder: Builder, network: Network, device: Device, artifacts: Artifacts, on_step: OnStep = lambda _: None
 ) -> Path:
     """Has the builder compile the untuned library, unless an earlier run has, and returns its path."""
     untuned = artifacts.path(f"untuned.{network.library}.so")

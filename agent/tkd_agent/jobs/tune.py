@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import List, Optional, Sequence, Set, Tuple
+from typing import List, Optional, Sequence, Tuple
 
 from msgspec.structs import replace
 
@@ -19,19 +19,27 @@ from tkd_agent.graph.executable import CUDA
 from tkd_agent.hardware.memory import release_memory
 from tkd_agent.jobs.compiling import Compiled, NetworkCompiler, Tell
 from tkd_agent.jobs.link import Link
-from tkd_agent.jobs.preparing import GRAPH_SECONDS, compile_untuned, extract, store_to_tune
+from tkd_agent.jobs.preparing import (
+    GRAPH_SECONDS,
+    compile_untuned,
+    emulates_half,
+    extract,
+    require_precision,
+    store_to_tune,
+)
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.jobs.shipping import check, choose_library, profile, profile_in_turn, rehearse
 from tkd_agent.measure.libraries import native_name
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import CallFailed
+from tkd_agent.remote.pool import worker_pool
 from tkd_agent.search.in_network import best_of
 from tkd_agent.search.tuner import Tuner
 from tkd_agent.verify.compare import Comparison, try_reference, weak_check
 from tkd_agent.verify.isolate import naming_the_operator
 from tkd_agent.verify.tensorrt import find_trtexec, time_tensorrt
-from tkd_core.errors import InputError, Interrupted, TkdError
-from tkd_core.hardware.device import backend_of
+from tkd_core.errors import Interrupted, TkdError
+from tkd_core.hardware.device import Device, backend_of
 from tkd_core.jobs.native import library_file
 from tkd_core.jobs.profile import KernelProfile, Profile
 from tkd_core.jobs.results import LIBRARY, with_library
@@ -55,12 +63,13 @@ def tune(
 
     `files` are the model and its samples, and `history` holds the records of the job's earlier runs.
     """
+    session = link.builders()
     run = _Tuning(job, link)
     run.importing(1, "checking the model")
     network = store_to_tune(job, files, folder)
     release_memory()
     run.importing(2, "starting TVM")
-    workers = WorkerPool(folder, job.target, job.threads, link.stop, run.profiler, network.weight_bytes)
+    workers = worker_pool(session, folder, job.target, job.threads, link.stop, run.profiler, network.weight_bytes)
     with workers, naming_the_operator(workers, network, job.seed, link):
         run.prepare(workers, network, history)
         run.search()
@@ -109,8 +118,9 @@ class _Tuning:
         """Refuses what cannot be done, and then plans the network while another builder compiles it untuned."""
         job, link = self._job, self._link
         self._workers, self._network, self._artifacts = workers, network, Artifacts.beside(network, workers.device)
-        if job.dtype and workers.gpu and not workers.gpu.has_half:
-            raise InputError(f"{workers.gpu.name} has no half precision; leave out --dtype")
+        require_precision(workers, job.dtype, self.tell)
+        if notice := other_devices(history, workers.device):
+            self.tell(notice)
         link.begin(workers.device)
         self.importing(3, "running the model in ONNX Runtime")
         with workers.runner() as runner, must(f"run {network.name} in ONNX Runtime"):
@@ -200,7 +210,8 @@ class _Tuning:
         self._link.progress(Progress("checking", self._tuner.trials, latency_ms=estimate, closing=True))
         self.profiler.turn_to("checking")
         self._comparison = check(self._workers, self._network, self._libraries, self._job.seed, self.tell)
-        self._shipped = choose_library(self._network, self._comparison, self.tell, self._ended_early)
+        is_final = self._ended_early or emulates_half(self._job.dtype, self._workers.device)
+        self._shipped = choose_library(self._network, self._comparison, self.tell, is_final)
         profiles = profile(self._workers, self._network, [self._libraries[self._shipped]], self._job.seed)
         self._kernels = profiles[0].kernels if profiles else []
 
@@ -222,7 +233,7 @@ class _Tuning:
             max_abs_error=verdict.max_abs_error or 0.0,
             trials=tuner.trials,
             seconds=time.monotonic() - self._start,
-            tasks=self._count_tasks(),
+            tasks=self._extraction.count_tasks(self._decision),
             tasks_tuned=len(self._decision.programs) if self._shipped else 0,
             engine=self._workers.engine,
             target=device.target,
@@ -272,13 +283,17 @@ class _Tuning:
     def _closing_seconds(self) -> float:
         return self._compiling_seconds() + _REMEASURING_SECONDS * len(self._extraction.tasks)
 
-    def _count_tasks(self) -> int:
-        """Counts the tasks of the chosen algorithms. A layer that keeps its fixed schedule counts its direct one's."""
-        tasks: Set[str] = set()
-        for group, algorithms in self._extraction.groups.items():
-            chosen = next(each for each in algorithms if each.name == self._decision.algorithms[group])
-            tasks.update(chosen.tasks or algorithms[0].tasks)
-        return len(tasks)
+
+def other_devices(history: Sequence[Record], device: Device) -> Optional[str]:
+    """Says that a job's earlier records do not count, if they are all for another target or number of threads."""
+    if not history or any(record.device.target == device.target for record in history):
+        return None
+    theirs = history[-1].device
+    is_threads = (
+        replace(theirs, cores=device.cores, target=device.target).may_be(device) and theirs.cores != device.cores
+    )
+    other = f"--threads {theirs.cores}" if is_threads else repr(theirs.target)
+    return f"the {len(history)} earlier records are for {other}, so this job only starts its search from them"
 
 
 def early_end(failures: Sequence[str], tasks: int) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import queue
 import threading
-import time
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -13,7 +12,9 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, List, Optional, Tuple, Type, TypeVar
 
 from msgspec.structs import replace
+from typing_extensions import Self
 
+from tkd_agent.engines.installed import tvm_version
 from tkd_agent.engines.protocol import Compiler, Probes
 from tkd_agent.graph.executable import CPU, CUDA, OPENCL
 from tkd_agent.hardware.board import read_board
@@ -21,10 +22,11 @@ from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 from tkd_agent.hardware.memory import builders_that_fit
 from tkd_agent.jobs.profiler import Profiler
 from tkd_agent.measure.stopwatch import time_kernels
-from tkd_agent.measure.worker import CallFailed, Worker
+from tkd_agent.measure.worker import Builder, CallFailed, Worker
 from tkd_agent.predictor import wants_cuda
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.runtime.gpus import find_gpu
+from tkd_agent.runtime.systems import System, environment_for
 from tkd_agent.runtime.toolchain import runtime_object
 from tkd_agent.search.roofline import LAUNCH_SECONDS, Peak
 from tkd_core.errors import InputError, TkdError, gist
@@ -41,13 +43,16 @@ _FAR = 64 << 20  # bytes of weights that no cache holds
 class WorkerPool:
     """Entering it starts the workers, describes the device and measures its peak. Leaving it kills them.
 
-    It has a builder for each core, as far as they fit in memory beside a model with `weight_bytes`.
+    It has a builder for each core, as far as they fit in memory beside a model with `weight_bytes`. With a `system`,
+    they build for that one.
     """
 
     device: Device
     engine: str
     gpu: Optional[Limits] = None
     probe_seconds: float  # to build a trivial kernel
+    builds_elsewhere = False  # so that kernels can be timed while others are built
+    runs_kernels = True  # the device is this machine's
     _probes: Probes
 
     def __init__(
@@ -58,6 +63,7 @@ class WorkerPool:
         stop: threading.Event,
         profiler: Optional[Profiler] = None,
         weight_bytes: int = 0,
+        system: Optional[System] = None,
     ) -> None:
         self.profiler = profiler or Profiler()
         self.folder = folder.resolve()
@@ -65,26 +71,23 @@ class WorkerPool:
         self._target, self._backend = target, backend_of(target)
         self._threads = choose_threads(threads)
         count = builders_that_fit(min(len(os.sched_getaffinity(0)), _MOST_BUILDERS), weight_bytes)
-        environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder)}
+        environment = {**tvm_environment(self._threads), "TMPDIR": str(self.folder), **environment_for(system)}
         log, builds_on_gpu = folder / "workers.log", wants_cuda() or self._backend == CUDA
         self._runner = Worker(environment, log, stop, gpu=self._backend != CPU)
-        self._builders = [Worker(environment, log, stop, builds_on_gpu, compiles=True) for _ in range(count)]
+        self._builders = [Worker(environment, log, stop, builds_on_gpu, bool(tvm_version())) for _ in range(count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for builder in self._builders:
             self._idle.put(builder)
         self._background: List[Tuple[Worker, Future[Any]]] = []
         self.peak = Peak(0, 0, 0)
 
-    def __enter__(self) -> WorkerPool:
+    def __enter__(self) -> Self:
         try:
             if self._backend != CPU:  # first, since a missing driver need not wait for TVM
                 with must(f"look for a device for --target {self._backend}", InputError):
-                    self.gpu = self._runner.call(find_gpu, self._backend, str(self.folder), timeout=120)
-            with lock.working(self.stop), ThreadPoolExecutor() as pool, must("start TVM"):
-                started = pool.map(Worker.start, [self._runner, *self._builders])
-                self._compile_runtime()
-                list(started)
-                self.engine = self._builders[0].call(Compiler.name, timeout=60)
+                    self.gpu = self._find_gpu()
+            with must("start TVM"):
+                self._start()
             self._probe()
         except BaseException:
             self.__exit__()
@@ -98,6 +101,16 @@ class WorkerPool:
         self.dismiss_builders()
         self._runner.close()
 
+    def _find_gpu(self) -> Optional[Limits]:
+        return self._runner.call(find_gpu, self._backend, str(self.folder), timeout=120)
+
+    def _start(self) -> None:
+        with lock.working(self.stop), ThreadPoolExecutor() as pool:
+            started = pool.map(Worker.start, [self._runner, *self._builders])
+            self._compile_runtime()
+            list(started)
+            self.engine = self._builders[0].call(Compiler.name, timeout=60)
+
     def _compile_runtime(self) -> None:
         try:
             runtime_object(self._backend, self.folder)
@@ -109,12 +122,10 @@ class WorkerPool:
     def _probe(self) -> None:
         """Describes the device, and runs kernels that are known to be good, so a broken set-up is named at once."""
 
-        def build(builder: Worker) -> None:
-            described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
-            self.device = replace(described, platform=read_board().kind)
-            start = time.monotonic()
+        def build(builder: Builder) -> None:
+            self.device = self._describe(builder)
             self._probes = builder.call(Compiler.build_probes, self.device, str(self.folder / "probe"), timeout=120)
-            self.probe_seconds = (time.monotonic() - start) / 3
+            self.probe_seconds = builder.last_seconds / 3
 
         try:
             self.build(build)
@@ -124,8 +135,13 @@ class WorkerPool:
             needs = "a working driver" if self.gpu else "a C compiler"
             raise InputError(
                 f"the agent cannot run a trivial kernel for {self._target!r} ({failure}); it needs {needs}, "
-                "and a target that its own machine runs: to tune for a board, run the agent on the board"
+                "and a target that its own machine runs: to tune for a board, run the agent on the board, "
+                "or use `tkd compile --board`"
             ) from None
+
+    def _describe(self, builder: Builder) -> Device:
+        described = builder.call(Compiler.describe_device, self._target, self._threads, self.gpu, timeout=60)
+        return replace(described, platform=read_board().kind)
 
     @property
     def build_limit(self) -> float:
@@ -160,7 +176,7 @@ class WorkerPool:
         for builder in self._builders:
             builder.close()
 
-    def share_out(self, work: Callable[[Worker, Item], Result], items: Iterable[Item]) -> List[Result]:
+    def share_out(self, work: Callable[[Builder, Item], Result], items: Iterable[Item]) -> List[Result]:
         """Does `work` on each item, with whichever builder is free."""
 
         def with_builder(item: Item) -> Result:
@@ -173,11 +189,11 @@ class WorkerPool:
         with lock.working(self.stop), ThreadPoolExecutor(self.builders) as pool:
             return list(pool.map(with_builder, items))
 
-    def build(self, work: Callable[[Worker], Result]) -> Result:
+    def build(self, work: Callable[[Builder], Result]) -> Result:
         """Does `work` with one builder."""
         return self.share_out(lambda builder, _: work(builder), [None])[0]
 
-    def meanwhile(self, work: Callable[[Worker], Result]) -> Future[Result]:
+    def meanwhile(self, work: Callable[[Builder], Result]) -> Future[Result]:
         """Takes one builder from the others until `work` is done. Nothing is timed before then."""
         held = ExitStack()
         held.enter_context(lock.working(self.stop))
@@ -199,11 +215,11 @@ class WorkerPool:
             future.result()
 
     @contextmanager
-    def runner(self) -> Iterator[Worker]:
-        """Gives the runner, once nothing else of TKD's works on this machine, and keeps it so."""
+    def runner(self, alone: bool = True) -> Iterator[Worker]:
+        """Gives the runner. If it is to be `alone`, nothing else of TKD's works on this machine meanwhile."""
         activity = self.profiler.turn_to("waiting for the untuned build or for training")
         self.catch_up()
-        with lock.timing(self.stop):
+        with (lock.timing if alone else lock.working)(self.stop):
             self.profiler.turn_to(activity)
             yield self._runner
 
