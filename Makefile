@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-arm bench-arm-code bench-builders bench-light bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-arm bench-arm-code bench-builders bench-light bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-narrow bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -142,6 +142,12 @@ $(VENV)/peers: $(INSTALLED)
 bench-headline: $(VENV)/peers
 	$(MAKE) install ENGINE=metaschedule
 	PYTHONPATH=bench/rigs $(BIN)/python bench/headline.py $(if $(MODELS),--models $(MODELS)) --metaschedule .venv-metaschedule/bin/python
+
+# BFLOAT16=1 adds that type, on a processor that has it.
+bench-narrow: $(VENV)/peers
+	$(MAKE) install ENGINE=metaschedule
+	PYTHONPATH=bench:bench/rigs $(BIN)/python bench/narrow/speed.py $(if $(MODELS),--models $(MODELS)) \
+		--metaschedule .venv-metaschedule/bin/python $(if $(BFLOAT16),--bfloat16)
 
 bench-native: $(VENV)/peers
 	PYTHONPATH=bench/rigs $(BIN)/python bench/native/measure.py

@@ -7,11 +7,14 @@ the log, and a run that is stopped resumes from it.
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from tqdm import tqdm
 
 from tkd_agent.engines.protocol import Extraction
+from tkd_agent.frontend.inputs import sample_inputs
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
 from tkd_agent.jobs.standalone import StandaloneLink
 from tkd_agent.jobs.testbeds.machine import FOOTPRINT
@@ -24,11 +27,24 @@ from tkd_core.records.logs import LogWriter, read_logs
 _TASKS_A_ROUND = 8
 
 
+def in_int8(model: bytes, folder: Path) -> bytes:
+    """Has ONNX Runtime quantise the workloads. Their scales do not matter, so one input is enough."""
+    from onnxruntime import quantization
+
+    (network,) = store_networks(["workloads"], [model], {}, folder)
+    path = folder / "int8.onnx"
+    path.write_bytes(model)
+    reader = SimpleNamespace(get_next=partial(next, iter([sample_inputs(network.inputs, 0)]), None))
+    quantization.quantize_static(path, path, reader, per_channel=True)
+    return path.read_bytes()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
     parser.add_argument("--trials", type=int, required=True, help="stop when the log holds this many of each task")
     parser.add_argument("--model", type=Path, help="the bundle that guides the search")
+    parser.add_argument("--int8", action="store_true", help="measure the workloads' quantised tasks instead")
     arguments = parser.parse_args()
 
     folder = arguments.log.with_suffix(".work")
@@ -38,7 +54,9 @@ def main() -> None:
     link = StandaloneLink(student, lambda records: writer.append(arguments.log, records))
     history = read_logs([arguments.log]).records if arguments.log.exists() else []
     with WorkerPool(folder, "cpu", None, link.stop) as workers:
-        tasks = distinct_tasks(workers, store_networks(["training workloads"], [training_model()], {}, folder))
+        model = in_int8(training_model(), folder) if arguments.int8 else training_model()
+        tasks = distinct_tasks(workers, store_networks(["training workloads"], [model], {}, folder))
+        tasks = [task for task in tasks if not arguments.int8 or "int8" in task.computation[-1].dtype]
         search = Tuner(
             workers,
             Extraction(tasks, [], {}, 0, FOOTPRINT),

@@ -21,6 +21,7 @@ NEED = {
     "either": [
         "agent/engines/test_converters.py",
         "agent/graph/test_assembly.py",
+        "agent/graph/test_narrow.py",
         "agent/measure/test_measurer.py",
         "agent/runtime/test_gpu_text.py",
         "agent/verify/test_planted_faults.py",

@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from subprocess import PIPE
-from typing import Callable, Dict, List, Mapping, NamedTuple, Tuple
+from typing import Callable, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 import psutil
@@ -22,6 +22,7 @@ from tkd_agent.hardware.cpu import choose_threads, tvm_environment
 Call = Callable[[], np.ndarray]  # gives the first output
 
 _THREADS = choose_threads(None)
+_NARROW_SHARE = 0.2  # of an output's spread, by which one in int8 or bfloat16 may differ on average
 _WARMING = 3  # calls at the start of each turn that do not count
 
 
@@ -47,15 +48,19 @@ def onnxruntime(model: str, inputs: Arrays) -> Call:
     return lambda: session.run(None, inputs)[0]
 
 
-def openvino(model: str, inputs: Arrays) -> Call:
+def openvino(model: str, inputs: Arrays, precision: str = "f32") -> Call:
     from openvino import Core
 
     core = Core()
     network = core.read_model(model)
     network.reshape({name: list(array.shape) for name, array in inputs.items()})
-    settings = {"INFERENCE_NUM_THREADS": _THREADS, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": _THREADS, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
     request = core.compile_model(network, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True)[0]
+
+
+def openvino_bfloat16(model: str, inputs: Arrays) -> Call:
+    return openvino(model, inputs, "bf16")
 
 
 def mnn(model: str, inputs: Arrays) -> Call:
@@ -118,15 +123,19 @@ class Timed(NamedTuple):
         return np.array(list(map(np.median, self.turns)))
 
 
-def _serve(runtime: str, source: str, arrays: str) -> None:
+def _serve(runtime: str, source: str, arrays: str, is_narrow: str) -> None:
     """Each line of standard input asks for a turn of so many seconds, and is answered with its calls' times."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     inputs = load_arrays(arrays)
     expected = inputs.pop("")
-    call = {each.__name__: each for each in (native, tvm, onnxruntime, openvino, mnn, ncnn)}[runtime](source, inputs)
+    runtimes = native, tvm, onnxruntime, openvino, openvino_bfloat16, mnn, ncnn
+    call = {each.__name__: each for each in runtimes}[runtime](source, inputs)
     share = 5e-2 if runtime in PEERS.values() else 1e-3  # MNN approximates some functions coarsely
-    np.testing.assert_allclose(call().ravel(), expected.ravel(), atol=share * np.abs(expected).max())
+    if is_narrow:  # where one rounding that goes the other way moves some elements far
+        np.testing.assert_array_less(np.abs(call().ravel() - expected.ravel()).mean(), _NARROW_SHARE * expected.std())
+    else:
+        np.testing.assert_allclose(call().ravel(), expected.ravel(), atol=share * np.abs(expected).max())
     print(file=replies)
     for seconds in sys.stdin:
         ends = [time.perf_counter()]
@@ -136,16 +145,17 @@ def _serve(runtime: str, source: str, arrays: str) -> None:
         print(json.dumps((1e3 * np.diff(ends[_WARMING:])).tolist()), file=replies)
 
 
-def take_turns(entrants: Mapping[str, Tuple[str, Path]], arrays: Path, turns: int, seconds: float) -> Dict[str, Timed]:
+def take_turns(entrants: Mapping[str, Tuple[str, Path]], arrays: Path, turns: int, seconds: float, own_arrays: Optional[Mapping[str, Path]] = None, is_narrow: bool = False) -> Dict[str, Timed]:
     """An entrant is one of the functions above, and the file that it loads.
 
     `arrays` has the inputs, and under the name "" the first output. An entrant that does not give it is left out, and
-    its errors are in a log beside `arrays`.
+    its errors are in a log beside `arrays`. One that runs another form of the model has `own_arrays`.
     """
     with ExitStack() as started:
         running = {}
         for name, (runtime, source) in entrants.items():
-            command = [sys.executable, __file__, runtime, str(source.resolve()), str(arrays)]
+            command = [sys.executable, __file__, runtime, str(source.resolve()), str((own_arrays or {}).get(name, arrays))]
+            command.append("narrow" if is_narrow else "")
             log = started.enter_context(arrays.with_name(f"{runtime}.log").open("w"))
             process = started.enter_context(
                 subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, bufsize=1)

@@ -52,6 +52,11 @@ class Network(Struct, frozen=True):
     weight_bytes: int = 0  # in the file of large weights beside it
     given: Optional[str] = None  # the path of the user's model, if this one is a rewrite of it
 
+    @property
+    def is_half(self) -> bool:
+        """The engines convert such a network to float16. One in bfloat16 is converted before they see it."""
+        return self.dtype == "float16"
+
     def rewritten_at(self, path: Path) -> Network:
         return replace(self, path=str(path), given=self.given or self.path)
 

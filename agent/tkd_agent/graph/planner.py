@@ -7,6 +7,7 @@ from typing import Dict, List, Optional, Tuple
 from msgspec.structs import replace
 
 from tkd_agent.engines.protocol import Extraction, Task, load_compiler
+from tkd_agent.frontend.narrow.network import narrowed
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import counted
 from tkd_agent.frontend.rewriting import rewritten
@@ -21,6 +22,7 @@ from tkd_agent.graph.plan import Call, Layer, Plan
 from tkd_agent.graph.weights import WeightTransform
 from tkd_agent.search.spaces import space_of
 from tkd_core.hardware.device import Device
+from tkd_core.ir.computation import in_words
 
 _Use = Tuple[str, Tuple[bool, ...]]  # a function's key, and which of its inputs are constants
 
@@ -28,8 +30,10 @@ _Use = Tuple[str, Tuple[bool, ...]]  # a function's key, and which of its inputs
 def make_plan(network: Network, device: Device, artifacts: Artifacts) -> Extraction:
     """Imports the network, writes its plan and its weights to `artifacts`, and returns what there is to decide."""
     lanes, splits_groups = device.vector_bytes // 4, device.kind == "cpu"  # on a GPU each group would be a launch
-    with simplified(network, device) as plain:
-        graph = load_compiler().fuse(rewritten(plain, artifacts.path("rewritten.onnx"), lanes, splits_groups), device)
+    path = artifacts.path("rewritten.onnx")
+    with simplified(network, device, marks=True) as plain:
+        faster = narrowed(plain, path, device) or rewritten(plain, path, lanes, splits_groups)
+        graph = load_compiler().fuse(faster, device)
     if device.kind == "gpu":
         merge_functions(graph, device)
     plan = Plan(tensors=list(graph.tensors), inputs=graph.inputs, outputs=graph.outputs)
@@ -110,7 +114,8 @@ class _Planner:
             found = as_written(found, function.formula(), self._device)
         if found is None:
             return None
-        space = space_of(found.computation, self._device, found.may_tile)
-        task = Task(found.key, function.name, found.computation, found.arguments, space.tiled, space.fill, found.saved)
+        computation = in_words(found.computation)
+        space = space_of(computation, self._device, found.may_tile)
+        task = Task(found.key, function.name, computation, found.arguments, space.tiled, space.fill, found.saved)
         self._plan.tasks[task.key] = task
         return task

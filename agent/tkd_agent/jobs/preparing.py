@@ -24,7 +24,7 @@ from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Builder
 from tkd_agent.verify.isolate import Broken
 from tkd_core.errors import InputError
-from tkd_core.hardware.device import Device, has_half_vectors
+from tkd_core.hardware.device import Device, has_bfloat16, has_half_vectors
 from tkd_core.jobs.graphs import parse_array
 from tkd_core.jobs.specs import Shapes, TuneJob
 from tkd_core.system.files import write_file
@@ -79,7 +79,9 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
 
 
 def require_precision(workers: WorkerPool, dtype: Optional[str], tell: Callable[[str], None]) -> None:
-    """Refuses half precision for a GPU that has none, and warns of it on such a processor, which can emulate it."""
+    """Refuses a type that the device lacks. A processor can emulate half precision, and gets a warning."""
+    if dtype == "bfloat16" and not has_bfloat16(workers.device):
+        raise InputError(f"{workers.device.name} has no bfloat16 dot product that TKD uses; leave out --dtype")
     if dtype and workers.gpu and not workers.gpu.has_half:
         raise InputError(f"{workers.gpu.name} has no half precision; leave out --dtype")
     if emulates_half(dtype, workers.device):
@@ -91,7 +93,7 @@ def require_precision(workers: WorkerPool, dtype: Optional[str], tell: Callable[
 
 def emulates_half(dtype: Optional[str], device: Device) -> bool:
     """Says whether each half-precision operation would be converted to float32 and back."""
-    return bool(dtype) and device.kind == "cpu" and not has_half_vectors(device)
+    return dtype == "float16" and device.kind == "cpu" and not has_half_vectors(device)
 
 
 def extract(

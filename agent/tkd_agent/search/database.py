@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from operator import ne
 from typing import Dict, Hashable, Iterable, List, Optional, Sequence, Tuple
 
 from tkd_agent.engines.protocol import SourceSchedule, Task
@@ -19,14 +20,17 @@ SHIPPED_SCHEDULES = {kind: student.with_name(f"{kind}-library.json") for kind, s
 
 _SOURCES = 16
 _OTHER_DEVICE, _OTHER_VECTORS = 2.0, 2.0  # each as far away as a task with one axis seven times as long
+_OTHER_TYPE = 3.0  # for the sums, and as much again for the result
 
 
 @lru_cache(maxsize=1024)
-def _place(computation: Optional[Computation], kind: Kind) -> Tuple[Optional[Hashable], Sequence[int]]:
-    """Returns a task's class, if it has one, and the sizes by which tasks of that class are near each other."""
+def _place(computation: Optional[Computation], kind: Kind) -> Tuple[Optional[Hashable], Sequence[int], Sequence[str]]:
+    """Returns a task's class, if it has one, and the sizes and types by which that class's tasks are near each other."""
     tilings = gpu if kind == "gpu" else cpu
     kernel_class = tilings.kernel_class(computation) if computation else None
-    return kernel_class, tilings.sizes_of(computation) if kernel_class else ()
+    if not computation or not kernel_class:
+        return None, (), ()
+    return kernel_class, tilings.sizes_of(computation), cpu.types_of(computation) if kind == "cpu" else ()
 
 
 class ScheduleDatabase:
@@ -60,12 +64,13 @@ class ScheduleDatabase:
 
     def sources(self, task: Task, winners: Iterable[Record] = ()) -> List[SourceSchedule]:
         """Returns the schedules of the tasks of its class that are nearest in shape. `winners` are this job's."""
-        wanted, sizes = _place(task.computation, self._device.kind)
+        wanted, sizes, types = _place(task.computation, self._device.kind)
 
         def distance(record: Record) -> float:
             abroad = 0 if record.device.may_be(self._device) else _OTHER_DEVICE
             abroad += 0 if record.device.vector_bytes == self._device.vector_bytes else _OTHER_VECTORS
-            return sum(map(apart, sizes, _place(record.computation, self._device.kind)[1])) + abroad
+            _, its_sizes, its_types = _place(record.computation, self._device.kind)
+            return sum(map(apart, sizes, its_sizes)) + abroad + _OTHER_TYPE * sum(map(ne, types, its_types))
 
         fastest = {**self._fastest, **{self._owner(winner): winner for winner in winners}}
         fastest.pop((self._device, task.key), None)

@@ -4,9 +4,20 @@ from __future__ import annotations
 
 from typing import NamedTuple, Tuple, Union
 
+import numpy as np
+
 from tkd_agent.engines.protocol import FixedKernel, Task
 
 LAUNCH_SECONDS = {"cpu": 1e-6, "gpu": 3e-6}  # that even an empty kernel takes, roughly
+
+
+def _in_floats(task: Task) -> float:
+    """Returns the operations on float32 that would take as long as a task's. A vector holds more of a smaller type.
+
+    A product of narrow numbers counts its words, for each of which the processor has one instruction at best.
+    """
+    sizes = (np.dtype(nest.dtype).itemsize for nest in task.computation if nest.reduction)
+    return task.operations * min(max(sizes, default=4) / 4, 1)
 
 
 class Peak(NamedTuple):
@@ -18,7 +29,7 @@ class Peak(NamedTuple):
     launch_seconds: float = LAUNCH_SECONDS["cpu"]
 
     def _seconds(self, kernel: Union[Task, FixedKernel]) -> Tuple[float, float, float]:
-        operations = kernel.operations if isinstance(kernel, Task) else 0
+        operations = _in_floats(kernel) if isinstance(kernel, Task) else 0
         weights = sum(argument.size for argument in kernel.arguments if argument.constant)
         activations = sum(argument.size for argument in kernel.arguments) - weights
         return operations / self.operations, weights / self.weight_bytes, activations / self.activation_bytes

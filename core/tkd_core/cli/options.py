@@ -97,7 +97,7 @@ def _add_library_options(parser: argparse.ArgumentParser, out_holds: str) -> Non
     parser.add_argument("network", metavar="MODEL.onnx")
     parser.add_argument("--out", required=True, metavar="DIR", help=out_holds)
     parser.add_argument("--name", default="model", help="det gives libdet.so, det.h and det_run (default: model)")
-    parser.add_argument("--dtype", help="float16 computes in half precision (default: the model's own)")
+    parser.add_argument("--dtype", help="float16 or bfloat16 computes in 16 bits (default: the model's own)")
     parser.add_argument("--model", metavar="FILE", help="the cost model to start from (default: the shipped student)")
 
 

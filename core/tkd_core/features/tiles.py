@@ -20,8 +20,14 @@ from tkd_core.ir.schedule import LEVELS, R0, R1, R2, REDUCTION_LEVELS, S2, S3, S
 
 ROWS = 8
 _AXES, _BUFFERS, _DIMENSIONS = 10, 3, 5  # the output and the two largest inputs; more axes share the last slot
+_NARROW_BYTES = {"float16": 2, "int8": 1, "uint8": 1}
 _SCALARS = tuple(name for name in Nest._fields if name not in ("operation", "tiles", "rolled"))
 _scalars_of = attrgetter(*_SCALARS)
+
+
+def _element_bytes(operation: Optional[Operation]) -> int:
+    """Give the size of what a nest computes with. One that only stores narrow numbers has computed floats."""
+    return _NARROW_BYTES.get(operation.dtype, ELEMENT_BYTES) if operation and operation.reduction else ELEMENT_BYTES
 
 
 class _Batch:
@@ -29,7 +35,8 @@ class _Batch:
 
     def __init__(self, nests: Sequence[Nest], device: Device) -> None:
         self.device = device
-        self.lanes = max(device.vector_bytes // ELEMENT_BYTES, 1)
+        self.element_bytes = np.array([_element_bytes(nest.operation) for nest in nests])
+        self.lanes = np.maximum(device.vector_bytes // self.element_bytes, 1)
         table = np.array([_scalars_of(nest) + nest.rolled for nest in nests], float).reshape(-1, len(_SCALARS) + 3)
         self.of = dict(zip(_SCALARS, table.T))
         self.rolled_axis, self.rolled_level, self.rolled_extent = table.T[-3:]
@@ -110,7 +117,7 @@ def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
     reuse = batch.points / total
 
     def reuse_within(cache_bytes: int) -> np.ndarray:
-        return np.where(total * ELEMENT_BYTES <= cache_bytes, reuse, reuse[:, S4:]).max(axis=1)
+        return np.where(total * batch.element_bytes[:, None] <= cache_bytes, reuse, reuse[:, S4:]).max(axis=1)
 
     # LLVM vectorises a long contiguous loop whether or not the schedule asks for it.
     run = batch.factors[each, contiguous.astype(int)]
@@ -123,7 +130,7 @@ def _memory_columns(batch: _Batch, nests: Sequence[Nest]) -> Columns:
     columns = [
         np.ones_like(points), log(1 + cost), branches, log(1 + of["inlined_cost"]), of["inlined_branches"],
         log(batch.work / np.maximum(points, 1)), gathers, first_follows, second_follows,
-        *(log(total[:, level] * ELEMENT_BYTES / device.l1_bytes) for level in (S4, R2, S3, R1, S2)),
+        *(log(total[:, level] * batch.element_bytes / device.l1_bytes) for level in (S4, R2, S3, R1, S2)),
         *(log(reuse[:, level]) for level in (S4, R2, S3, R1)),
         log(reuse_within(device.l1_bytes)), log(reuse_within(device.l2_bytes)),
         log(run[:, S4] / batch.lanes), used(run[:, S4], batch.lanes), log(run[:, S3]),

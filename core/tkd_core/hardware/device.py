@@ -17,6 +17,7 @@ FIXED_THREADS = 256  # TVM's own 1,024 would leave each thread of a TX2 only 32 
 _AVX512 = re.compile(r"avx512|cascadelake|cooperlake|icelake|sapphirerapids|znver[45]|x86-64-v4")
 _AVX2 = re.compile(r"avx2|haswell|broadwell|skylake|alderlake|znver[123]|x86-64-v3")
 _HALF = re.compile(r"\+fullfp16|cortex-(a55|a5[12]0|a65|a7[5-9]|a7[12]\d|x\d)|neoverse|carmel|ampere|apple-m|grace")
+_BFLOAT16 = re.compile(r"\+avx512bf16|cooperlake|(sapphire|emerald|granite|diamond)rapids|znver[4-9]")
 _GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
 
 
@@ -70,6 +71,11 @@ def has_neon(device: Device) -> bool:
 def has_half_vectors(device: Device) -> bool:
     """Say whether a device is a processor on which TKD computes in vectors of float16, as Armv8.2 can."""
     return has_neon(device) and bool(_HALF.search(device.target))
+
+
+def has_bfloat16(device: Device) -> bool:
+    """Say whether a device is a processor with AVX-512's dot product of bfloat16 numbers."""
+    return device.kind == "cpu" and device.vector_bytes == 64 and bool(_BFLOAT16.search(device.target))
 
 
 def options_of(target: str) -> Dict[str, str]:

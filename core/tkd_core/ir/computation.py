@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 USUAL_DTYPE = "float32"  # also that of a description that names none
+_IN_A_WORD = {"int8": 4, "uint8": 4, "uint16": 2}  # the last holds a bfloat16
 
 # One index of a buffer, as (axis, stride) terms. Axes count the spatial ones first, then the reductions.
 Index = Tuple[Tuple[int, float], ...]
@@ -44,6 +45,23 @@ def fingerprint(computation: Computation) -> str:
     described = [msgspec.structs.astuple(operation) for operation in computation]
     described = [fields[:-1] if fields[-1] == USUAL_DTYPE else fields for fields in described]
     return hashlib.sha256(msgspec.json.encode(described)).hexdigest()[:12]
+
+
+def in_words(computation: Computation) -> Computation:
+    """Count in words what a nest reads a word at a time, so that a product of narrow numbers looks like any other."""
+
+    def counted(operation: Operation, read: Read) -> Read:
+        is_product = operation.reduction and any(computation[each.source].dtype == "int32" for each in operation.reads)
+        count = _IN_A_WORD.get(computation[read.source].dtype, 1)
+        if count == 1 or not read.shape or not (is_product or (operation.dtype == "int32" and operation.branches)):
+            return read
+        last = tuple((axis, stride / count) for axis, stride in read.indices[-1])
+        shape = *read.shape[:-1], max(read.shape[-1] // count, 1)
+        return msgspec.structs.replace(read, shape=shape, indices=(*read.indices[:-1], last))
+
+    return tuple(
+        msgspec.structs.replace(each, reads=tuple(counted(each, read) for read in each.reads)) for each in computation
+    )
 
 
 def _arithmetic(operation: Operation) -> int:

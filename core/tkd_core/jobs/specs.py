@@ -88,8 +88,8 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
             raise InputError("a tuning job takes one model; submit a job for each")
         if self.trials is not None and self.trials < 0:
             raise InputError(f"--trials is {self.trials}; give 0 or more")
-        if self.dtype not in (None, "float16"):
-            raise InputError(f"--dtype is {self.dtype!r}; give float16, or leave it out for the model's own")
+        if self.dtype not in (None, "float16", "bfloat16"):
+            raise InputError(f"--dtype is {self.dtype!r}; give float16 or bfloat16, or leave it out for the model's own")
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise InputError(f"--tolerance is {self.tolerance}; give a share of 0 or more, such as 0.01")
         check_name(self.name)

@@ -27,15 +27,20 @@ def rewritten(network: Network, path: Path, lanes: int = 1, splits_groups: bool 
         return network
     try:
         editor = Editor(folded(network, path), path.parent)
-        changed = [as_images(editor), as_plain_convolutions(editor), splits_groups and split_groups(editor, lanes)]
-        changed += [fold_channel_moves(editor), pad_channels(editor, lanes)]
+        is_changed = rewrite(editor, lanes, splits_groups)
     except Exception:  # ONNX's and its runtime's errors share no base class, and the model is still right as it was
         traceback.print_exc()
         return network
-    if not any(changed):
+    if not is_changed:
         return network
     editor.write(path)
     return network.rewritten_at(path)
+
+
+def rewrite(editor: Editor, lanes: int, splits_groups: bool = True) -> bool:
+    """Runs every rewrite, and says whether any changed the graph."""
+    changed = [as_images(editor), as_plain_convolutions(editor), splits_groups and split_groups(editor, lanes)]
+    return any([*changed, fold_channel_moves(editor), pad_channels(editor, lanes)])
 
 
 def _is_worth_a_look(graph: Any, lanes: int) -> bool:

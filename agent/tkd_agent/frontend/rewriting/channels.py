@@ -81,11 +81,11 @@ class _Folder:
         return None if order == list(channels) else np.array(order)
 
     def _reorder_weights(self, node: Any, axis: int, order: Optional[np.ndarray]) -> None:
-        """Axis 0 of the filters, and the bias, go with the output's channels. Axis 1 goes with the input's."""
+        """Axis 0 of the filters, the bias and any scales go with the output's channels. Axis 1 goes with the input's."""
         if order is None:
             return
-        for position in (1, 2) if axis == 0 else (1,):
-            if position < len(node.input) and node.input[position]:
+        for position in range(1, len(node.input) if axis == 0 else 2):
+            if node.input[position]:
                 weights = self._editor.constant(node.input[position])
                 node.input[position] = self._editor.add_constant(weights.take(order, axis))
 

@@ -94,6 +94,10 @@ class Editor:
     def add_reshape(self, tensor: str, shape: Sequence[int], output: Optional[str] = None) -> str:
         return self.add("Reshape", [tensor, self.add_constant(np.array(shape, np.int64))], output)
 
+    def import_domain(self, domain: str) -> None:
+        """Declares the operators of a domain that some added nodes are from."""
+        self._model.opset_import.add(domain=domain, version=1)
+
     def commit(self) -> None:
         """Makes the kept and added nodes the graph's. It drops the nodes and the weights that no output needs."""
         graph, nodes, read = self._model.graph, [], set(self.outputs)

@@ -18,15 +18,17 @@ from tkd_core.system.files import write_file
 
 
 @contextmanager
-def simplified(network: Network, device: Device) -> Iterator[Network]:
+def simplified(network: Network, device: Device, marks: bool = False) -> Iterator[Network]:
     """Yields a network that computes the same. Its files last as long as the context, and maps of them longer.
 
-    It raises InputError for what cannot be compiled, and names the node.
+    It raises InputError for what cannot be compiled, and names the node. A network with `marks` must be rewritten
+    before an engine can read it.
     """
     from tkd_agent.frontend.simplify.simplifier import simplify  # with onnx, which an idle agent does without
 
     announce("simplifying the model")
-    model = simplify(network, loops=device.kind == "cpu" and not network.dtype)
+    has_own_kernels = device.kind == "cpu" and not network.is_half
+    model = simplify(network, loops=has_own_kernels, marks=marks and has_own_kernels)
     folder = Path(network.path).parent  # where its large weights are
     with tempfile.NamedTemporaryFile(suffix=".weights", dir=folder) as weights:
         path = Path(weights.name).with_suffix(".onnx")

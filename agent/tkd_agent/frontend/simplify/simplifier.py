@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, List, MutableMapping, Optional, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from tkd_agent.frontend import refusals
 from tkd_agent.frontend.folding import sized
 from tkd_agent.frontend.network import ADDED, Network
 from tkd_agent.frontend.simplify import standard
+from tkd_agent.frontend.simplify.marking import Marker
 from tkd_agent.frontend.simplify.opsets import respelled
 from tkd_agent.frontend.simplify.rules import RULES
 from tkd_agent.frontend.simplify.values import OPSET, Call, Unsettled, Unsupported, Value
@@ -25,10 +27,15 @@ _MOST_NODES = 10_000  # that one node may become
 _IR_VERSION = 8
 
 
-def simplify(network: Network, loops: bool) -> Any:
-    """Returns the simplified model. Its large weights still lie in the network's own file."""
+def simplify(network: Network, loops: bool, marks: bool = False) -> Any:
+    """Returns the simplified model. Its large weights still lie in the network's own file.
+
+    With `marks`, a quantised model becomes what `marking.py` describes, which is no longer standard ONNX.
+    """
     model = sized(network)
     graph, simplifier = model.graph, _Simplifier(model, loops)
+    if marks:
+        simplifier.marker = Marker(simplifier, Path(network.path).parent)
     for node in needed_nodes(graph.node, network.outputs):
         try:
             simplifier.add_node(node)
@@ -53,6 +60,7 @@ class _Simplifier:
 
     def __init__(self, model: Any, loops: bool) -> None:
         self.loops = loops
+        self.marker: Optional[Marker] = None
         self.nodes: List[Any] = []
         self.weights: List[Any] = []
         self._opsets = {standard.domain_of(each): each.version for each in model.opset_import}
@@ -87,7 +95,7 @@ class _Simplifier:
                 return self.constant(given, [each for each in inputs if isinstance(each, Value)][-1].dtype)
             return self.constant(given)
 
-        return self._apply(Call(self, operator, tuple(map(as_value, inputs)), attributes))[0]
+        return self.apply(Call(self, operator, tuple(map(as_value, inputs)), attributes))[0]
 
     def constant(self, values: Any, dtype: Any = None) -> Value:
         array = np.asarray(values, np.int64 if dtype is None and isinstance(values, list) else dtype)
@@ -121,10 +129,12 @@ class _Simplifier:
         inputs = tuple(self._scope[name] if name else None for name in node.input)
         operator = f"{domain}.{node.op_type}" if domain else node.op_type
         call = Call(self, operator, inputs, standard.attributes_of(node), wanted, opsets.get(domain, 1))
-        self._scope.update(zip(node.output, self._apply(call, node.output if node is self._node else ())))
+        self._scope.update(zip(node.output, self.apply(call, node.output if node is self._node else ())))
 
-    def _apply(self, call: Call, names: Sequence[str] = ()) -> List[Value]:
+    def apply(self, call: Call, names: Sequence[str] = ()) -> List[Value]:
         """`names` are those that its outputs have if it is kept."""
+        if marked := self.marker and self.marker.replace(call):
+            return marked
         if folded := self._folder.evaluate(call):
             return list(map(self.constant, folded))
         call = respelled(call)
@@ -148,6 +158,11 @@ class _Simplifier:
         values = [Value(self, name, kind) for name, kind in zip(outputs, kinds)]
         self.nodes.append(node)
         return [self.constant(np.empty(v.shape, v.dtype)) if v.is_settled and not v.size else v for v in values]
+
+    def mark(self, call: Call, *inputs: Value) -> Value:
+        (result,) = self.keep(call)
+        self.nodes[-1].input[:] = [value.name for value in inputs]
+        return result
 
     def _weight(self, weight: Any) -> Value:
         self.weights.append(weight)

@@ -34,8 +34,14 @@ class Graph(Protocol):
         An input may be a value, None or an array. A list holds integers, and a number takes the other inputs' type.
         """
 
+    def apply(self, call: Call) -> List[Value]:
+        """Simplifies a call of any opset, and returns all of its results."""
+
     def keep(self, call: Call) -> List[Value]:
         """Adds a call as it is, with no rule, and returns its results."""
+
+    def mark(self, call: Call, *inputs: Value) -> Value:
+        """Keeps a call with one result, but writes its node with these inputs, which the standard would refuse."""
 
     def constant(self, values: Any, dtype: Any = None) -> Value:
         """Returns a weight with those values."""

@@ -8,8 +8,9 @@ from typing import Any, Callable, Dict
 from tvm import relay
 from tvm.relay.frontend import onnx as importer
 
-from tkd_agent.engines.ansor.operators import recurrence
+from tkd_agent.engines.ansor.operators import narrow, recurrence
 from tkd_agent.engines.common.operators.recurrence import OPERATORS
+from tkd_agent.frontend.narrow.kernel import OPERATOR
 
 Attributes = Dict[str, Any]
 Converter = Callable[[Any, Attributes, Any], Any]
@@ -23,7 +24,8 @@ def register() -> None:
 def _converters(stock: Callable[[int], Dict[str, Converter]], made: Dict[int, Any], opset: int) -> Dict[str, Converter]:
     """The importer asks at every node."""
     if opset not in made:
-        made[opset] = {**stock(opset), "ReduceSum": _sum, **dict.fromkeys(OPERATORS, recurrence.convert)}
+        own = {"ReduceSum": _sum, OPERATOR: narrow.convert, **dict.fromkeys(OPERATORS, recurrence.convert)}
+        made[opset] = {**stock(opset), **own}
     return made[opset]
 
 

@@ -12,6 +12,7 @@ from tkd_agent.engines.ansor.graph import algorithms
 from tkd_agent.engines.ansor.graph.lowering import stages_of
 from tkd_agent.engines.ansor.graph.rewriting import anchors_of, in_order, operator_name
 from tkd_agent.engines.ansor.graph.tasks import define_task
+from tkd_agent.engines.ansor.operators import narrow
 from tkd_agent.engines.common.constants import as_array
 from tkd_agent.engines.common.formulas import formula_of
 from tkd_agent.gpu.formula import Formula
@@ -28,6 +29,8 @@ class RelayFunction:
         self._function, self._device, self._dtype = function, device, dtype
         self.key = f"{tvm.ir.structural_hash(function) % (1 << 64):016x}"
         self.name = "_".join(filter(None, map(operator_name, in_order(function.body)))).replace(".", "_")
+        if operator_name(function.body) == narrow.NAME:
+            self.name = narrow.name_of(function.body)
         self.is_reshape = "relay.reshape_only" in function.attrs and len(function.params) > 0
 
     def saved(self) -> str:

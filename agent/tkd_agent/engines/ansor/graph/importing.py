@@ -17,8 +17,9 @@ from tkd_agent.engines.ansor import codegen
 from tkd_agent.engines.ansor.graph import converters, nodes
 from tkd_agent.engines.ansor.graph.folding import fold_constants, simplify_expressions
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
-from tkd_agent.engines.ansor.operators import dense, recurrence, rows, split, winograd
+from tkd_agent.engines.ansor.operators import dense, narrow, recurrence, rows, split, winograd
 from tkd_agent.engines.common.constants import mapping_weights
+from tkd_agent.engines.common.operators import dots
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
 from tkd_agent.frontend.refusals import depends_on_data, failed_import
@@ -40,6 +41,8 @@ def set_up() -> None:
     nodes.register()
     relay.op.op.register_convert_op_layout("nn.conv2d", _convert_convolution, level=11)
     dense.register()
+    dots.register()
+    narrow.register()
     recurrence.register()
     rows.register()
     split.register()
@@ -89,7 +92,7 @@ def _import(network: Network, transposed_products: bool) -> Any:
     calls = (node for node in in_order(module["main"].body) if isinstance(node, relay.Call))
     if any(relay.ty.is_dynamic(call.checked_type) for call in calls):
         raise depends_on_data(network)
-    return _in_half_precision(module) if network.dtype else module
+    return _in_half_precision(module) if network.is_half else module
 
 
 def _in_half_precision(module: Any) -> Any:

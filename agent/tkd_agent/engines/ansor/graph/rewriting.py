@@ -55,7 +55,10 @@ def call_operator(name: str, arguments: List[Any], shape: Sequence[int], **attri
 def register_operator(
     name: str, compute: Callable[..., List[Any]], schedule: Callable[..., Any], pattern: int, inputs: int = 1
 ) -> None:
-    """Defines an operator with its fixed schedule. Its result has the type of its first operand."""
+    """Defines an operator with its fixed schedule. Its result has the call's `dtype`, or its first operand's."""
+
+    def result(types: Any, attributes: Any) -> Any:
+        return relay.TensorType(attributes["shape"], str(attributes.get("dtype", types[0].dtype)))
 
     def strategy(*_: Any) -> Any:
         found = relay.op.OpStrategy()
@@ -66,7 +69,7 @@ def register_operator(
     operator = relay.op.get(name)
     operator.set_num_inputs(inputs)
     operator.set_attrs_type_key("DictAttrs")
-    operator.add_type_rel(name, lambda types, attributes: relay.TensorType(attributes["shape"], types[0].dtype))
+    operator.add_type_rel(name, result)
     relay.op.op.register_pattern(name, pattern)
     relay.op.op.register_stateful(name, False)
     relay.op.op.register_strategy(name, tvm.target.override_native_generic_func(name)(strategy))

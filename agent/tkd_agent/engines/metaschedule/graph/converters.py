@@ -8,7 +8,11 @@ from typing import Any, Callable, Dict
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend as importer
 
+from tkd_agent.engines.common.operators import narrow
 from tkd_agent.engines.common.operators.recurrence import OPERATORS, Loop
+from tkd_agent.frontend.narrow.kernel import ATTRIBUTE, OPERATOR, decode_kernel
+
+NARROW = "narrow_"  # begins the name of such a kernel's function
 
 
 class _Clip(importer.OnnxOpConverter):
@@ -76,7 +80,16 @@ class _Recurrent(importer.OnnxOpConverter):
         return relax.Tuple([op.reshape(op.strided_slice(result, [0], [a], [b]), shape) for a, b, shape in loop.outputs])
 
 
+class _Narrow(importer.OnnxOpConverter):
+    @classmethod
+    def _impl_v1(cls, builder: Any, inputs: Any, attributes: Any, weights: Any) -> Any:
+        kernel = decode_kernel(attributes[ATTRIBUTE])
+        name = NARROW + kernel.name
+        return builder.call_te(lambda *tensors: narrow.compute(kernel, tensors), *inputs, primfunc_name_hint=name)
+
+
 _OWN = {
+    OPERATOR: _Narrow,
     "Clip": _Clip,
     "HardSigmoid": _HardSigmoid,
     "HardSwish": _HardSwish,

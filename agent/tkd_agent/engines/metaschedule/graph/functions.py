@@ -14,6 +14,7 @@ from tkd_agent.engines.common.formulas import formula_of
 from tkd_agent.engines.metaschedule.functions import as_argument, saved, stages_of
 from tkd_agent.engines.metaschedule.graph import algorithms
 from tkd_agent.engines.metaschedule.graph.anchors import anchors_of
+from tkd_agent.engines.metaschedule.graph.converters import NARROW
 from tkd_agent.engines.metaschedule.graph.importing import INPUT
 from tkd_agent.engines.metaschedule.graph.tasks import define_task, digest
 from tkd_agent.engines.protocol import NeedsTvm
@@ -50,7 +51,7 @@ class TirFunction:
 
 def operators_in(name: str) -> str:
     """Returns a PrimFunc's name without the numbers that make it unique."""
-    return re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", name)
+    return re.sub(rf"^fused_|^{NARROW}|(?<=int8)\d+$|(?<=float(?:16|32))\d+$|(?<=[a-z])(?<!int)(?<!float)\d+(?=_|$)", "", name)
 
 
 def is_reshape(function: Any) -> bool:

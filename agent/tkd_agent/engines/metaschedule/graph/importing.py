@@ -18,6 +18,7 @@ from tkd_agent.engines.common.constants import mapping_weights
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.metaschedule.graph import operators
 from tkd_agent.engines.metaschedule.graph.anchors import fuse_operators, naming_variables
+from tkd_agent.engines.metaschedule.graph.converters import NARROW
 from tkd_agent.engines.metaschedule.graph.folding import fold_constants
 from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.frontend.folding import folded
@@ -75,7 +76,7 @@ def imported(network: Network) -> Any:
     if not all(_is_fixed(value.ty) for value in _values(module)):
         raise depends_on_data(network)
     module = transform.DecomposeOpsForInference()(fold_constants(module))
-    return fold_constants(transform.ToMixedPrecision("float16")(module)) if network.dtype else module
+    return fold_constants(transform.ToMixedPrecision("float16")(module)) if network.is_half else module
 
 
 def untuned_module(network: Network) -> Any:
@@ -97,7 +98,7 @@ def _kept_apart(module: Any, context: Any) -> Any:
     for name, function in module.functions_items():
         if name.name_hint.startswith("strided_slice"):
             module[name] = function.with_attr("op_pattern", _INJECTIVE)
-        elif name.name_hint.startswith("mean") and len(function.params[0].ty.shape) == 4:
+        elif name.name_hint.startswith(NARROW) or (name.name_hint.startswith("mean") and len(function.params[0].ty.shape) == 4):
             module[name] = function.with_attr("op_pattern", _OPAQUE)
     return module
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Dict, Optional
+from typing import Dict, List, Optional
 
 import numpy as np
 from onnx import helper
 
-from tkd_agent.frontend.simplify.values import Call, Replacement, Rule, Value
+from tkd_agent.frontend.simplify.values import OPSET, Call, Replacement, Rule, Value, join
 
 
 def _centred(x: Value, zero: Optional[Value], axis: int) -> Value:
@@ -53,7 +53,7 @@ def _by_element(call: Call, values: Value) -> Value:
     return values.take(axis, np.arange(x.shape[axis]) // block) if block else _along(x, values, axis)
 
 
-def _quantise(call: Call) -> Replacement:
+def quantise(call: Call) -> Replacement:
     x, zero, stated = call.input(), call.optional(2), call.get("output_dtype")
     zero = zero or call.graph.constant(0, helper.tensor_dtype_to_np_dtype(stated) if stated else np.uint8)
     if zero.dtype.kind not in "iu":
@@ -70,11 +70,79 @@ def _dequantise(call: Call) -> Replacement:
     return (steps.cast(np.float32) * _by_element(call, scale).cast(np.float32)).cast(scale.dtype)
 
 
+def _reals(call: Call, *firsts: int) -> List[Value]:
+    """Dequantises each of some inputs by the two that follow it."""
+    return [call.graph.add("DequantizeLinear", *call.inputs[first : first + 3]) for first in firsts]
+
+
+def _result(call: Call, real: Value, position: int, like: Value) -> Value:
+    """Quantises a result by the input at `position` and the next. With no zero point it has the type of `like`."""
+    return real.apply("QuantizeLinear", call.input(position), call.optional(position + 1) or np.zeros((), like.dtype))
+
+
+def _in_floats(operator: str, operands: int = 1) -> Rule:
+    """ONNX Runtime's own operators take each operand with a scale and a zero point, and then the result's."""
+
+    def rule(call: Call) -> Replacement:
+        x, *others = _reals(call, *range(0, 3 * operands, 3))
+        attributes = dict(call.attributes)
+        is_turned, opset = attributes.pop("channels_last", 0), attributes.pop("opset", OPSET)
+        inputs = x.move_axis(-1, 1) if is_turned else x, *others
+        (real,) = call.graph.apply(Call(call.graph, operator, inputs, attributes, opset=opset))
+        return _result(call, real.move_axis(1, -1) if is_turned else real, 3 * operands, call.input())
+
+    return rule
+
+
+def _concatenation(call: Call) -> Replacement:
+    return _result(call, join(call.get("axis"), _reals(call, *range(2, len(call.inputs), 3))), 0, call.input(2))
+
+
+def _where(call: Call) -> Replacement:
+    return _result(call, call.input().apply("Where", *_reals(call, 1, 4)), 7, call.input(1))
+
+
+def _gemm(call: Call) -> Replacement:
+    (x,), bias, axis = _reals(call, 0), call.optional(6), 0 if call.get("transB") else 1
+    weights = call.graph.add("DequantizeLinear", *call.inputs[3:6], axis=axis)
+    scale = call.input(1).reshape() * call.input(4) * call.get("alpha", 1.0)
+    real = x.apply("Gemm", weights, bias and bias.cast(np.float32) * scale, **call.attributes)
+    return _result(call, real, 7, call.input()) if call.optional(7) else real
+
+
+def _scaled_product(call: Call) -> Replacement:
+    x, weights, x_scale, weight_scale, x_zero, weight_zero, bias = map(call.optional, range(7))
+    sums = call.graph.add("MatMulInteger", x, weights, x_zero, weight_zero).cast(np.float32)
+    real = sums * call.graph.add("Mul", x_scale, weight_scale)
+    return real + bias if bias else real
+
+
+def _dynamic_product(call: Call) -> Replacement:
+    x, scale, zero = call.graph.apply(Call(call.graph, "DynamicQuantizeLinear", call.inputs[:1], {}, outputs=3))
+    weights, weight_scale, weight_zero, bias = map(call.optional, range(1, 5))
+    return _scaled_product(call._replace(inputs=(x, weights, scale, weight_scale, zero, weight_zero, bias)))
+
+
+def _as_standard(call: Call) -> Replacement:
+    return call.graph.add(call.operator.rpartition(".")[2], *call.inputs, **call.attributes)
+
+
+_OF_ONE = "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"
+
 RULES: Dict[str, Rule] = {
+    **{f"com.microsoft.QLinear{name}": _in_floats(name) for name in _OF_ONE},
+    **{f"com.microsoft.QLinear{name}": _in_floats(name, operands=2) for name in ("Add", "Mul")},
+    "com.microsoft.DequantizeLinear": _as_standard,
+    "com.microsoft.DynamicQuantizeMatMul": _dynamic_product,
+    "com.microsoft.MatMulIntegerToFloat": _scaled_product,
+    "com.microsoft.QGemm": _gemm,
+    "com.microsoft.QLinearConcat": _concatenation,
+    "com.microsoft.QLinearWhere": _where,
+    "com.microsoft.QuantizeLinear": _as_standard,
     "ConvInteger": _integer_convolution,
     "DequantizeLinear": _dequantise,
     "MatMulInteger": _integer_product,
     "QLinearConv": _requantised,
     "QLinearMatMul": _requantised,
-    "QuantizeLinear": _quantise,
+    "QuantizeLinear": quantise,
 }

@@ -16,6 +16,7 @@ from tkd_agent.search.spaces.nests import Factors
 STEPS = 4  # of a reduction, in one load
 _FEWEST_SUMS = 10  # that hide the latency of a Cortex-A57's multiply-add
 _VECTOR_LOADS = 1.5  # a vector of weights costs as much as so many rows: it is loaded at every step, but in pairs
+_WIDENED = 3  # registers for the products of bytes, on a processor with no `sdot`
 _NEARLY = 1.08  # times the fewest loads, within which a tile is one to start from
 
 
@@ -36,6 +37,8 @@ class NeonTilings(Tilings):
         # With a few channels, a row's steps straddle two loads.
         rows = math.prod(tile[:-1]) * (2 if self.extents[-1] < STEPS else 1)
         needed = self._vectors(tile) + rows + math.ceil(tile[-1] / self.lanes)
+        if self.main.dtype == "int32":
+            return needed + _WIDENED
         # A lane of halves must be in the first 16 registers, and LLVM manages that only if the sums fit in the others.
         return max(needed, 2 * self._vectors(tile)) if self.main.dtype == "float16" else needed
 

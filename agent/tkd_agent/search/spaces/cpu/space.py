@@ -21,6 +21,7 @@ from tkd_core.ir.computation import Computation
 from tkd_core.ir.schedule import Step
 from tkd_core.records.program import Program
 
+_TILED = "float32", "int32", "int8", "uint8"
 _PATIENCE = 120.0  # seconds; Ansor samples for ever if it finds no valid program
 _LONGEST_BODY = 128  # statements
 
@@ -28,7 +29,7 @@ _LONGEST_BODY = 128  # statements
 def cpu_space(computation: Computation, device: Device, may_tile: bool) -> SearchSpace:
     """Returns the space of tilings if the task has any, and otherwise that of the engine's sketches."""
     main = main_operation(computation)
-    dtypes = ("float32", "float16") if has_half_vectors(device) else ("float32",)
+    dtypes = (*_TILED, "float16") if has_half_vectors(device) else _TILED
     if may_tile and main is not None and computation[main].dtype in dtypes:
         return TiledCpuSpace((NeonTilings if has_neon(device) else Tilings)(computation, device))
     return UntiledCpuSpace()

@@ -87,6 +87,11 @@ def kernel_class(computation: Computation) -> Optional[Hashable]:
     return len(main.spatial), len(main.reduction), len(main.reads), any(read.packed for read in main.reads)
 
 
+def types_of(computation: Computation) -> Tuple[str, str]:
+    """Returns the element types of a task's sums and of its result, which say how much it moves for its arithmetic."""
+    return computation[main_operation(computation) or 0].dtype, computation[-1].dtype.replace("uint8", "int8")
+
+
 def sizes_of(computation: Computation) -> Factors:
     """Tasks of one class are near each other if these are."""
     main = computation[main_operation(computation) or 0]
@@ -108,6 +113,13 @@ class Tilings:
         self.lanes = whole if whole >= _FEWEST_LANES else self._widest
         self.padded = [read for read in self.main.reads if computation[read.source].branches]
 
+    def _bytes(self, position: int) -> int:
+        """Returns the size of one of the task's tensors. One that is padded counts in the type that it is made from."""
+        operation = self.computation[position]
+        stored = self.computation[operation.reads[0].source] if operation.branches and operation.reads else operation
+        is_words = operation.dtype == "int32"
+        return math.prod(operation.spatial) * np.dtype((operation if is_words else stored).dtype).itemsize
+
     @cached_property
     def row_axis(self) -> Optional[int]:
         """A task with many activations and few weights has this axis outermost, in all of its tilings.
@@ -120,8 +132,8 @@ class Tilings:
         ):  # a few images, one after another
             axis = max(axis, 1)
         packed = [read for read in self.main.reads if read.packed]
-        weights = 4 * sum(math.prod(read.shape) for read in packed)
-        activations = 4 * sum(map(math.prod, (self.main.spatial, *(r.shape for r in self.main.reads if not r.packed))))
+        weights = sum(self._bytes(read.source) for read in packed)
+        activations = self._bytes(-1) + sum(self._bytes(read.source) for read in self.main.reads if not read.packed)
         has_rows = axis < self.rank - 1 and self.main.spatial[axis] >= _FEWEST_ROWS * self.device.cores
         shares_weights = all(term != axis for read in packed for terms in read.indices for term, _ in terms)
         return (
@@ -134,7 +146,7 @@ class Tilings:
         """A register tile's rows are the least that a band can have, and lie in one image."""
         *images, rows = tile[: (self.row_axis or 0) + 1]
         slices = math.prod(self.main.spatial[: len(images) + 1]) // rows
-        is_small = 4 * math.prod(self.main.spatial) // slices <= self.device.l2_bytes // 32
+        is_small = self._bytes(-1) // slices <= self.device.l2_bytes // 32
         return math.prod(images) == 1 and (
             rows <= _HIGHEST_TILE or (is_small and slices >= _FEWEST_ROWS * self.device.cores)
         )
@@ -187,7 +199,9 @@ class Tilings:
 
     def _registers(self, tile: Sequence[int]) -> int:
         """Beside its sums, a product holds all of the shorter side's operands, and one of the longer side's."""
-        return self._vectors(tile) + min(math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)) + 1
+        operands = min(math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)) + 1
+        is_widened = self.main.dtype == "int32" and self.device.vector_bytes < 64  # with no VNNI, each takes two
+        return self._vectors(tile) + (2 * operands + 1 if is_widened else operands)
 
     def register_tile(self, tiling: Tiling) -> Factors:
         return tuple(factors[-1] for factors in tiling.factors[: self.rank])

@@ -1,0 +1,59 @@
+"""A kernel on narrow numbers as one of Relay's operators, which fuses with no other."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Dict, List
+
+from tvm import relay, te
+
+from tkd_agent.engines.ansor.graph.rewriting import call_operator, register_operator
+from tkd_agent.engines.common.operators import narrow
+from tkd_agent.frontend.narrow.kernel import ATTRIBUTE, decode_kernel
+
+NAME = "narrow_kernel"  # which may be a task, as nothing is that begins with "tkd."
+
+_LANES, _FEWEST_LANES = 16, 4
+
+
+def convert(inputs: Any, attributes: Dict[str, Any], weights: Any) -> Any:
+    """Imports the node."""
+    kernel = decode_kernel(attributes[ATTRIBUTE])
+    return call_operator(NAME, list(inputs), kernel.shape, dtype=kernel.stored_dtype, kernel=kernel.encode())
+
+
+def name_of(call: Any) -> str:
+    """Says what a call of the operator computes."""
+    return decode_kernel(call.attrs["kernel"]).name
+
+
+def _compute(attributes: Any, inputs: List[Any], out_type: Any) -> List[Any]:
+    return [narrow.compute(decode_kernel(attributes["kernel"]), inputs)]
+
+
+def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
+    """Each core takes rows of the result, a vector at a time. A window has this only if its task has no program."""
+    (output,) = outputs
+    schedule = te.create_schedule(output.op)
+    if output.op.reduce_axis:
+        schedule.cache_write(output, "local")
+    last = schedule[output]
+    *rows, columns = last.op.axis
+    lanes = math.gcd(int(output.shape[-1]), _LANES)
+    vectors, lane = last.split(columns, lanes)
+    last.parallel(last.fuse(*rows) if math.prod(map(int, output.shape[:-1])) > 1 else vectors)
+    if lanes >= _FEWEST_LANES:  # or LLVM is left to make vectors
+        last.vectorize(lane)
+    for stage in schedule.stages:
+        if stage.op.name in (narrow.PADDED, narrow.VALUES):
+            stage.compute_inline()
+        elif getattr(stage.op, "reduce_axis", None):
+            stage.compute_at(last, vectors)
+            stage.reorder(*stage.op.reduce_axis, stage.op.axis[-1])
+            stage.vectorize(stage.op.axis[-1])
+    return schedule
+
+
+def register() -> None:
+    """Defines the operator in Relay."""
+    register_operator(NAME, _compute, _schedule, relay.op.OpPattern.OPAQUE, inputs=-1)

@@ -1,0 +1,118 @@
+"""The marks that round a tensor to narrow numbers, and their best places in the graph."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, NamedTuple, Optional, Sequence, Set
+
+import numpy as np
+
+from tkd_agent.frontend.rewriting.editor import Editor, attribute
+from tkd_agent.frontend.rewriting.kinds import has_one_input
+
+RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+MOVES = {*RESHAPES, "Concat", "Gather", "Slice", "Transpose"}
+LEVELS = 256
+
+_KEEPING = {*MOVES, "MaxPool"}  # whose results are on the grid of their inputs
+_STANDARD_INPUTS = {"Clip": 3, "Conv": 3, "MatMul": 2}
+
+
+class Grid(NamedTuple):
+    """The values of a quantised tensor are `step` apart, and so many as `zero` of them are negative."""
+
+    step: float
+    zero: int
+
+
+BFLOAT16 = Grid(0.0, 0)
+
+
+def is_marked(node: Any) -> bool:
+    """Says whether a node has the further inputs that `simplify/marking.py` describes."""
+    return not node.domain and len(node.input) > _STANDARD_INPUTS.get(node.op_type, len(node.input))
+
+
+def grid_of(editor: Editor, node: Any) -> Optional[Grid]:
+    """Returns the grid to which a node rounds, if it is such a mark."""
+    if node.op_type != "Clip" or not is_marked(node):
+        return None
+    least, _, step = (float(editor.constant(name)) for name in node.input[1:])
+    return Grid(step, round(-least / step)) if step else BFLOAT16
+
+
+def data_of(node: Any) -> Sequence[str]:
+    """Returns the inputs whose elements a move takes."""
+    return list(node.input if node.op_type == "Concat" else node.input[:1])
+
+
+def place_marks(editor: Editor) -> None:
+    """Rounds each tensor once, and before it is concatenated, so that the kernel which makes it can do that."""
+    _drop_repeats(editor)
+    while _lift(editor):
+        _drop_repeats(editor)
+
+
+def _drop_repeats(editor: Editor) -> None:
+    grids: Dict[str, Optional[Grid]] = {}
+    renamed: Dict[str, str] = {}
+    for node in editor.nodes:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        result, grid = node.output[0], grid_of(editor, node)
+        if grid and grid == grids.get(node.input[0]):
+            renamed[result] = node.input[0]
+            editor.add("Identity", node.input[:1], result)  # which stays only if it is an output
+            continue
+        if node.op_type in _KEEPING and len(given := set(map(grids.get, data_of(node)))) == 1:
+            grid = given.pop()
+        grids[result] = grid
+        editor.keep(node)
+    editor.commit()
+
+
+def _lift(editor: Editor) -> bool:
+    lifted: Set[str] = set()
+    for node in editor.nodes:
+        readers = editor.readers(node.output[0])
+        is_alone = len(readers) == 1 and node.output[0] not in editor.outputs
+        if node.op_type == "Concat" and is_alone and grid_of(editor, readers[0]):
+            if any(map(editor.is_constant, node.input)):
+                editor.keep(node)
+                continue
+            mark = readers[0]
+            parts = [editor.add("Clip", [name, *mark.input[1:]], editor.new_name(name)) for name in node.input]
+            lifted.add(editor.add("Concat", parts, mark.output[0], axis=attribute(node, "axis")))
+        elif node.output[0] not in lifted:
+            editor.keep(node)
+    editor.commit()
+    return bool(lifted)
+
+
+def mark_bfloat16(editor: Editor) -> None:
+    """Marks each convolution and product with fixed weights, and rounds what it reads where that is computed."""
+    products = [node for node in editor.nodes if _is_float_product(editor, node)]
+    wanted = {node.input[0] for node in products}
+    for node in reversed(editor.nodes):
+        if node.op_type in _KEEPING and node.output[0] in wanted and not any(map(editor.is_constant, data_of(node))):
+            wanted.remove(node.output[0])
+            wanted.update(data_of(node))
+    for node in products:
+        ones = np.ones(editor.constant(node.input[1]).shape[0 if node.op_type == "Conv" else 1], np.float32)
+        if node.op_type == "Conv":
+            node.input[2:] = [*filter(None, node.input[2:])] or [editor.add_constant(0 * ones)]
+        node.input.append(editor.add_constant(ones))
+
+    limits = [editor.add_constant(np.array(each, np.float32)) for each in (-np.inf, np.inf, BFLOAT16.step)]
+    rounded: Dict[str, str] = {}
+    for node in editor.nodes:
+        for name in wanted.intersection(node.input).difference(rounded):
+            rounded[name] = editor.add("Clip", [name, *limits], editor.new_name(name))
+        node.input[:] = [rounded.get(name, name) for name in node.input]
+        editor.keep(node)
+    editor.commit()
+
+
+def _is_float_product(editor: Editor, node: Any) -> bool:
+    if node.op_type not in ("Conv", "MatMul") or is_marked(node) or not has_one_input(editor, node):
+        return False
+    rank = 4 if node.op_type == "Conv" else 2
+    return editor.constant(node.input[1]).ndim == rank and len(editor.shape(node.input[0]) or ()) >= rank
