@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Dict, Iterator, Optional, Sequence
 
 import numpy as np
+import onnx
 from onnxruntime import quantization
 
 from headline import prepare
@@ -15,6 +16,7 @@ from tkd_core.system.sessions import open_session
 NETWORKS = "resnet18", "mobilenet-v2", "fastestdet", "minilm"
 MODEL, ARRAYS = "model.onnx", "arrays.npz"
 
+_OPSET = 13  # the first with a scale for each channel
 _CALIBRATION = 32  # pictures
 
 
@@ -52,7 +54,8 @@ def prepare_both(name: str, models: Path, folder: Path) -> None:
         quantization.quantize_dynamic(given / MODEL, int8 / MODEL)
     else:
         ((first, image),) = inputs.items()
-        quantization.quant_pre_process(given / MODEL, int8 / MODEL, skip_symbolic_shape=True)
+        onnx.save(onnx.version_converter.convert_version(onnx.load(given / MODEL), _OPSET), int8 / MODEL)
+        quantization.quant_pre_process(int8 / MODEL, int8 / MODEL, skip_symbolic_shape=True)
         options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static(int8 / MODEL, int8 / MODEL, _Samples(first, image.shape), **options)
         inputs = {first: next(pictures(image.shape, 1, seed=1))}

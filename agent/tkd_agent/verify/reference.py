@@ -22,6 +22,8 @@ INPUTS = 3  # on which a library is checked
 
 _VARIATION = 0.1  # the share by which the user's data is moved, to make further inputs
 _PIXELS = 255
+_ROUNDINGS = 1e-6  # the share by which a constant is nudged
+_ARITHMETIC = "Add", "DequantizeLinear", "LayerNormalization", "QLinear", "QuantizeLinear"  # how their names begin
 
 
 class Case(NamedTuple):
@@ -112,7 +114,8 @@ def run_cases(network: Network, session: Any, seed: int, count: int = INPUTS) ->
 def make_reference(network: Network, session: Any, seed: int) -> Reference:
     """`session` runs the network with ONNX Runtime's optimiser. The noise is how far other sound runs differ from it.
 
-    Those are one run with no optimiser, and two with the inputs nudged each way by a few roundings.
+    Those are one run with no optimiser, and two with the inputs nudged each way by a few roundings. A quantised
+    model with no floats among its inputs has its scales and biases nudged instead.
     """
     rules, cases = OutputRules(network.graph().graph), run_cases(network, session, seed)
     precision = _precision(network, rules)
@@ -125,6 +128,10 @@ def make_reference(network: Network, session: Any, seed: int) -> Reference:
             with suppress(Exception):  # a float may hold a size, which a nudge makes wrong
                 runs.append(session.run(None, nudged))
         variants.append(runs)
+    if rules.is_quantised and not any(x.dtype.kind == "f" for x in cases[0].inputs.values()):
+        for _ in range(2):
+            for runs, found in zip(variants, _run_as_written(network, cases, [], rng)):
+                runs += [[found[name] for name in network.outputs]] if found else []
 
     by_output = []
     for position, name in enumerate(network.outputs):
@@ -134,13 +141,16 @@ def make_reference(network: Network, session: Any, seed: int) -> Reference:
         ]
         allowances = _allowances(name, samples, noises, rules, precision, network.tolerance)
         ties = [_tie(deciders.get(name), values, rules, precision) for values in plain]
-        by_output.append(list(map(Expected, samples, allowances, ties)))
+        least = precision.mean_share * tolerance.typical_size(samples, precision.typical)
+        is_bounded = network.tolerance is None and (samples[0].dtype.kind == "f" or rules.step(name))
+        mean = tolerance.mean_allowance(noises, max(least, rules.step(name) / 2)) if is_bounded else np.inf
+        by_output.append([Expected(*each, mean) for each in zip(samples, allowances, ties)])
     return Reference(network.outputs, [case.inputs for case in cases], [list(each) for each in zip(*by_output)])
 
 
 def _precision(network: Network, rules: OutputRules) -> Precision:
     if network.dtype:
-        return tolerance.CONVERTED
+        return tolerance.CONVERTED if network.is_half else tolerance.BFLOAT16
     if rules.has_half_precision:
         return tolerance.HALF
     return tolerance.QUANTISED if rules.is_quantised else tolerance.SINGLE
@@ -178,12 +188,17 @@ def _tie(decider: Optional[Decider], values: Arrays, rules: OutputRules, precisi
     return Tie(operands, decider.axis, np.asarray(np.fmax(slack, steps)))
 
 
-def _run_as_written(network: Network, cases: List[Case], inner: List[str]) -> List[Arrays]:
-    """Returns the outputs and some `inner` tensors by name, or nothing for a model that needs the optimiser."""
+def _run_as_written(network: Network, cases: List[Case], inner: List[str], rng: Optional[np.random.Generator] = None) -> List[Arrays]:
+    """Returns the outputs and some `inner` tensors by name, or nothing for a model that needs the optimiser.
+
+    With `rng`, the model's constants are nudged.
+    """
     import onnx
 
     model, names = network.graph(), list(dict.fromkeys([*network.outputs, *inner]))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in network.outputs)
+    if rng:
+        _nudge_constants(model.graph, rng)
     # It must lie beside its weights.
     with tempfile.NamedTemporaryFile(suffix=".onnx", dir=Path(network.path).parent) as file:
         onnx.save(model, file.name)
@@ -191,6 +206,17 @@ def _run_as_written(network: Network, cases: List[Case], inner: List[str]) -> Li
             session = open_session(file.name, 1, optimised=False)
             return [dict(zip(names, session.run(names, case.inputs))) for case in cases]
     return [{} for _ in cases]
+
+
+def _nudge_constants(graph: Any, rng: np.random.Generator) -> None:
+    """Moves the small constants of the arithmetic by float32's roundings. Any other may hold a size."""
+    from onnx import TensorProto, numpy_helper
+
+    read = {name for node in graph.node if node.op_type.startswith(_ARITHMETIC) for name in node.input}
+    for weight in graph.initializer:
+        if weight.name in read and weight.data_type == TensorProto.FLOAT and not weight.external_data:
+            nudged, _ = _nudged({"": numpy_helper.to_array(weight)}, _ROUNDINGS, rng)
+            weight.CopyFrom(numpy_helper.from_array(nudged[""], weight.name))
 
 
 def _candidates(network: Network, seed: int) -> Iterator[Arrays]:

@@ -12,6 +12,7 @@ import numpy as np
 
 _HUGE, _GAP = 1e3, 30  # values of this size, so many times above all the others, are masks and not data
 _UNDERFLOW, _LEAST_LOGIT = 1e-30, 10  # a smaller probability counts as zero, and a smaller logit as this
+_MEAN_MARGIN = 3
 
 
 class Precision(NamedTuple):
@@ -22,14 +23,16 @@ class Precision(NamedTuple):
     nudge: float  # the share by which inputs are moved, to see how far rounding could move the outputs
     pooled: float  # the quantile of that noise which every element gets
     margin: float  # times the noise
+    mean_share: float = np.inf  # of the typical size, by which the elements may differ on average
 
 
 # Winograd, reordered sums and vector exponentials round differently, by about a ten-thousandth.
 SINGLE = Precision(share=1e-3, typical=0.5, nudge=2e-5, pooled=0.99, margin=4)
 HALF = Precision(share=2e-2, typical=0.99, nudge=1e-3, pooled=0.99, margin=4)
 CONVERTED = HALF._replace(share=5e-2)  # against float32, with sums in half precision
+BFLOAT16 = HALF._replace(share=0.2, nudge=8e-3, mean_share=2e-2)  # which has three bits fewer than half precision
 # One value that rounds the other way moves a few elements by whole steps, and another run moves other elements.
-QUANTISED = SINGLE._replace(typical=1.0, nudge=1e-3, pooled=1.0, margin=2)
+QUANTISED = SINGLE._replace(typical=1.0, nudge=1e-3, pooled=1.0, margin=2, mean_share=1e-3)
 
 
 class Tie(NamedTuple):
@@ -46,6 +49,7 @@ class Expected(NamedTuple):
     values: np.ndarray
     allowed: np.ndarray
     tie: Optional[Tie] = None
+    mean_allowed: float = np.inf  # of all its elements' errors
 
 
 def typical_size(samples: Sequence[np.ndarray], quantile: float) -> float:
@@ -86,6 +90,12 @@ def noise_floor(samples: Sequence[np.ndarray], noises: Sequence[np.ndarray], typ
     return float(np.quantile(pooled, quantile)) if len(pooled) else 0.0
 
 
+def mean_allowance(noises: Sequence[np.ndarray], least: float) -> float:
+    """Returns the mean error that an output may have. Narrow numbers move a few elements far, and most hardly at all."""
+    noise = max(float(np.mean(each[np.isfinite(each)])) if np.isfinite(each).any() else 0.0 for each in noises)
+    return max(_MEAN_MARGIN * noise, least)
+
+
 class Finding(NamedTuple):
     """How a library's outputs stand to the expected ones."""
 
@@ -109,6 +119,8 @@ def assess(names: Sequence[str], found: Sequence[np.ndarray], expected: Sequence
                 f"output {name!r} has {ours[worst]!s} for {theirs.values[worst]!s} "
                 f"at {list(map(int, worst))}, and {wrong.sum()} of its {wrong.size} elements are wrong"
             )
+        elif errors.size and errors.mean() > theirs.mean_allowed:
+            faults.append(f"output {name!r} is off by {errors.mean():.2g} on average, not {theirs.mean_allowed:.2g} at most")
     return Finding(largest if np.isfinite(largest) else None, next(iter(faults), None))
 
 

@@ -15,7 +15,7 @@ from tkd_agent.engines.common.loops import loop_pass, with_loops
 from tkd_agent.engines.common.loops.lanes import loads_by_lane
 from tkd_agent.engines.common.loops.stack import sums_on_the_stack
 from tkd_agent.engines.common.operators import probes, vector_math
-from tkd_agent.engines.common.operators.dots import lower_dots
+from tkd_agent.engines.common.operators.narrow import intrinsics
 from tkd_agent.engines.common.operators.top_k import native_top_k
 from tkd_agent.engines.common.targets import host_target, opencl_options, platform_of, processor_options
 from tkd_agent.engines.protocol import ENTRY
@@ -71,7 +71,7 @@ def _lowering(device: Device, arguments: Sequence[Argument] = ()) -> Any:
     """Returns the context in which the kernels of a tuned library are lowered."""
     added = [(1, _only_opencl_vectors)]
     if device.kind == "cpu":
-        added = [(1, loop_pass(device, arguments)), *_PASSES, (3, lower_dots(platform_of(device).instructions))]
+        added = [(1, loop_pass(device, arguments)), *_PASSES, (3, intrinsics.lower(platform_of(device).instructions))]
     if arguments and has_neon(device):
         added.append((3, loads_by_lane))
     return tvm.transform.PassContext(3, config={**TUNED_PASSES, "tir.add_lower_pass": added})

@@ -13,7 +13,8 @@ from tkd_agent.engines.common.dialect import dtype_of, map_nodes
 from tkd_agent.engines.common.loops import loop_pass, with_loops
 from tkd_agent.engines.common.loops.lanes import loads_by_lane
 from tkd_agent.engines.common.loops.stack import sums_on_the_stack
-from tkd_agent.engines.common.operators import dots, vector_math
+from tkd_agent.engines.common.operators import vector_math
+from tkd_agent.engines.common.operators.narrow import intrinsics
 from tkd_agent.engines.common.targets import features_of
 from tkd_agent.engines.metaschedule.targets import compiler_target
 from tkd_agent.graph.executable import Argument, Code
@@ -38,15 +39,15 @@ def _replacing(functions: Mapping[str, Callable[[Any], Any]]) -> Any:
 def _pipeline(*last: Any) -> Any:
     lowering, for_host, for_device = tirx.get_tir_pipeline("default")
     early, late = _replacing(vector_math.BEFORE_VECTORS), _replacing(vector_math.AFTER_VECTORS)
-    products = dots.lower_dots(features_of(tvm.target.Target.current()))
-    return tvm.transform.Sequential([early, lowering, late, sums_on_the_stack, products, *last]), for_host, for_device
+    narrow = intrinsics.lower(features_of(tvm.target.Target.current()))
+    return tvm.transform.Sequential([early, lowering, late, sums_on_the_stack, narrow, *last]), for_host, for_device
 
 
 def set_up() -> None:
     """Registers the pipeline that puts in TKD's vector functions. A process does this once."""
     os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # for a model that needs TVM; its other needs a package
     os.environ.setdefault("TVM_CUDA_NVCC_NO_FAST_MATH", "1")  # with which pow(-1, 2) is NaN
-    dots.register()
+    intrinsics.register()
     tirx.register_tir_pipeline(_PIPELINE, _pipeline)
     tirx.register_tir_pipeline(_NEON_PIPELINE, lambda: _pipeline(loads_by_lane))
 

@@ -42,6 +42,7 @@ class KernelWriter:
         self._numbers: List[float] = []
         self._values: Dict[str, Linear] = {}  # by the model's names
         self._exact: Dict[int, Tuple[Linear, int]] = {}  # by identity, so that what is read twice is computed once
+        self._unrounded: Dict[int, Linear] = {}  # by the rounded term
         self._window: Optional[Window] = None
         self._window_inputs: Sequence[str] = ()
 
@@ -146,9 +147,13 @@ class KernelWriter:
         if grid == BFLOAT16:  # which is rounded only where it is stored
             return Linear(self.exact(x), grid=grid)
         zero = self._storage.zero(grid)
-        lowest = zero - grid.zero
-        levels = Linear(x.term, x.scale / grid.step, x.offset / grid.step + zero, *(each / grid.step + zero for each in x[3:5]))
-        return self.on_grid(self.term("round", self.exact(self._limited(levels, lowest, lowest + LEVELS - 1))), grid)
+        lowest, highest = zero - grid.zero, zero - grid.zero + LEVELS - 1
+        least, most = (limit / grid.step + zero for limit in (x.least, x.most))
+        levels = self.exact(Linear(x.term, x.scale / grid.step, x.offset / grid.step + zero))
+        unrounded = Linear(levels, 1.0, 0.0, least if least >= lowest + 0.5 else -math.inf, most if most <= highest - 0.5 else math.inf)
+        rounded = self.term("round", self.exact(self._limited(unrounded, lowest, highest)))
+        self._unrounded[rounded] = unrounded
+        return self.on_grid(rounded, grid)
 
     def _gate(self, x: Linear, slope: float, offset: float) -> Linear:
         return self._limited(self._scaled(x, slope, offset), 0, 1)
@@ -191,8 +196,8 @@ class KernelWriter:
         value, shape = self.read(name), self._storage.shape(name, self.order)
         grid = value.grid if is_narrow else None
         result = value.term if grid else self.exact(value)
-        if grid and self._terms[result].operator == "round":  # storing does that
-            (result,) = self._terms[result].of
+        if grid and result in self._unrounded:  # storing rounds it, and keeps it within a byte's limits
+            result = self.exact(self._unrounded[result])
         dtype, channels = self._storage.dtype(grid), shape[1] if grid and is_planar else 0
         if channels:
             shape = (shape[0], -(-channels * np.dtype(dtype).itemsize // WORD_BYTES), *shape[2:])

@@ -10,10 +10,9 @@ from tkd_agent.frontend.rewriting.editor import Editor, attribute
 from tkd_agent.frontend.rewriting.kinds import has_one_input
 
 RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
-MOVES = {*RESHAPES, "Concat", "Gather", "Slice", "Transpose"}
+_MOVES = {*RESHAPES, "Concat", "Gather", "Resize", "Slice", "Transpose"}
 LEVELS = 256
 
-_KEEPING = {*MOVES, "MaxPool"}  # whose results are on the grid of their inputs
 _STANDARD_INPUTS = {"Clip": 3, "Conv": 3, "MatMul": 2}
 
 
@@ -36,8 +35,17 @@ def grid_of(editor: Editor, node: Any) -> Optional[Grid]:
     """Returns the grid to which a node rounds, if it is such a mark."""
     if node.op_type != "Clip" or not is_marked(node):
         return None
-    least, _, step = (float(editor.constant(name)) for name in node.input[1:])
+    least, _, step = (editor.constant(name).item() for name in node.input[1:])
     return Grid(step, round(-least / step)) if step else BFLOAT16
+
+
+def is_move(node: Any) -> bool:
+    """Says whether each element of a node's result is one of its inputs'."""
+    return node.op_type in _MOVES and attribute(node, "mode", b"nearest") == b"nearest"
+
+
+def _keeps_grid(node: Any) -> bool:
+    return is_move(node) or node.op_type == "MaxPool"
 
 
 def data_of(node: Any) -> Sequence[str]:
@@ -62,7 +70,7 @@ def _drop_repeats(editor: Editor) -> None:
             renamed[result] = node.input[0]
             editor.add("Identity", node.input[:1], result)  # which stays only if it is an output
             continue
-        if node.op_type in _KEEPING and len(given := set(map(grids.get, data_of(node)))) == 1:
+        if _keeps_grid(node) and len(given := set(map(grids.get, data_of(node)))) == 1:
             grid = given.pop()
         grids[result] = grid
         editor.keep(node)
@@ -92,7 +100,7 @@ def mark_bfloat16(editor: Editor) -> None:
     products = [node for node in editor.nodes if _is_float_product(editor, node)]
     wanted = {node.input[0] for node in products}
     for node in reversed(editor.nodes):
-        if node.op_type in _KEEPING and node.output[0] in wanted and not any(map(editor.is_constant, data_of(node))):
+        if _keeps_grid(node) and node.output[0] in wanted and not any(map(editor.is_constant, data_of(node))):
             wanted.remove(node.output[0])
             wanted.update(data_of(node))
     for node in products:

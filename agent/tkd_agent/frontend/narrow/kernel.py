@@ -56,7 +56,7 @@ class Term(NamedTuple):
 
 
 class Kernel(Struct, frozen=True):
-    """The term `result` is rounded to `dtype`. A bfloat16 is stored as a uint16, which TVM leaves alone."""
+    """The term `result` becomes the nearest of `dtype`. A bfloat16 is stored as a uint16, which TVM leaves alone."""
 
     shape: Tuple[int, ...]
     dtype: str

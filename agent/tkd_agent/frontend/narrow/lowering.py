@@ -10,11 +10,11 @@ from typing import Any, Dict, List, Set
 import numpy as np
 
 from tkd_agent.frontend.narrow.arithmetic import ELEMENTWISE, KernelWriter
-from tkd_agent.frontend.narrow.grids import MOVES, grid_of, is_marked
+from tkd_agent.frontend.narrow.grids import grid_of, is_marked, is_move
 from tkd_agent.frontend.narrow.kernel import DOMAIN, WORD_BYTES
-from tkd_agent.frontend.narrow.storage import Storage
+from tkd_agent.frontend.narrow.storage import Storage, Stored
 from tkd_agent.frontend.narrow.windows import begin_kernel, has_window, partial_extremes
-from tkd_agent.frontend.rewriting.editor import Editor
+from tkd_agent.frontend.rewriting.editor import Editor, attribute
 from tkd_agent.frontend.rewriting.kinds import POOLS, channels_of, is_dense
 
 _MOST_NODES = 32  # in one kernel
@@ -60,7 +60,7 @@ class _Lowering:
             self._begin(node)
         if result in self._kernels:
             self._write(self._kernels.pop(result))
-        elif result not in self._taken and not (node.op_type in MOVES and self._storage.move(node)):
+        elif result not in self._taken and not (is_move(node) and self._storage.move(node)):
             self._keep(node)
 
     def _begin(self, node: Any) -> None:
@@ -104,7 +104,7 @@ class _Lowering:
             if node.op_type in ELEMENTWISE:
                 writer.compute(node)
         readers = editor.readers(result)
-        is_narrow = any(is_marked(each) or each.op_type in {*ELEMENTWISE, *MOVES, *POOLS} for each in readers)
+        is_narrow = any(is_marked(each) or is_move(each) or each.op_type in {*ELEMENTWISE, *POOLS} for each in readers)
         is_planar = first.op_type in ELEMENTWISE and writer.order == (0, 1, 2, 3) and self._is_picture(nodes[-1])
         storage[result] = writer.store(result, is_narrow, is_planar)
 
@@ -116,6 +116,16 @@ class _Lowering:
         self._storage[name] = self._storage[name]._replace(grid=grid)
         return all(is_dense(editor, each) and has_window(self._storage, each) for each in editor.readers(name))
 
+    def _in_floats(self, name: str) -> Stored:
+        stored = self._storage[name]
+        return KernelWriter(self._storage, stored.order).store(name) if stored.grid else stored
+
+    def _softmax(self, node: Any) -> None:
+        """One over an image's channels is then along the last axis, where it runs in vectors."""
+        name, order, *_ = self._in_floats(node.input[0])
+        axis, result = order.index(attribute(node, "axis", -1) % len(order)), node.output[0]
+        self._storage[result] = Stored(self._editor.add("Softmax", [name], self._editor.new_name(result), axis=axis), order)
+
     def restore(self, name: str) -> None:
         """Makes a stored tensor exist as the model has it, in float32 and under its own name."""
         storage = self._storage
@@ -123,8 +133,7 @@ class _Lowering:
             return
         self._restored.add(name)
         stored = storage[name]
-        if stored.grid:
-            storage[name] = KernelWriter(storage, stored.order).store(name)
+        storage[name] = self._in_floats(name)
         self._editor.add("Identity", [storage.in_order(name, tuple(sorted(stored.order)))], name)
         storage[name] = stored
 
@@ -133,6 +142,9 @@ class _Lowering:
         editor = self._editor
         if extremes := partial_extremes(self._storage, node):
             editor.add(node.op_type, [extremes], node.output[0], keepdims=0)
+            return
+        if node.op_type == "Softmax" and node.input[0] in self._storage:
+            self._softmax(node)
             return
         for name in node.input:
             self.restore(name)

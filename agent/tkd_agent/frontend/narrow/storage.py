@@ -77,7 +77,7 @@ class Storage:
         editor, data, result = self.editor, data_of(node), node.output[0]
         first = self[data[0]]
         is_alike = all(name in self and self[name].grid == first.grid for name in data)
-        if not is_alike or not editor.shape(result) or not all(map(editor.is_constant, node.input[len(data) :])):
+        if not is_alike or not editor.shape(result) or not all(map(editor.is_constant, filter(None, node.input[len(data) :]))):
             return False
         plain, name = tuple(range(len(first.order))), editor.new_name(result)
         if node.op_type == "Transpose":
@@ -85,6 +85,8 @@ class Storage:
             self[result] = first._replace(order=tuple(map(axes.index, first.order)))
         elif node.op_type == "Identity":
             self[result] = first
+        elif node.op_type == "Resize":
+            self[result] = first._replace(name=self._enlarged(data[0], self.shape(result, first.order), name))
         elif node.op_type in RESHAPES:
             editor.add_reshape(self.in_order(data[0], plain), self.shape(result), name)
             self[result] = Stored(name, tuple(range(len(self.shape(result)))), first.grid)
@@ -94,6 +96,13 @@ class Storage:
             self._cut(node, [self.in_order(each, order) for each in data], order, name)
             self[result] = Stored(name, order if keeps_rank else tuple(range(len(self.shape(result)))), first.grid)
         return True
+
+    def _enlarged(self, given: str, shape: Sequence[int], name: str) -> str:
+        """The simplifier has left only the resizes by whole factors, which repeat each pixel."""
+        editor, sizes = self.editor, self.shape(given, self[given].order)
+        apart = editor.add_reshape(self[given].name, [n for size in sizes for n in (size, 1)])
+        repeats = [n for size, wanted in zip(sizes, shape) for n in (1, wanted // size)]
+        return editor.add_reshape(editor.add("Tile", [apart, editor.add_constant(np.array(repeats, np.int64))]), shape, name)
 
     def _cut(self, node: Any, data: Sequence[str], order: Order, name: str) -> None:
         options = list(node.input[len(data) :])

@@ -19,7 +19,7 @@ from tkd_agent.engines.ansor.graph.folding import fold_constants, simplify_expre
 from tkd_agent.engines.ansor.graph.rewriting import in_order, operator_name, rewrite_calls
 from tkd_agent.engines.ansor.operators import dense, narrow, recurrence, rows, split, winograd
 from tkd_agent.engines.common.constants import mapping_weights
-from tkd_agent.engines.common.operators import dots
+from tkd_agent.engines.common.operators.narrow import intrinsics
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
 from tkd_agent.frontend.refusals import depends_on_data, failed_import
@@ -41,7 +41,7 @@ def set_up() -> None:
     nodes.register()
     relay.op.op.register_convert_op_layout("nn.conv2d", _convert_convolution, level=11)
     dense.register()
-    dots.register()
+    intrinsics.register()
     narrow.register()
     recurrence.register()
     rows.register()

@@ -15,11 +15,13 @@ _Form = Tuple[str, str]  # declarations, and a body that makes %r from the sums 
 _PMADDWD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
 
 
-def _all(lanes: int, element: str, value: int) -> str:
+def splat(lanes: int, element: str, value: int) -> str:
+    """Returns a vector with one value in every lane."""
     return f"<{', '.join([f'{element} {value}'] * lanes)}>"
 
 
-def _mask(places: Sequence[int]) -> str:
+def mask(places: Sequence[int]) -> str:
+    """Returns the operand of a shuffle that picks those lanes."""
     return f"<{len(places)} x i32> <{', '.join(f'i32 {place}' for place in places)}>"
 
 
@@ -35,12 +37,12 @@ def _one_instruction(name: str, sums: str, operands: str, lanes: int) -> _Form:
 def _by_pairs(lanes: int) -> _Form:
     """x86 with no VNNI widens the even bytes and the odd ones, and multiplies each as pairs of 16 bits."""
     words, halves, name = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"@llvm.x86.{_PMADDWD[lanes][1]}"
-    eight = _all(2 * lanes, "i16", 8)
+    eight = splat(2 * lanes, "i16", 8)
     return (
         f"declare {words} {name}({halves}, {halves})",
         f"""%x = bitcast {words} %a to {halves}
             %w = bitcast {words} %b to {halves}
-            %xe = and {halves} %x, {_all(2 * lanes, "i16", 255)}
+            %xe = and {halves} %x, {splat(2 * lanes, "i16", 255)}
             %xo = lshr {halves} %x, {eight}
             %up = shl {halves} %w, {eight}
             %we = ashr {halves} %up, {eight}
@@ -55,8 +57,8 @@ def _by_pairs(lanes: int) -> _Form:
 def _by_widening(kind: Dot) -> _Form:
     """NEON with no `sdot` multiplies bytes into 16 bits. Only -128 times -128, twice over, does not fit those."""
     products = "\n".join(
-        f"""%x{half} = shufflevector <16 x i8> %x, <16 x i8> undef, {_mask(range(8 * half, 8 * half + 8))}
-            %w{half} = shufflevector <16 x i8> %w, <16 x i8> undef, {_mask(range(8 * half, 8 * half + 8))}
+        f"""%x{half} = shufflevector <16 x i8> %x, <16 x i8> undef, {mask(range(8 * half, 8 * half + 8))}
+            %w{half} = shufflevector <16 x i8> %w, <16 x i8> undef, {mask(range(8 * half, 8 * half + 8))}
             %p{half} = call <8 x i16> @llvm.aarch64.neon.smull.v8i16(<8 x i8> %x{half}, <8 x i8> %w{half})"""
         for half in range(2)
     )
@@ -87,12 +89,12 @@ def _by_shifts(kind: Dot, lanes: int) -> _Form:
     lines, bits = [f"%s0 = bitcast {sums} %s to {sums}"], 32 // count
     for part in range(count):
         for name, shift in (("a", "lshr" if kind == Dot.UNSIGNED else "ashr"), ("b", "ashr")):
-            lines.append(f"%{name}u{part} = shl {words} %{name}, {_all(lanes, 'i32', 32 - bits * (part + 1))}")
+            lines.append(f"%{name}u{part} = shl {words} %{name}, {splat(lanes, 'i32', 32 - bits * (part + 1))}")
             if kind == Dot.BFLOAT16:
-                lines.append(f"%{name}m{part} = and {words} %{name}u{part}, {_all(lanes, 'i32', -1 << bits)}")
+                lines.append(f"%{name}m{part} = and {words} %{name}u{part}, {splat(lanes, 'i32', -1 << bits)}")
                 lines.append(f"%{name}{part} = bitcast {words} %{name}m{part} to {sums}")
             else:
-                lines.append(f"%{name}{part} = {shift} {words} %{name}u{part}, {_all(lanes, 'i32', 32 - bits)}")
+                lines.append(f"%{name}{part} = {shift} {words} %{name}u{part}, {splat(lanes, 'i32', 32 - bits)}")
         prefix, total = "f" if kind == Dot.BFLOAT16 else "", "%r" if part == count - 1 else f"%s{part + 1}"
         lines += [f"%p{part} = {prefix}mul {sums} %a{part}, %b{part}", f"{total} = {prefix}add {sums} %s{part}, %p{part}"]
     return "", "\n".join(lines)
@@ -120,12 +122,12 @@ def _forms(kind: Dot, instructions: Collection[str]) -> Dict[int, _Form]:
     return {4: _by_shifts(kind, 4)}
 
 
-def dot_function(kind: Dot, lanes: int) -> str:
+def function_name(kind: Dot, lanes: int) -> str:
     """Names the function that takes so many sums and pairs of words, and returns the sums with their products added."""
     return f"tkd_dot_{kind.value}_{lanes}"
 
 
-def dot_module(kind: Dot, lanes: Sequence[int], instructions: Collection[str]) -> str:
+def module(kind: Dot, lanes: Sequence[int], instructions: Collection[str]) -> str:
     """Returns a module with that function for each number of lanes."""
     forms = _forms(kind, instructions)
     parts: List[str] = []
@@ -140,7 +142,7 @@ def _in_vectors(kind: Dot, lanes: int, widths: Sequence[int]) -> Iterator[str]:
     """A row of any length is cut into the processor's vectors. The last may repeat a lane to fill itself."""
     sums, words = _sums(kind, lanes), f"<{lanes} x i32>"
     given, operand = (sums, words) if lanes > 1 else (sums[5:-1], "i32")
-    yield f"define linkonce_odr hidden {given} @{dot_function(kind, lanes)}({given} %gs, {operand} %ga, {operand} %gb) {{"
+    yield f"define linkonce_odr hidden {given} @{function_name(kind, lanes)}({given} %gs, {operand} %ga, {operand} %gb) {{"
     operands = ("s", given, sums), ("a", operand, words), ("b", operand, words)
     yield from (f"%{name} = bitcast {own} %g{name} to {vector}" for name, own, vector in operands)
     first, so_far = 0, "%s"
@@ -148,10 +150,10 @@ def _in_vectors(kind: Dot, lanes: int, widths: Sequence[int]) -> Iterator[str]:
         width = next((each for each in widths if each >= lanes - first), widths[-1])
         own, places = _sums(kind, width), [min(first + lane, lanes - 1) for lane in range(width)]
         for name, _, vector in operands:
-            yield f"%{name}{first} = shufflevector {vector} %{name}, {vector} undef, {_mask(places)}"
+            yield f"%{name}{first} = shufflevector {vector} %{name}, {vector} undef, {mask(places)}"
         yield f"%r{first} = call {own} @tkd_dot_{width}({own} %s{first}, <{width} x i32> %a{first}, <{width} x i32> %b{first})"
-        yield f"%w{first} = shufflevector {own} %r{first}, {own} undef, {_mask([(n - first) % width for n in range(lanes)])}"
+        yield f"%w{first} = shufflevector {own} %r{first}, {own} undef, {mask([(n - first) % width for n in range(lanes)])}"
         merged = [n + lanes * (first <= n < first + width) for n in range(lanes)]
-        yield f"%m{first} = shufflevector {sums} {so_far}, {sums} %w{first}, {_mask(merged)}"
+        yield f"%m{first} = shufflevector {sums} {so_far}, {sums} %w{first}, {mask(merged)}"
         first, so_far = first + width, f"%m{first}"
     yield from (f"%r = bitcast {sums} {so_far} to {given}", f"ret {given} %r", "}")

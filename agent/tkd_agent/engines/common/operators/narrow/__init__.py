@@ -9,14 +9,20 @@ import numpy as np
 from tvm import te
 
 from tkd_agent.engines.common.dialect import HAS_RELAY, dtype_of, tir
-from tkd_agent.engines.common.operators.dots import dot, word
+from tkd_agent.engines.common.operators.narrow.intrinsics import ROUNDING, dot, saturate, saturate_plainly, word
 from tkd_agent.frontend.narrow.kernel import WORD_BYTES, Dot, Kernel, Window
 
 PADDED, VALUES = "padded", "values"  # the names of stages
 
-_ROUNDING = 1.5 * 2**23  # a float of this size has no fraction, so its low bits are whatever was added, rounded
+
+
+def _rounded(value: Any) -> Any:
+    """TVM makes no vectors of its own function that rounds to even."""
+    return value + tir.const(ROUNDING, "float32") + tir.const(-ROUNDING, "float32")
+
+
 _FUNCTIONS: Dict[str, Callable[..., Any]] = {
-    "add": tir.Add, "mul": tir.Mul, "div": tir.Div, "max": tir.Max, "min": tir.Min, "round": tir.nearbyint,
+    "add": tir.Add, "mul": tir.Mul, "div": tir.Div, "max": tir.Max, "min": tir.Min, "round": _rounded,
     "erf": tir.erf, "sigmoid": tir.sigmoid, "tanh": tir.tanh,
 }  # fmt: skip
 
@@ -44,7 +50,7 @@ def compute(kernel: Kernel, inputs: Sequence[Any]) -> Any:
     def packed(n: Any, k: Any, y: Any, x: Any) -> Any:
         size, last = np.dtype(kernel.dtype).itemsize, kernel.packed_channels - 1
         count = WORD_BYTES // size
-        parts = (_narrowed(element(n, tir.min(k * count + j, last), y, x), kernel.dtype) for j in range(min(count, last + 1)))
+        parts = (_narrowed(element(n, tir.min(k * count + j, last), y, x), kernel.dtype, saturate_plainly) for j in range(min(count, last + 1)))
         unsigned = (part.astype(f"uint{8 * size}").astype("int32") for part in parts)
         return reduce(tir.bitwise_or, (part << (8 * size * j) for j, part in enumerate(unsigned)))
 
@@ -52,7 +58,8 @@ def compute(kernel: Kernel, inputs: Sequence[Any]) -> Any:
         return te.compute(kernel.shape, packed, "result")
     # Ansor would take a last stage that broadcasts two operands for a product, and tile it too.
     values = te.compute(kernel.shape, element, VALUES)
-    return te.compute(kernel.shape, lambda *at: _narrowed(values(*at), kernel.dtype), "result")
+    to_byte = saturate if window else saturate_plainly  # any float at all may come to a kernel with no window
+    return te.compute(kernel.shape, lambda *at: _narrowed(values(*at), kernel.dtype, to_byte), "result")
 
 
 def _dtype(tensor: Any) -> str:
@@ -72,12 +79,12 @@ def _as_float(element: Any) -> Any:
     return element.astype("int32").astype("float32") if "int" in dtype_of(element) else element
 
 
-def _narrowed(value: Any, dtype: str) -> Any:
+def _narrowed(value: Any, dtype: str, to_byte: Callable[[Any, str], Any]) -> Any:
     if dtype == "float32":
         return value
     if dtype == "uint16":
         return ((tir.reinterpret("int32", value) + 0x8000) >> 16).astype(dtype)
-    return tir.reinterpret("int32", value + tir.const(_ROUNDING, "float32")).astype(dtype)
+    return to_byte(value, dtype)
 
 
 def _reduction(window: Window, shape: Sequence[int], x: Any, weights: Any = None) -> Any:
