@@ -146,7 +146,7 @@ bench-headline: $(VENV)/peers
 # BFLOAT16=1 adds that type, on a processor that has it.
 bench-narrow: $(VENV)/peers
 	$(MAKE) install ENGINE=metaschedule
-	PYTHONPATH=bench:bench/rigs $(BIN)/python bench/narrow/speed.py $(if $(MODELS),--models $(MODELS)) \
+	PYTHONPATH=bench:bench/rigs $(BIN)/python bench/narrow/latencies.py $(if $(MODELS),--models $(MODELS)) \
 		--metaschedule .venv-metaschedule/bin/python $(if $(BFLOAT16),--bfloat16)
 
 bench-native: $(VENV)/peers

@@ -1,8 +1,8 @@
 """Takes a model to a library, by a real worker."""
 
 import pytest
-from onnx import TensorProto, helper, load_model_from_string
 from msgspec.structs import replace
+from onnx import TensorProto, helper, load_model_from_string
 
 from tkd_agent.engines.protocol import Compiler, Decision
 from tkd_agent.graph.artifacts import Artifacts

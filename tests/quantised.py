@@ -74,7 +74,9 @@ def perceptron():
 
 def convolution(change=np.asarray):
     nodes = [node("Conv", ["x", "filters", "bias"], ["y"], pads=[1, 2, 0, 1])]
-    model = onnx.load_model_from_string(onnx_model(nodes, {"x": (1, 8, 9, 7)}, {"filters": (12, 8, 3, 3), "bias": (12,)}))
+    model = onnx.load_model_from_string(
+        onnx_model(nodes, {"x": (1, 8, 9, 7)}, {"filters": (12, 8, 3, 3), "bias": (12,)})
+    )
     filters = model.graph.initializer[0]
     filters.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(filters)), filters.name))
     return model.SerializeToString()

@@ -145,7 +145,14 @@ def _serve(runtime: str, source: str, arrays: str, is_narrow: str) -> None:
         print(json.dumps((1e3 * np.diff(ends[_WARMING:])).tolist()), file=replies)
 
 
-def take_turns(entrants: Mapping[str, Tuple[str, Path]], arrays: Path, turns: int, seconds: float, own_arrays: Optional[Mapping[str, Path]] = None, is_narrow: bool = False) -> Dict[str, Timed]:
+def take_turns(
+    entrants: Mapping[str, Tuple[str, Path]],
+    arrays: Path,
+    turns: int,
+    seconds: float,
+    own_arrays: Optional[Mapping[str, Path]] = None,
+    is_narrow: bool = False,
+) -> Dict[str, Timed]:
     """An entrant is one of the functions above, and the file that it loads.
 
     `arrays` has the inputs, and under the name "" the first output. An entrant that does not give it is left out, and
@@ -154,7 +161,13 @@ def take_turns(entrants: Mapping[str, Tuple[str, Path]], arrays: Path, turns: in
     with ExitStack() as started:
         running = {}
         for name, (runtime, source) in entrants.items():
-            command = [sys.executable, __file__, runtime, str(source.resolve()), str((own_arrays or {}).get(name, arrays))]
+            command = [
+                sys.executable,
+                __file__,
+                runtime,
+                str(source.resolve()),
+                str((own_arrays or {}).get(name, arrays)),
+            ]
             command.append("narrow" if is_narrow else "")
             log = started.enter_context(arrays.with_name(f"{runtime}.log").open("w"))
             process = started.enter_context(

@@ -25,7 +25,7 @@ _OTHER_TYPE = 3.0  # for the sums, and as much again for the result
 
 @lru_cache(maxsize=1024)
 def _place(computation: Optional[Computation], kind: Kind) -> Tuple[Optional[Hashable], Sequence[int], Sequence[str]]:
-    """Returns a task's class, if it has one, and the sizes and types by which that class's tasks are near each other."""
+    """Returns a task's class, if it has one, and the sizes and types by which its tasks are near each other."""
     tilings = gpu if kind == "gpu" else cpu
     kernel_class = tilings.kernel_class(computation) if computation else None
     if not computation or not kernel_class:

@@ -188,7 +188,9 @@ def _tie(decider: Optional[Decider], values: Arrays, rules: OutputRules, precisi
     return Tie(operands, decider.axis, np.asarray(np.fmax(slack, steps)))
 
 
-def _run_as_written(network: Network, cases: List[Case], inner: List[str], rng: Optional[np.random.Generator] = None) -> List[Arrays]:
+def _run_as_written(
+    network: Network, cases: List[Case], inner: List[str], rng: Optional[np.random.Generator] = None
+) -> List[Arrays]:
     """Returns the outputs and some `inner` tensors by name, or nothing for a model that needs the optimiser.
 
     With `rng`, the model's constants are nudged.

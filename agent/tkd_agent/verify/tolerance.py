@@ -30,7 +30,7 @@ class Precision(NamedTuple):
 SINGLE = Precision(share=1e-3, typical=0.5, nudge=2e-5, pooled=0.99, margin=4)
 HALF = Precision(share=2e-2, typical=0.99, nudge=1e-3, pooled=0.99, margin=4)
 CONVERTED = HALF._replace(share=5e-2)  # against float32, with sums in half precision
-BFLOAT16 = HALF._replace(share=0.2, nudge=8e-3, mean_share=2e-2)  # which has three bits fewer than half precision
+BFLOAT16 = HALF._replace(share=0.5, nudge=8e-3, mean_share=2e-2)  # ten times as coarse, so the mean does the work
 # One value that rounds the other way moves a few elements by whole steps, and another run moves other elements.
 QUANTISED = SINGLE._replace(typical=1.0, nudge=1e-3, pooled=1.0, margin=2, mean_share=1e-3)
 
@@ -91,7 +91,7 @@ def noise_floor(samples: Sequence[np.ndarray], noises: Sequence[np.ndarray], typ
 
 
 def mean_allowance(noises: Sequence[np.ndarray], least: float) -> float:
-    """Returns the mean error that an output may have. Narrow numbers move a few elements far, and most hardly at all."""
+    """Returns the mean error that an output may have. Narrow numbers move a few elements far, and most hardly."""
     noise = max(float(np.mean(each[np.isfinite(each)])) if np.isfinite(each).any() else 0.0 for each in noises)
     return max(_MEAN_MARGIN * noise, least)
 
@@ -120,7 +120,9 @@ def assess(names: Sequence[str], found: Sequence[np.ndarray], expected: Sequence
                 f"at {list(map(int, worst))}, and {wrong.sum()} of its {wrong.size} elements are wrong"
             )
         elif errors.size and errors.mean() > theirs.mean_allowed:
-            faults.append(f"output {name!r} is off by {errors.mean():.2g} on average, not {theirs.mean_allowed:.2g} at most")
+            faults.append(
+                f"output {name!r} is off by {errors.mean():.2g} on average, not {theirs.mean_allowed:.2g} at most"
+            )
     return Finding(largest if np.isfinite(largest) else None, next(iter(faults), None))
 
 

@@ -16,7 +16,11 @@ FIXED_THREADS = 256  # TVM's own 1,024 would leave each thread of a TX2 only 32 
 
 _AVX512 = re.compile(r"avx512|cascadelake|cooperlake|icelake|sapphirerapids|znver[45]|x86-64-v4")
 _AVX2 = re.compile(r"avx2|haswell|broadwell|skylake|alderlake|znver[123]|x86-64-v3")
-_HALF = re.compile(r"\+fullfp16|cortex-(a55|a5[12]0|a65|a7[5-9]|a7[12]\d|x\d)|neoverse|carmel|ampere|apple-m|grace")
+_ARMV8_2 = r"cortex-(a55|a5[12]0|a65|a7[5-9]|a7[12]\d|x\d)|neoverse|ampere|apple-m|grace"
+_HALF = re.compile(rf"\+fullfp16|carmel|{_ARMV8_2}")
+_DOT_PRODUCT = re.compile(
+    rf"\+dotprod|{_ARMV8_2}|\+avx(512)?vnni|rapids|znver[4-9]|(cascade|cooper|ice|tiger|rocket|alder|raptor|meteor|arrow)lake"
+)
 _BFLOAT16 = re.compile(r"\+avx512bf16|cooperlake|(sapphire|emerald|granite|diamond)rapids|znver[4-9]")
 _GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
 
@@ -71,6 +75,11 @@ def has_neon(device: Device) -> bool:
 def has_half_vectors(device: Device) -> bool:
     """Say whether a device is a processor on which TKD computes in vectors of float16, as Armv8.2 can."""
     return has_neon(device) and bool(_HALF.search(device.target))
+
+
+def has_dot_product(device: Device) -> bool:
+    """Say whether a processor is known to sum four products of bytes in one instruction. Only speed depends on it."""
+    return device.kind == "cpu" and bool(_DOT_PRODUCT.search(device.target))
 
 
 def has_bfloat16(device: Device) -> bool:

@@ -50,18 +50,15 @@ def fingerprint(computation: Computation) -> str:
 def in_words(computation: Computation) -> Computation:
     """Count in words what a nest reads a word at a time, so that a product of narrow numbers looks like any other."""
 
-    def counted(operation: Operation, read: Read) -> Read:
-        is_product = operation.reduction and any(computation[each.source].dtype == "int32" for each in operation.reads)
+    def counted(read: Read) -> Read:
         count = _IN_A_WORD.get(computation[read.source].dtype, 1)
-        if count == 1 or not read.shape or not (is_product or (operation.dtype == "int32" and operation.branches)):
+        if count == 1 or not read.shape or [stride for _, stride in read.indices[-1]] != [count]:
             return read
         last = tuple((axis, stride / count) for axis, stride in read.indices[-1])
         shape = *read.shape[:-1], max(read.shape[-1] // count, 1)
         return msgspec.structs.replace(read, shape=shape, indices=(*read.indices[:-1], last))
 
-    return tuple(
-        msgspec.structs.replace(each, reads=tuple(counted(each, read) for read in each.reads)) for each in computation
-    )
+    return tuple(msgspec.structs.replace(each, reads=tuple(map(counted, each.reads))) for each in computation)
 
 
 def _arithmetic(operation: Operation) -> int:

@@ -89,7 +89,7 @@ class TuneJob(Job, frozen=True, kw_only=True, tag="tune"):
         if self.trials is not None and self.trials < 0:
             raise InputError(f"--trials is {self.trials}; give 0 or more")
         if self.dtype not in (None, "float16", "bfloat16"):
-            raise InputError(f"--dtype is {self.dtype!r}; give float16 or bfloat16, or leave it out for the model's own")
+            raise InputError(f"--dtype is {self.dtype!r}; give float16 or bfloat16, or leave it out")
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise InputError(f"--tolerance is {self.tolerance}; give a share of 0 or more, such as 0.01")
         check_name(self.name)

@@ -2,26 +2,22 @@
 
 import re
 import subprocess
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from onnx import TensorProto, helper, load_model_from_string, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from assembling import Compiled, with_outputs
 from samples import broken, onnx_model, tiny_network
 from tkd_agent.engines.protocol import Compiler, Decision
 from tkd_agent.frontend.inputs import sample_inputs, save_arrays
-from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_order, list_orders
 from tkd_agent.jobs.compiling import NetworkCompiler
-from tkd_agent.jobs.preparing import extract, store_networks
 from tkd_agent.measure.in_network import described_kernels, profile_libraries
-from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.runtime.binding import Library
-from tkd_agent.verify.compare import compare, run_and_time
+from tkd_agent.verify.compare import run_and_time
 
 pytestmark = pytest.mark.engine
 node = helper.make_node

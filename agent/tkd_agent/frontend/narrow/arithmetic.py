@@ -138,8 +138,8 @@ class KernelWriter:
         return Linear(self.term(name, *map(self.exact, operands)))
 
     def _limited(self, x: Linear, least: Any = -math.inf, most: Any = math.inf) -> Linear:
-        limits = (min(max(own, float(np.ravel(least)[0])), float(np.ravel(most)[0])) for own in (x.least, x.most))
-        return Linear(x.term, x.scale, x.offset, *limits)
+        low, high = (min(max(own, float(np.ravel(least)[0])), float(np.ravel(most)[0])) for own in (x.least, x.most))
+        return Linear(x.term, x.scale, x.offset, low, high)
 
     def _rounded(self, x: Linear, grid: Grid) -> Linear:
         if x.grid == grid:
@@ -150,7 +150,9 @@ class KernelWriter:
         lowest, highest = zero - grid.zero, zero - grid.zero + LEVELS - 1
         least, most = (limit / grid.step + zero for limit in (x.least, x.most))
         levels = self.exact(Linear(x.term, x.scale / grid.step, x.offset / grid.step + zero))
-        unrounded = Linear(levels, 1.0, 0.0, least if least >= lowest + 0.5 else -math.inf, most if most <= highest - 0.5 else math.inf)
+        unrounded = Linear(
+            levels, 1.0, 0.0, least if least >= lowest + 0.5 else -math.inf, most if most <= highest - 0.5 else math.inf
+        )
         rounded = self.term("round", self.exact(self._limited(unrounded, lowest, highest)))
         self._unrounded[rounded] = unrounded
         return self.on_grid(rounded, grid)
@@ -164,7 +166,9 @@ class KernelWriter:
 
     def _normalised(self, node: Any) -> Linear:
         trailing = (1,) * (len(self.order) - 2)
-        scale, bias, mean, variance = (self._turned(self._editor.constant(n).reshape(-1, *trailing)) for n in node.input[1:])
+        scale, bias, mean, variance = (
+            self._turned(self._editor.constant(n).reshape(-1, *trailing)) for n in node.input[1:]
+        )
         scale = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return self._scaled(self.read(node.input[0]), scale, bias - mean * scale)
 
@@ -210,6 +214,9 @@ class KernelWriter:
             own = (*(size for size in shape[:-2] if math.prod(shape[:-2]) > 1), *shape[-2:])
         kernel = Kernel(own, dtype, tuple(self._terms), result, self._window, packed_channels)
         numbers = [editor.add_constant(np.array(self._numbers, np.float32))] if self._numbers else []
-        inputs, notes = [*self._window_inputs, *self._operands, *numbers], {ATTRIBUTE: kernel.encode(), "domain": DOMAIN}
+        inputs, notes = (
+            [*self._window_inputs, *self._operands, *numbers],
+            {ATTRIBUTE: kernel.encode(), "domain": DOMAIN},
+        )
         name = editor.add(OPERATOR, inputs, editor.new_name(origin), **notes)
         return name if own == shape else editor.add_reshape(name, shape)

@@ -97,6 +97,7 @@ def _lift(editor: Editor) -> bool:
 
 def mark_bfloat16(editor: Editor) -> None:
     """Marks each convolution and product with fixed weights, and rounds what it reads where that is computed."""
+    _split_gemms(editor)
     products = [node for node in editor.nodes if _is_float_product(editor, node)]
     wanted = {node.input[0] for node in products}
     for node in reversed(editor.nodes):
@@ -116,6 +117,20 @@ def mark_bfloat16(editor: Editor) -> None:
             rounded[name] = editor.add("Clip", [name, *limits], editor.new_name(name))
         node.input[:] = [rounded.get(name, name) for name in node.input]
         editor.keep(node)
+    editor.commit()
+
+
+def _split_gemms(editor: Editor) -> None:
+    for node in editor.nodes:
+        if node.op_type != "Gemm" or attribute(node, "transA") or not has_one_input(editor, node):
+            editor.keep(node)
+            continue
+        weights = editor.constant(node.input[1]) * np.float32(attribute(node, "alpha", 1))
+        bias = sum(map(editor.constant, filter(None, node.input[2:])), np.float32(0)) * attribute(node, "beta", 1)
+        product = editor.add(
+            "MatMul", [node.input[0], editor.add_constant(weights.T if attribute(node, "transB") else weights)]
+        )
+        editor.add("Add", [product, editor.add_constant(np.asarray(bias, weights.dtype))], node.output[0])
     editor.commit()
 
 

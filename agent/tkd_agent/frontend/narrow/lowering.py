@@ -16,13 +16,14 @@ from tkd_agent.frontend.narrow.storage import Storage, Stored
 from tkd_agent.frontend.narrow.windows import begin_kernel, has_window, partial_extremes
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
 from tkd_agent.frontend.rewriting.kinds import POOLS, channels_of, is_dense
+from tkd_core.hardware.device import Device
 
 _MOST_NODES = 32  # in one kernel
 
 
-def lower_marks(editor: Editor, is_signed: bool) -> None:
-    """Rewrites the graph so that no mark is left. `is_signed` says how the processor's dot product takes its bytes."""
-    lowering = _Lowering(editor, Storage(editor, is_signed))
+def lower_marks(editor: Editor, device: Device) -> None:
+    """Rewrites the graph so that no mark is left."""
+    lowering = _Lowering(editor, Storage(editor, device))
     for node in editor.nodes:
         lowering.visit(node)
     for name in sorted(editor.outputs):
@@ -35,7 +36,9 @@ def lower_marks(editor: Editor, is_signed: bool) -> None:
 def _drop_identities(editor: Editor) -> None:
     """An engine would copy an output that only has a new name."""
     made = {name for node in editor.nodes for name in node.output} - editor.outputs
-    names = {node.input[0]: node.output[0] for node in editor.nodes if node.op_type == "Identity" and node.input[0] in made}
+    names = {
+        node.input[0]: node.output[0] for node in editor.nodes if node.op_type == "Identity" and node.input[0] in made
+    }
     names = {old: new for old, new in names.items() if new not in names}
     for node in editor.nodes:
         node.input[:] = [names.get(name, name) for name in node.input]
@@ -96,7 +99,9 @@ class _Lowering:
     def _write(self, nodes: List[Any]) -> None:
         editor, storage, first, result = self._editor, self._storage, nodes[0], nodes[-1].output[0]
         if first.op_type in ELEMENTWISE:
-            whole = [n for node in nodes for n in node.input if n in storage and editor.shape(n) == editor.shape(result)]
+            whole = [
+                n for node in nodes for n in node.input if n in storage and editor.shape(n) == editor.shape(result)
+            ]
             writer = KernelWriter(storage, storage[whole[0] if whole else result].order)
         else:
             writer = begin_kernel(storage, first)
@@ -124,7 +129,9 @@ class _Lowering:
         """One over an image's channels is then along the last axis, where it runs in vectors."""
         name, order, *_ = self._in_floats(node.input[0])
         axis, result = order.index(attribute(node, "axis", -1) % len(order)), node.output[0]
-        self._storage[result] = Stored(self._editor.add("Softmax", [name], self._editor.new_name(result), axis=axis), order)
+        self._storage[result] = Stored(
+            self._editor.add("Softmax", [name], self._editor.new_name(result), axis=axis), order
+        )
 
     def restore(self, name: str) -> None:
         """Makes a stored tensor exist as the model has it, in float32 and under its own name."""

@@ -11,7 +11,7 @@ from tkd_agent.frontend.narrow.lowering import lower_marks
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.rewriting import rewrite
 from tkd_agent.frontend.rewriting.editor import Editor
-from tkd_core.hardware.device import Device, has_neon
+from tkd_core.hardware.device import Device
 
 
 def narrowed(network: Network, path: Path, device: Device) -> Optional[Network]:
@@ -27,6 +27,6 @@ def narrowed(network: Network, path: Path, device: Device) -> Optional[Network]:
     rewrite(editor, device.vector_bytes // 4)
     if network.dtype == "bfloat16":
         mark_bfloat16(editor)
-    lower_marks(editor, is_signed=has_neon(device))
+    lower_marks(editor, device)
     editor.write(path)
     return network.rewritten_at(path)

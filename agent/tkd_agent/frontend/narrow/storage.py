@@ -8,6 +8,7 @@ import numpy as np
 
 from tkd_agent.frontend.narrow.grids import BFLOAT16, LEVELS, RESHAPES, Grid, data_of
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
+from tkd_core.hardware.device import Device, has_neon
 
 Order = Tuple[int, ...]  # the model's axis at each place
 
@@ -26,8 +27,8 @@ class Stored(NamedTuple):
 class Storage:
     """Bytes are all signed or all unsigned, as the processor's dot product takes them, whatever the model says."""
 
-    def __init__(self, editor: Editor, is_signed: bool) -> None:
-        self.editor, self.is_signed = editor, is_signed
+    def __init__(self, editor: Editor, device: Device) -> None:
+        self.editor, self.device, self.is_signed = editor, device, has_neon(device)
         self._stored: Dict[str, Stored] = {}
         self._turned: Dict[Tuple[str, Order], str] = {}
 
@@ -77,7 +78,11 @@ class Storage:
         editor, data, result = self.editor, data_of(node), node.output[0]
         first = self[data[0]]
         is_alike = all(name in self and self[name].grid == first.grid for name in data)
-        if not is_alike or not editor.shape(result) or not all(map(editor.is_constant, filter(None, node.input[len(data) :]))):
+        if (
+            not is_alike
+            or not editor.shape(result)
+            or not all(map(editor.is_constant, filter(None, node.input[len(data) :])))
+        ):
             return False
         plain, name = tuple(range(len(first.order))), editor.new_name(result)
         if node.op_type == "Transpose":
@@ -102,7 +107,9 @@ class Storage:
         editor, sizes = self.editor, self.shape(given, self[given].order)
         apart = editor.add_reshape(self[given].name, [n for size in sizes for n in (size, 1)])
         repeats = [n for size, wanted in zip(sizes, shape) for n in (1, wanted // size)]
-        return editor.add_reshape(editor.add("Tile", [apart, editor.add_constant(np.array(repeats, np.int64))]), shape, name)
+        return editor.add_reshape(
+            editor.add("Tile", [apart, editor.add_constant(np.array(repeats, np.int64))]), shape, name
+        )
 
     def _cut(self, node: Any, data: Sequence[str], order: Order, name: str) -> None:
         options = list(node.input[len(data) :])

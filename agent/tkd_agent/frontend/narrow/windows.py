@@ -14,6 +14,7 @@ from tkd_agent.frontend.narrow.kernel import WORD_BYTES, Dot, Window
 from tkd_agent.frontend.narrow.storage import NHWC, Storage
 from tkd_agent.frontend.rewriting.editor import attribute
 from tkd_agent.frontend.rewriting.kinds import POOLS, is_dense, is_depthwise
+from tkd_core.hardware.device import has_dot_product
 
 _LANES = 16
 _EXTREMES = {"ReduceMax": "max", "ReduceMin": "min"}
@@ -63,14 +64,25 @@ def _window(kind: Any, node: Any, sizes: Tuple[int, ...], filling: int) -> Windo
 
 
 def _depthwise(storage: Storage, writer: KernelWriter, node: Any, levels: np.ndarray, grid: Grid) -> int:
-    """No dot product suits it, so it multiplies floats, in which these whole numbers are exact."""
-    window = _window("depthwise", node, levels.shape[:2], storage.zero(grid))
-    filters = storage.editor.add_constant(levels[:, :, 0].astype(np.float32))
-    return writer.begin(window, [storage.in_order(node.input[0], NHWC), filters])
+    """A dot product takes a column of the window, if a word holds it. Otherwise floats are multiplied, exactly."""
+    window, filters = _window("depthwise", node, levels.shape[:2], storage.zero(grid)), levels[:, :, 0]
+    fits = grid != BFLOAT16 and np.array_equal(filters, filters.astype(np.int8))
+    if fits and 2 < len(filters) <= WORD_BYTES and has_dot_product(storage.device):
+        window = replace(window, dot=_dot(storage, filters))
+        filters = _words(filters.astype(np.int8).transpose(1, 0, 2)).transpose(1, 0, 2)
+    else:
+        filters = filters.astype(np.float32)
+    return writer.begin(window, [storage.in_order(node.input[0], NHWC), storage.editor.add_constant(filters)])
+
+
+def _dot(storage: Storage, weights: np.ndarray) -> Dot:
+    if not storage.is_signed:
+        return Dot.UNSIGNED
+    return Dot.SIGNED if weights.min() == -128 else Dot.SYMMETRIC
 
 
 def _product(storage: Storage, writer: KernelWriter, node: Any, levels: np.ndarray, grid: Grid) -> int:
-    """Weights with a zero point may not fit signed bytes. They are shifted, and the sum of the input makes up for it."""
+    """Weights with a zero point may not fit signed bytes. They are shifted, and the input's sum makes up for it."""
     editor, (x, is_planar) = storage.editor, _whole_words(storage, node.input[0], writer, grid)
     window = replace(_window("product", node, levels.shape[:-2], storage.zero(grid)), is_planar=is_planar)
     if grid == BFLOAT16:
@@ -78,8 +90,8 @@ def _product(storage: Storage, writer: KernelWriter, node: Any, levels: np.ndarr
         return writer.begin(replace(window, dot=Dot.BFLOAT16), [x, editor.add_constant(_words(halves))])
 
     def product(writer: KernelWriter, weights: np.ndarray) -> int:
-        dot = Dot.UNSIGNED if not storage.is_signed else Dot.SIGNED if weights.min() == -128 else Dot.SYMMETRIC
-        return writer.begin(replace(window, dot=dot), [x, editor.add_constant(_words(weights.astype(np.int8)))])
+        words = editor.add_constant(_words(weights.astype(np.int8)))
+        return writer.begin(replace(window, dot=_dot(storage, weights)), [x, words])
 
     columns = levels.reshape(-1, levels.shape[-1])
     shifts = np.maximum(columns.max(axis=0) - 127, 0) + np.minimum(columns.min(axis=0) + 128, 0)

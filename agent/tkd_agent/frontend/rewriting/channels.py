@@ -81,7 +81,7 @@ class _Folder:
         return None if order == list(channels) else np.array(order)
 
     def _reorder_weights(self, node: Any, axis: int, order: Optional[np.ndarray]) -> None:
-        """Axis 0 of the filters, the bias and any scales go with the output's channels. Axis 1 goes with the input's."""
+        """Axis 0 of the filters, the bias and any scales go with the output's channels. Axis 1 is the input's."""
         if order is None:
             return
         for position in range(1, len(node.input) if axis == 0 else 2):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 import numpy as np
 
@@ -81,7 +81,7 @@ class Marker:
             return [found] if found else self._moved(call)
         return []
 
-    def _rounded(self, x: Value, step: float, zero: int, dtype: np.dtype) -> Value:  # type: ignore[type-arg]
+    def _rounded(self, x: Value, step: float, zero: int, dtype: np.dtype[Any]) -> Value:
         limits = np.iinfo(dtype)
         numbers = (limits.min - zero) * step, (limits.max - zero) * step, step
         least, most, size = (self._graph.constant(number, np.float32) for number in numbers)
@@ -180,7 +180,10 @@ class Marker:
         x, weights, bias = call.input(), call.input(1), call.optional(2)
         if weights.name not in self._weights:
             return None
-        x, weights = x.transpose(1, 0) if call.get("transA") else x, weights.transpose(1, 0) if call.get("transB") else weights
+        x, weights = (
+            x.transpose(1, 0) if call.get("transA") else x,
+            weights.transpose(1, 0) if call.get("transB") else weights,
+        )
         result = (x @ weights) * call.get("alpha", 1.0)
         return result + bias * call.get("beta", 1.0) if bias else result
 
@@ -221,7 +224,11 @@ class Marker:
         x, zero = call.input(), call.optional(2)
         if not call.input(1).is_known or (zero and zero.size > 1):
             return None
-        levels, filters, window = self._real(x, 1.0, 0), self._centred(call, 0), Window.over(call, call.input(1).shape[2:])
+        levels, filters, window = (
+            self._real(x, 1.0, 0),
+            self._centred(call, 0),
+            Window.over(call, call.input(1).shape[2:]),
+        )
         attributes = call.attributes
         if zero and (window.before.any() or window.after.any()):  # the border holds the zero point
             origin = zero.reshape().cast(np.float32)

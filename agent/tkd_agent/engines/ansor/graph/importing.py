@@ -129,6 +129,8 @@ def _tunable_operator(call: Any, arguments: List[Any]) -> Optional[Any]:
     if name in _GLOBAL_POOLS and call.attrs.layout == "NHWC":  # TVM's has a window that is not a constant
         window = call.args[0].checked_type.concrete_shape[1:3]
         return _GLOBAL_POOLS[name](arguments[0], window, layout="NHWC")
+    if name == "power" and isinstance(arguments[1], relay.Constant):  # a shared exponent would stay out of the kernel
+        return relay.Call(call.op, [arguments[0], relay.Constant(arguments[1].data)], span=call.span)
     if tvm.target.Target.current().kind.name != "llvm":
         return dense.by_columns(call, arguments) if name == "nn.dense" else None
     if name == "concatenate" and isinstance(arguments[0], relay.Tuple):

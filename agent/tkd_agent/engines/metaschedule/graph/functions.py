@@ -51,7 +51,9 @@ class TirFunction:
 
 def operators_in(name: str) -> str:
     """Returns a PrimFunc's name without the numbers that make it unique."""
-    return re.sub(rf"^fused_|^{NARROW}|(?<=int8)\d+$|(?<=float(?:16|32))\d+$|(?<=[a-z])(?<!int)(?<!float)\d+(?=_|$)", "", name)
+    return re.sub(
+        rf"^fused_|^{NARROW}|(?<=int8)\d+$|(?<=float(?:16|32))\d+$|(?<=[a-z])(?<!int)(?<!float)\d+(?=_|$)", "", name
+    )
 
 
 def is_reshape(function: Any) -> bool:

@@ -98,7 +98,9 @@ def _kept_apart(module: Any, context: Any) -> Any:
     for name, function in module.functions_items():
         if name.name_hint.startswith("strided_slice"):
             module[name] = function.with_attr("op_pattern", _INJECTIVE)
-        elif name.name_hint.startswith(NARROW) or (name.name_hint.startswith("mean") and len(function.params[0].ty.shape) == 4):
+        elif name.name_hint.startswith(NARROW) or (
+            name.name_hint.startswith("mean") and len(function.params[0].ty.shape) == 4
+        ):
             module[name] = function.with_attr("op_pattern", _OPAQUE)
     return module
 

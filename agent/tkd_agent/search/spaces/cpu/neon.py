@@ -12,6 +12,7 @@ from typing import List, Sequence
 
 from tkd_agent.search.spaces.cpu.tilings import UNROLLS, Staging, Tiling, Tilings
 from tkd_agent.search.spaces.nests import Factors
+from tkd_core.hardware.device import has_dot_product
 
 STEPS = 4  # of a reduction, in one load
 _FEWEST_SUMS = 10  # that hide the latency of a Cortex-A57's multiply-add
@@ -37,7 +38,7 @@ class NeonTilings(Tilings):
         # With a few channels, a row's steps straddle two loads.
         rows = math.prod(tile[:-1]) * (2 if self.extents[-1] < STEPS else 1)
         needed = self._vectors(tile) + rows + math.ceil(tile[-1] / self.lanes)
-        if self.main.dtype == "int32":
+        if self.main.dtype == "int32" and not has_dot_product(self.device):
             return needed + _WIDENED
         # A lane of halves must be in the first 16 registers, and LLVM manages that only if the sums fit in the others.
         return max(needed, 2 * self._vectors(tile)) if self.main.dtype == "float16" else needed

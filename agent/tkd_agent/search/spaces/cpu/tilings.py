@@ -16,7 +16,7 @@ import numpy as np
 
 from tkd_agent.bands.footprint import has_few_weights
 from tkd_agent.search.spaces.nests import Factors, apart, divisors, reducing_nest
-from tkd_core.hardware.device import Device
+from tkd_core.hardware.device import Device, has_dot_product
 from tkd_core.ir.computation import Computation, Operation, Read
 
 Loop = Tuple[int, int]  # axis and extent
@@ -112,6 +112,8 @@ class Tilings:
         whole = math.gcd(self._widest, self.main.spatial[-1])
         self.lanes = whole if whole >= _FEWEST_LANES else self._widest
         self.padded = [read for read in self.main.reads if computation[read.source].branches]
+        # A depthwise dot product's padding also packs its words, which is too much to repeat at every tap.
+        self._gathers_words = bool(self.padded) and (self.main.dtype, len(self.main.reduction)) == ("int32", 2)
 
     def _bytes(self, position: int) -> int:
         """Returns the size of one of the task's tensors. One that is padded counts in the type that it is made from."""
@@ -153,6 +155,8 @@ class Tilings:
 
     def _arranged(self, tiling: Tiling) -> Tiling:
         """Every tiling passes through here, to get the order of loops that its task must have."""
+        if self._gathers_words and tiling.staging == Staging.INLINE:
+            tiling = tiling._replace(staging=Staging.SECOND_LEVEL)
         if self.row_axis is None:
             return tiling
         spatial = [
@@ -200,7 +204,7 @@ class Tilings:
     def _registers(self, tile: Sequence[int]) -> int:
         """Beside its sums, a product holds all of the shorter side's operands, and one of the longer side's."""
         operands = min(math.prod(tile[:-1]), math.ceil(tile[-1] / self.lanes)) + 1
-        is_widened = self.main.dtype == "int32" and self.device.vector_bytes < 64  # with no VNNI, each takes two
+        is_widened = self.main.dtype == "int32" and not has_dot_product(self.device)  # so that each takes two
         return self._vectors(tile) + (2 * operands + 1 if is_widened else operands)
 
     def register_tile(self, tiling: Tiling) -> Factors:

@@ -15,7 +15,6 @@ from tkd_agent.frontend.narrow.kernel import WORD_BYTES, Dot, Kernel, Window
 PADDED, VALUES = "padded", "values"  # the names of stages
 
 
-
 def _rounded(value: Any) -> Any:
     """TVM makes no vectors of its own function that rounds to even."""
     return value + tir.const(ROUNDING, "float32") + tir.const(-ROUNDING, "float32")
@@ -50,9 +49,11 @@ def compute(kernel: Kernel, inputs: Sequence[Any]) -> Any:
     def packed(n: Any, k: Any, y: Any, x: Any) -> Any:
         size, last = np.dtype(kernel.dtype).itemsize, kernel.packed_channels - 1
         count = WORD_BYTES // size
-        parts = (_narrowed(element(n, tir.min(k * count + j, last), y, x), kernel.dtype, saturate_plainly) for j in range(min(count, last + 1)))
-        unsigned = (part.astype(f"uint{8 * size}").astype("int32") for part in parts)
-        return reduce(tir.bitwise_or, (part << (8 * size * j) for j, part in enumerate(unsigned)))
+        parts = (
+            _narrowed(element(n, tir.min(k * count + j, last), y, x), kernel.dtype, saturate_plainly)
+            for j in range(min(count, last + 1))
+        )
+        return _joined([part.astype(f"uint{8 * size}").astype("int32") for part in parts], size)
 
     if kernel.packed_channels:
         return te.compute(kernel.shape, packed, "result")
@@ -60,6 +61,11 @@ def compute(kernel: Kernel, inputs: Sequence[Any]) -> Any:
     values = te.compute(kernel.shape, element, VALUES)
     to_byte = saturate if window else saturate_plainly  # any float at all may come to a kernel with no window
     return te.compute(kernel.shape, lambda *at: _narrowed(values(*at), kernel.dtype, to_byte), "result")
+
+
+def _joined(parts: Sequence[Any], size: int) -> Any:
+    """Returns the word of some elements of so many bytes, which have been widened with zeros."""
+    return reduce(tir.bitwise_or, (part << (8 * size * place) for place, part in enumerate(parts)))
 
 
 def _dtype(tensor: Any) -> str:
@@ -90,6 +96,8 @@ def _narrowed(value: Any, dtype: str, to_byte: Callable[[Any, str], Any]) -> Any
 def _reduction(window: Window, shape: Sequence[int], x: Any, weights: Any = None) -> Any:
     """Ansor can pack a weight only if no axis has a digit in its name."""
     dtype = _dtype(x)
+    if window.dot and window.kind == "depthwise":
+        return _depthwise_by_words(window, window.dot, shape, x, weights)
     notes = {"layout_free_placeholders": [weights]} if HAS_RELAY and window.dot else {}
     if not window.sizes:
         assert window.dot
@@ -117,6 +125,30 @@ def _reduction(window: Window, shape: Sequence[int], x: Any, weights: Any = None
         return {"max": te.max, "min": te.min, "sum": te.sum}[window.kind](read, taps)
 
     return te.compute(shape, element, f"{window.kind}_{window.dot.value if window.dot else dtype}", attrs=notes)
+
+
+def _depthwise_by_words(window: Window, kind: Dot, shape: Sequence[int], image: Any, weights: Any) -> Any:
+    """The padded image has, for each row of the result, words of the pixels that lie above each other."""
+    top, left, _, right = window.pads
+    batch, height, width, channels = map(int, image.shape)
+
+    def gathered(n: Any, y: Any, column: Any, channel: Any) -> Any:
+        def byte(number: int) -> Any:
+            row = y * window.strides[0] + number * window.dilations[0] - top
+            is_inside = tir.all(row >= 0, row < height, column >= left, column < left + width)
+            element = image[n, row, column - left, channel].astype("uint8").astype("int32")
+            return tir.if_then_else(is_inside, element, window.filling % 256)
+
+        return _joined(list(map(byte, range(window.sizes[0]))), 1)
+
+    padded = te.compute((batch, shape[1], left + width + right, channels), gathered, PADDED)
+    ry, rx = te.reduce_axis((0, 1), "ry"), te.reduce_axis((0, window.sizes[1]), "rx")  # as in floats
+
+    def element(n: Any, y: Any, x: Any, f: Any) -> Any:
+        pixels = padded[n, y + ry, x * window.strides[1] + rx * window.dilations[1], f]
+        return te.sum(dot(kind, pixels, weights[ry, rx, f]), [ry, rx])
+
+    return te.compute(shape, element, f"depthwise_{kind.value}")
 
 
 def _image(window: Window, x: Any) -> Callable[..., Any]:
@@ -149,5 +181,7 @@ def _image(window: Window, x: Any) -> Callable[..., Any]:
         is_inside = tir.all(row >= top, row < top + height, column >= left, column < left + width)
         return tir.if_then_else(is_inside, read(n, row - top, column - left, channel), filling)
 
-    padded = te.compute(arranged(batch, top + height + bottom, left + width + right, channels // step), bordered, PADDED)
+    padded = te.compute(
+        arranged(batch, top + height + bottom, left + width + right, channels // step), bordered, PADDED
+    )
     return lambda *at: padded(*arranged(*at))

@@ -96,12 +96,19 @@ def _by_shifts(kind: Dot, lanes: int) -> _Form:
             else:
                 lines.append(f"%{name}{part} = {shift} {words} %{name}u{part}, {splat(lanes, 'i32', 32 - bits)}")
         prefix, total = "f" if kind == Dot.BFLOAT16 else "", "%r" if part == count - 1 else f"%s{part + 1}"
-        lines += [f"%p{part} = {prefix}mul {sums} %a{part}, %b{part}", f"{total} = {prefix}add {sums} %s{part}, %p{part}"]
+        lines += [
+            f"%p{part} = {prefix}mul {sums} %a{part}, %b{part}",
+            f"{total} = {prefix}add {sums} %s{part}, %p{part}",
+        ]
     return "", "\n".join(lines)
 
 
+def _element(kind: Dot) -> str:
+    return "float" if kind == Dot.BFLOAT16 else "i32"
+
+
 def _sums(kind: Dot, lanes: int) -> str:
-    return f"<{lanes} x {'float' if kind == Dot.BFLOAT16 else 'i32'}>"
+    return f"<{lanes} x {_element(kind)}>"
 
 
 def _forms(kind: Dot, instructions: Collection[str]) -> Dict[int, _Form]:
@@ -141,19 +148,21 @@ def module(kind: Dot, lanes: Sequence[int], instructions: Collection[str]) -> st
 def _in_vectors(kind: Dot, lanes: int, widths: Sequence[int]) -> Iterator[str]:
     """A row of any length is cut into the processor's vectors. The last may repeat a lane to fill itself."""
     sums, words = _sums(kind, lanes), f"<{lanes} x i32>"
-    given, operand = (sums, words) if lanes > 1 else (sums[5:-1], "i32")
-    yield f"define linkonce_odr hidden {given} @{function_name(kind, lanes)}({given} %gs, {operand} %ga, {operand} %gb) {{"
-    operands = ("s", given, sums), ("a", operand, words), ("b", operand, words)
-    yield from (f"%{name} = bitcast {own} %g{name} to {vector}" for name, own, vector in operands)
+    total, word = (sums, words) if lanes > 1 else (_element(kind), "i32")
+    yield f"define linkonce_odr hidden {total} @{function_name(kind, lanes)}({total} %gs, {word} %ga, {word} %gb) {{"
+    operands = ("s", total, sums), ("a", word, words), ("b", word, words)
+    yield from (f"%{name} = bitcast {given} %g{name} to {vector}" for name, given, vector in operands)
     first, so_far = 0, "%s"
     while first < lanes:
         width = next((each for each in widths if each >= lanes - first), widths[-1])
-        own, places = _sums(kind, width), [min(first + lane, lanes - 1) for lane in range(width)]
+        own, part = _sums(kind, width), f"<{width} x i32>"
+        taken = mask([min(first + lane, lanes - 1) for lane in range(width)])
+        spread = mask([(lane - first) % width for lane in range(lanes)])
+        merged = mask([lane + lanes * (first <= lane < first + width) for lane in range(lanes)])
         for name, _, vector in operands:
-            yield f"%{name}{first} = shufflevector {vector} %{name}, {vector} undef, {mask(places)}"
-        yield f"%r{first} = call {own} @tkd_dot_{width}({own} %s{first}, <{width} x i32> %a{first}, <{width} x i32> %b{first})"
-        yield f"%w{first} = shufflevector {own} %r{first}, {own} undef, {mask([(n - first) % width for n in range(lanes)])}"
-        merged = [n + lanes * (first <= n < first + width) for n in range(lanes)]
-        yield f"%m{first} = shufflevector {sums} {so_far}, {sums} %w{first}, {mask(merged)}"
+            yield f"%{name}{first} = shufflevector {vector} %{name}, {vector} undef, {taken}"
+        yield f"%r{first} = call {own} @tkd_dot_{width}({own} %s{first}, {part} %a{first}, {part} %b{first})"
+        yield f"%w{first} = shufflevector {own} %r{first}, {own} undef, {spread}"
+        yield f"%m{first} = shufflevector {sums} {so_far}, {sums} %w{first}, {merged}"
         first, so_far = first + width, f"%m{first}"
-    yield from (f"%r = bitcast {sums} {so_far} to {given}", f"ret {given} %r", "}")
+    yield from (f"%r = bitcast {sums} {so_far} to {total}", f"ret {total} %r", "}")

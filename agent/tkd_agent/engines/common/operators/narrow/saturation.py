@@ -56,7 +56,12 @@ def _on_x86(lanes: int, instructions: Collection[str]) -> Iterator[str]:
     widths = [width for width, (extension, *_) in _X86.items() if extension in instructions]
     width = next((each for each in reversed(widths) if each >= lanes), widths[0])
     _, rounding, first_pack, second_pack = _X86[width]
-    floats, words, halves, packed = f"<{width} x float>", f"<{width} x i32>", f"<{2 * width} x i16>", f"<{4 * width} x i8>"
+    floats, words, halves, packed = (
+        f"<{width} x float>",
+        f"<{width} x i32>",
+        f"<{2 * width} x i16>",
+        f"<{4 * width} x i8>",
+    )
     given, result, so_far = f"<{lanes} x float>", f"<{lanes} x i8>", "undef"
     options = [f"{words} undef", "i16 -1", "i32 4"] if "mask" in rounding else []  # all lanes, rounded as usual
     for first in range(0, lanes, 4 * width):

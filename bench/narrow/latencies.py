@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Dict, List, Tuple
 
 import numpy as np
+from quantising import ARRAYS, MODEL, NETWORKS, pictures, prepare_both
 
 from headline import Row, print_table, tune
-from models import ARRAYS, MODEL, NETWORKS, pictures, prepare_both
 from runtimes import take_turns
 from tkd_agent.runtime.binding import Library
 from tkd_core.jobs.results import read_result
@@ -49,10 +49,12 @@ def measure(name: str, given: argparse.Namespace) -> Row:
         jobs[METASCHEDULE] = job(given.metaschedule, integers, "metaschedule", given.other_minutes)
     if given.bfloat16:
         jobs[BFLOAT16] = job(sys.executable, floats, "bfloat16", given.other_minutes, "--dtype", "bfloat16")
-        peers.update({OPENVINO_MIXED: ("openvino_bfloat16", integers), OPENVINO_BFLOAT16: ("openvino_bfloat16", floats)})
+        peers.update(
+            {OPENVINO_MIXED: ("openvino_bfloat16", integers), OPENVINO_BFLOAT16: ("openvino_bfloat16", floats)}
+        )
     entrants = {label: ("native", out / _LIBRARY) for label, out in jobs.items()}
     entrants.update((label, (runtime, source / MODEL)) for label, (runtime, source) in peers.items())
-    own = {label: floats / ARRAYS for label in (FLOAT32, BFLOAT16, OPENVINO_BFLOAT16)}
+    own = dict.fromkeys((FLOAT32, BFLOAT16, OPENVINO_BFLOAT16), floats / ARRAYS)
     return Row(name, take_turns(entrants, integers / ARRAYS, given.turns, 0.12, own, is_narrow=True), jobs)
 
 
