@@ -169,7 +169,7 @@ bench-methods: $(INSTALLED)
 	$(BIN)/python bench/speed/cost_models.py
 
 library: $(INSTALLED)
-	$(BIN)/python data/best.py data/cpu-tilings.json.gz data/cpu-tilings-avx512.json.gz
+	$(BIN)/python data/best.py $(foreach kind,tilings tilings-avx512 tilings-int8,data/cpu-$(kind).json.gz)
 
 # The public GPU records, less the layers that the benchmark networks have at another batch or image size.
 GPUS := v100 k80 mi50
@@ -182,7 +182,8 @@ gpu-library: $(INSTALLED)
 
 shipped: library
 shipped: KIND := cpu
-shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz avx512=data/cpu-tilings-avx512.json.gz
+shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz avx512=data/cpu-tilings-avx512.json.gz \
+	int8=data/cpu-tilings-int8.json.gz
 shipped-gpu: KIND := gpu
 shipped-gpu: gpu-library
 shipped-gpu: LOGS = $(foreach gpu,$(GPUS),$(addprefix $(gpu)=,$(call gpu_logs,$(gpu)) $(RECORDS)/other-operators/$(gpu)))

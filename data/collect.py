@@ -21,6 +21,7 @@ from tkd_agent.jobs.testbeds.machine import FOOTPRINT
 from tkd_agent.jobs.workloads import training_model
 from tkd_agent.measure.pool import WorkerPool
 from tkd_agent.search.tuner import ROUND_TRIALS, Tuner
+from tkd_core.ir.computation import Computation
 from tkd_core.jobs.specs import Techniques
 from tkd_core.records.logs import LogWriter, read_logs
 
@@ -37,6 +38,12 @@ def in_int8(model: bytes, folder: Path) -> bytes:
     reader = SimpleNamespace(get_next=partial(next, iter([sample_inputs(network.inputs, 0)]), None))
     quantization.quantize_static(path, path, reader, per_channel=True)
     return path.read_bytes()
+
+
+def is_wanted_in_int8(computation: Computation) -> bool:
+    """Any picture is one word deep, which would make two workloads twins of the MobileNets' first layers."""
+    is_twin = any(nest.reduction == (3, 3, 1) and nest.spatial[-1] <= 32 for nest in computation)
+    return "int8" in computation[-1].dtype and not is_twin
 
 
 def main() -> None:
@@ -56,7 +63,7 @@ def main() -> None:
     with WorkerPool(folder, "cpu", None, link.stop) as workers:
         model = in_int8(training_model(), folder) if arguments.int8 else training_model()
         tasks = distinct_tasks(workers, store_networks(["training workloads"], [model], {}, folder))
-        tasks = [task for task in tasks if not arguments.int8 or "int8" in task.computation[-1].dtype]
+        tasks = [task for task in tasks if not arguments.int8 or is_wanted_in_int8(task.computation)]
         search = Tuner(
             workers,
             Extraction(tasks, [], {}, 0, FOOTPRINT),

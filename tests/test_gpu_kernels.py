@@ -11,7 +11,9 @@ import pytest
 from msgspec.structs import replace
 from onnx import TensorProto, helper, load_model_from_string, numpy_helper
 
+from assembling import Compiled
 from gpus import build_emulator, oclgrind_environment, require_opencl
+from quantised import OPERATORS, UNSIGNED, classifier, convolution, dynamic, perceptron, static
 from samples import onnx_model
 from tkd_agent.engines.protocol import Compiler, Decision, SearchRequest
 from tkd_agent.graph.artifacts import Artifacts
@@ -199,3 +201,29 @@ def test_evolution_goes_on_from_a_tiling(opencl):
         return builder.call(Compiler.build, task, device, evolved, opencl.new_kernel_path(), timeout=120)
 
     assert b"tkd_kernel_kernel" in Path(opencl.build(search).path).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: static(classifier(), OPERATORS, weights=UNSIGNED), lambda: dynamic(perceptron())]
+)
+def test_integer_tilings_and_the_engines_own_schedules_match_on_emulated_cuda(tmp_path, monkeypatch, make):
+    for name, value in build_emulator(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    with WorkerPool(tmp_path, "cuda", None, threading.Event()) as workers:
+        compiled, rng = Compiled(workers, make()), np.random.default_rng(0)
+        spaces = {
+            task.key: space_of(task.computation, workers.device, task.tiled) for task in compiled.extraction.tasks
+        }
+        programs = {
+            key: Program.of([key, workers.device.target], each.write(each.draw(rng))) for key, each in spaces.items()
+        }
+        assert any(task.name.endswith("_int8") for task in compiled.extraction.tasks)
+        assert compiled.is_correct(
+            *(str(compiled.compiler.compile(Decision({}, some)).path) for some in (programs, {}))
+        )
+
+
+def test_a_gpu_with_no_dot_product_runs_a_quantised_model_in_floats(opencl):
+    compiled = Compiled(opencl, static(convolution()))
+    assert not any(task.name.endswith("_int8") for task in compiled.extraction.tasks)
+    assert compiled.is_correct(compiled.library())

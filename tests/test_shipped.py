@@ -42,6 +42,10 @@ BENCHMARK |= {(kernel, stride, 1, wide) for kernel, _, wide, _ in MOBILENET_BLOC
 def signature(computation):
     """Of the heaviest reduction, in the terms of BENCHMARK."""
     main = max((step for step in computation if step.reduction), key=lambda s: math.prod(s.spatial + s.reduction))
+    if main.dtype == "int32":  # whose last reduction counts words, unless it is depthwise
+        *window, words = main.reduction if len(main.reduction) != 2 else (*main.reduction, 0)
+        stride = max(by for terms in main.reads[0].indices for _, by in terms)
+        return window[-1] if window else 1, stride, {0: 1, 1: 3}.get(words, 4 * words), main.spatial[-1]
     if len(main.reduction) == 1:  # Winograd's products, or a matrix product
         return (
             3 if {16, 36} & {*main.spatial[:2]} and len(main.spatial) == 3 else 1,
@@ -57,7 +61,7 @@ def signature(computation):
 
 @pytest.fixture(scope="module")
 def measured(records):
-    return records + read_logs([ROOT / "data" / f"cpu-tilings{kind}.json.gz" for kind in ("", "-avx512")]).records
+    return records + read_logs([ROOT / "data" / f"cpu-tilings{kind}.json.gz" for kind in ("", "-avx512", "-int8")]).records
 
 
 def test_the_schedule_database_is_the_best_of_the_measured_tilings(measured, records):

@@ -1,12 +1,14 @@
 """What kernels compile to on Arm. Their numbers are checked under qemu, here and in test_compile.py."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 from onnx import helper
 
 from inner_loops import GOAL, heaviest_loops
+from quantised import SIGNED, UNSIGNED, classifier, static
 from samples import ROOT, onnx_model, run
 
 NODES = [
@@ -31,3 +33,14 @@ def test_half_precision_is_tiled_where_the_processor_has_it_and_is_warned_of_els
     assert (done.returncode, "has run under qemu" in done.stdout) == (0, True), done.stderr
     before_importing = done.stderr.partition("importing")[0]
     assert ("no half-precision arithmetic" in before_importing, "2 of 2 tasks" in done.stdout) == (warns, not warns)
+
+
+@pytest.mark.parametrize(("board", "instruction"), [("pi5", "sdot"), ("pi4", "sadalp")])
+def test_a_quantised_network_matches_under_qemu_with_the_processors_best_instructions(tmp_path, board, instruction):
+    (tmp_path / "net.onnx").write_bytes(static(classifier(), weights=UNSIGNED if board == "pi5" else SIGNED))
+    done = run("tkd_host", "compile", "net.onnx", "--out", "out", "--board", board, cwd=tmp_path)
+    assert (done.returncode, "has run under qemu" in done.stdout, "note:" in done.stderr) == (0, True, False), (
+        done.stderr
+    )
+    code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", tmp_path / "out/libmodel.so"], text=True).split()
+    assert (instruction in code, "sqxtn" in code, "sdot" in code) == (True, True, board == "pi5")

@@ -19,10 +19,12 @@ from tkd_agent.gpu.values import Block, Index, Scalar, Statements, offset_of
 Value = Union[Index, Scalar]
 Indices = Tuple[Index, ...]
 
-STORED_AS = {"float32": "float", "float16": "half", "int32": "int", "int64": "long"}
+STORED_AS = {"float32": "float", "float16": "half", "int8": "char", "int32": "int", "int64": "long"}
+IN_VECTORS = "float32", "float16", "int8", "int32"  # the types whose neighbouring elements are moved at once
 MOST_UNROLLED = 64  # terms of a reduction that one thread computes in line, such as a pool's window
 
-_COMPUTED_AS = {**STORED_AS, "float16": "float", "bool": "bool"}
+_COMPUTED_AS = {**STORED_AS, "float16": "float", "int8": "int", "uint8": "int", "bool": "bool"}
+_WORD = 4  # bytes, which a product reads together
 _AS_IN_C = "exp", "log", "sqrt", "erf", "tanh", "fabs", "floor", "ceil", "sin", "cos"
 _FUNCTIONS = {
     **{name: f"{name}({{}})" for name in _AS_IN_C},
@@ -31,6 +33,8 @@ _FUNCTIONS = {
     "sigmoid": "1.0f / (1.0f + exp(-{}))",
     "pow": "pow({}, {})",
 }
+_OF_BITS = {"bitwise_or": "{} | {}", "shift_left": "(int)((uint){} << {})", "reinterpret": "as_int({})"}
+_BYTES = {"int8": "(int)(char){}", "uint8": "{} & 255"}
 _COMPARISONS = "<", "<=", ">", ">=", "==", "!="
 _DIVISIONS = "/", "%", "floordiv", "floormod"
 
@@ -92,7 +96,8 @@ class Elements(Statements):
         ctype = stored_as(tensor.dtype)
         if inside == self.false:
             return Scalar(_zero(ctype), ctype, self.top)
-        lanes = reduce(math.gcd, (offset.grain, math.prod(tensor.shape), self.lanes if "float" in tensor.dtype else 1))
+        wanted = _WORD if tensor.dtype == "int8" else self.lanes if tensor.dtype in IN_VECTORS else 1
+        lanes = reduce(math.gcd, (offset.grain, math.prod(tensor.shape), wanted))
         lane, vector = offset.constant % lanes, f"{ctype}{lanes}"
         start = self.scalar(offset.plus(-lane))
         text = f"{array}[{start.text}]" if lanes == 1 else f"*(const {space} {vector}*)({array} + {start.text})"
@@ -203,6 +208,10 @@ class Elements(Statements):
 
     def _of_scalars(self, expression: Expression, operands: Sequence[Scalar]) -> Scalar:
         operator, ctype = expression.operator, _computed_as(expression.dtype)
+        if operator == "cast" and expression.dtype in _BYTES:
+            return self.compute(ctype, _BYTES[expression.dtype], self.converted(operands[0], ctype))
+        if operator in _OF_BITS and expression.dtype == "int32":
+            return self.compute(ctype, _OF_BITS[operator], *operands)
         if operator == "cast":
             rounded = self.converted(operands[0], "half") if expression.dtype == "float16" else operands[0]
             return self.converted(rounded, ctype)

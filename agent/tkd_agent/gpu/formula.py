@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 AXIS, NUMBER, LOAD = "axis", "number", "load"
+DOT = "tkd_dot"  # the function that sums the products of two words' signed bytes
 
 
 class Unwritable(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Optional
 
-from tkd_agent.gpu.formula import Formula, Unwritable
+from tkd_agent.gpu.formula import DOT, Formula, Unwritable
 from tkd_agent.gpu.pointwise import write_pointwise
 from tkd_agent.gpu.rows import needs_team, write_rows
 from tkd_agent.gpu.source import Source
@@ -62,7 +62,7 @@ def _has_product(formula: Formula) -> bool:
     return any(
         tensor.reduction
         and tensor.element
-        and tensor.element.operator == "*"
+        and tensor.element.operator in ("*", DOT)
         and len({operand.operands for operand in tensor.element.operands}) > 1
         for tensor in formula
     )

@@ -10,7 +10,7 @@ import itertools
 import math
 from typing import List
 
-from tkd_agent.gpu.elements import Elements
+from tkd_agent.gpu.elements import IN_VECTORS, Elements
 from tkd_agent.gpu.formula import Formula
 from tkd_agent.gpu.source import Source, finish, write_results
 from tkd_agent.gpu.values import Index
@@ -52,7 +52,7 @@ def _tile(formula: Formula, device: Device) -> List[int]:
             tile[0] = result.shape[0]
         else:
             tile[1:3] = transformed.shape[:2]
-    if tile and "float" in result.dtype:
+    if tile and result.dtype in IN_VECTORS:
         lanes, spare = _LANES, math.prod(result.shape) // math.prod(tile) // (device.multiprocessors * _THREADS)
         while lanes > 1 and (result.shape[-1] % lanes or lanes * held > _MOST_VALUES or lanes > spare):
             lanes //= 2

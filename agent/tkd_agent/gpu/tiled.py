@@ -7,8 +7,8 @@ import math
 from functools import reduce
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tkd_agent.gpu.elements import Elements, Indices, stored_as
-from tkd_agent.gpu.formula import LOAD, Expression, Formula, Tensor, Unwritable
+from tkd_agent.gpu.elements import IN_VECTORS, Elements, Indices, stored_as
+from tkd_agent.gpu.formula import DOT, LOAD, Expression, Formula, Tensor, Unwritable
 from tkd_agent.gpu.source import BARRIER, UNROLL, Source, declare_shared, finish, write_results
 from tkd_agent.gpu.values import Block, Index, Scalar, Variable, offset_of
 from tkd_agent.search.spaces.gpu.tilings import (
@@ -50,6 +50,7 @@ class _Tiled:
         self._main, loads = _product(formula, space)
         self._operands = [self._operand(*pair) for pair in zip(loads, space.main.reads)]
         self._threads, self._pairs = space.level(tiling, THREADS), space.pairs(tiling)
+        self._sum_type = "int" if space.main.dtype == "int32" else "float"
 
         code, spatial = self._code, tiling.factors[: space.rank]
         self._thread = code.builtin("get_local_id(0)", self._threads)
@@ -78,7 +79,7 @@ class _Tiled:
         code, space, tiling = self._code, self._space, self._tiling
         sums = [code.fresh_name("sum") for _ in self._places]
         pairs = [code.fresh_name("pair") for _ in self._places[::2]] if self._pairs else []
-        code.top.lines += [f"float {name} = 0.0f;" for name in sums] + [f"uint {name} = 0;" for name in pairs]
+        code.top.lines += [f"{self._sum_type} {name} = 0;" for name in sums] + [f"uint {name} = 0;" for name in pairs]
 
         counts = [factors[STEPS] for factors in tiling.factors[space.rank :]]
         loops, steps = self._nest(code.top, counts, [f"{UNROLL} 1"] * len(counts))
@@ -152,6 +153,8 @@ class _Tiled:
             for name, left, right in zip(sums, factors[::2], factors[1::2]):
                 one, other = (code.compute("half2", "(half2)({}, {})", *lanes) for lanes in zip(left, right))
                 body.lines.append(f"{name} = as_uint(fma({one.text}, {other.text}, as_half2({name})));")
+        elif self._sum_type == "int":
+            body.lines += [f"{name} = {DOT}_plus({a.text}, {b.text}, {name});" for name, (a, b) in zip(sums, factors)]
         else:
             for name, both in zip(sums, factors):
                 one, other = (code.converted(factor, "float") for factor in both)
@@ -176,7 +179,7 @@ class _Tiled:
         """Whatever is fused after the product is applied to the sums in their registers."""
         code, result = self._code, self._code.formula[-1]
         places = [tuple(map(Index.plus, self._corner, place)) for place in self._places]
-        known = {place: Scalar(name, "float", code.top) for place, name in zip(places, sums)}
+        known = {place: Scalar(name, self._sum_type, code.top) for place, name in zip(places, sums)}
 
         def sum_at(number: int, place: Indices) -> Scalar:
             if number != self._main or place not in known:
@@ -184,7 +187,7 @@ class _Tiled:
             return known[place]
 
         code.in_line, code.long_reduction = 0, sum_at
-        code.lanes = lanes = self._lanes if "float" in result.dtype else 1
+        code.lanes = lanes = self._lanes if result.dtype in IN_VECTORS else 1
         for first in range(0, len(places), lanes):
             write_results(code, code.top, places[first : first + lanes], code.true)
 
@@ -203,7 +206,12 @@ def _product(formula: Formula, space: Tilings) -> Tuple[int, Sequence[Expression
     if len(reducing) != 1:
         raise Unwritable("it is not one product")
     ((number, main),) = reducing
-    if not main.element or (main.combiner, main.element.operator) != ("+", "*") or formula[-1].shape != main.shape:
+    if (
+        not main.element
+        or main.combiner != "+"
+        or main.element.operator not in ("*", DOT)
+        or formula[-1].shape != main.shape
+    ):
         raise Unwritable("it is no sum of products")
     probe = Elements(formula)
     axes = [Variable(f"axis{n}", 0, extent - 1, probe.top) for n, extent in enumerate(main.shape + main.reduction)]

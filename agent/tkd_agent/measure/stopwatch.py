@@ -19,6 +19,7 @@ from tkd_agent.runtime.binding import LoadedTrial
 _SAMPLE_SECONDS = 0.0015
 _GPU_SAMPLE_SECONDS, _MOST_LAUNCHES = 0.003, 200
 _ALIGNMENT = 64
+_WEIGHTS = "float32", "int32"  # the second holds words of narrow numbers
 _LARGEST_FOOTPRINT = 64 << 20  # no last cache that a board has holds more
 
 
@@ -43,8 +44,8 @@ def _buffers(kernel: TrialLibrary) -> List[np.ndarray]:
 class _Ring:
     """Stands for all of a network's weights. Each call reads the next part, so the caches forget the first."""
 
-    def __init__(self, footprint: int) -> None:
-        self._memory = _filled("float32", footprint)
+    def __init__(self, footprint: int, dtype: str) -> None:
+        self._memory = _filled(dtype, footprint)
         self._address, self._footprint, self._next = self._memory.ctypes.data, footprint, 0
 
     def take(self, size: int) -> int:
@@ -53,23 +54,23 @@ class _Ring:
         return int(self._address + start)
 
 
-_ring = lru_cache(maxsize=1)(_Ring)
+_ring = lru_cache(maxsize=len(_WEIGHTS))(_Ring)
 
 
 class _CpuStopwatch:
     def __init__(self, trial: LoadedTrial, kernel: TrialLibrary, footprint: int) -> None:
         footprint = min(footprint, _LARGEST_FOOTPRINT)
-        self._trial, self._ring, self._buffers = trial, _ring(footprint), _buffers(kernel)
+        self._trial, self._buffers = trial, _buffers(kernel)
         self._addresses = [buffer.ctypes.data for buffer in self._buffers]
         self._weights = {
-            position: each.size
+            position: (_ring(footprint, each.dtype), each.size)
             for position, each in enumerate(kernel.arguments)
-            if each.constant and each.dtype == "float32" and each.size <= footprint
+            if each.constant and each.dtype in _WEIGHTS and each.size <= footprint
         }
 
     def _call(self) -> float:
-        for position, size in self._weights.items():
-            self._addresses[position] = self._ring.take(size)
+        for position, (ring, size) in self._weights.items():
+            self._addresses[position] = ring.take(size)
         return self._trial.time(self._addresses)
 
     def sample(self) -> float:

@@ -22,6 +22,7 @@ _DOT_PRODUCT = re.compile(
     rf"\+dotprod|{_ARMV8_2}|\+avx(512)?vnni|rapids|znver[4-9]|(cascade|cooper|ice|tiger|rocket|alder|raptor|meteor|arrow)lake"
 )
 _BFLOAT16 = re.compile(r"\+avx512bf16|cooperlake|(sapphire|emerald|granite|diamond)rapids|znver[4-9]")
+_FIRST_WITH_DP4A = 61
 _GPU_TARGETS = ("cuda", "rocm", "nvptx", "opencl", "metal", "vulkan")
 
 
@@ -78,7 +79,9 @@ def has_half_vectors(device: Device) -> bool:
 
 
 def has_dot_product(device: Device) -> bool:
-    """Say whether a processor is known to sum four products of bytes in one instruction. Only speed depends on it."""
+    """Say whether a device is known to sum four products of bytes in one instruction. Only speed depends on it."""
+    if backend_of(device.target) == "cuda":
+        return cuda_architecture(device.target) >= _FIRST_WITH_DP4A
     return device.kind == "cpu" and bool(_DOT_PRODUCT.search(device.target))
 
 

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 
+from quantised import convolution, static
 from samples import onnx_model
 from tkd_agent.frontend.inputs import save_arrays
 from tkd_agent.jobs.preparing import store_networks
@@ -112,6 +113,15 @@ def test_an_integer_may_differ_only_where_a_tie_decides_it(tmp_path, operator, d
     nodes = [constant("scores", np.array([[1, 5.00001, 5, 4.9]], "f4")), constant("limit", np.float32(5))]
     nodes += [constant("two", np.array([2])), operator, node("Identity", operator.output[-1:], ["result"])]
     assert passes(stored(tmp_path, nodes, {"x": (1,)}, dtype=dtype), lambda _: np.array(found, dtype)) == right
+
+
+def test_an_error_that_each_element_of_a_quantised_output_may_have_is_too_much_for_all(tmp_path):
+    (network,) = store_networks(["m"], [static(convolution())], {}, tmp_path)
+    reference = reference_of(network, 0)
+    right = [[each.values for each in outputs] for outputs in reference.expected]
+    moved = [[each.values + 0.9 * each.allowed for each in outputs] for outputs in reference.expected]
+    assert reference.assess(right).fault is None
+    assert "on average" in reference.assess(moved).fault
 
 
 def detector(folder, threshold):

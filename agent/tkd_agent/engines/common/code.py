@@ -13,6 +13,7 @@ import tvm
 from tkd_agent.engines.common.dialect import PREFIX, device_source, symbol_of, write_object
 from tkd_agent.engines.common.launches import read_launches, with_explicit_launches
 from tkd_agent.engines.protocol import NeedsTvm
+from tkd_agent.gpu.formula import DOT
 from tkd_agent.gpu.source import Source
 from tkd_agent.graph.executable import CUDA, Code, Launch
 from tkd_agent.runtime.cuda_text import compile_for_cuda
@@ -26,6 +27,13 @@ UNTUNED_PASSES = {f"{PREFIX}.disable_assert": True}
 TUNED_PASSES = {**UNTUNED_PASSES, f"{PREFIX}.disable_cse_tir": True}
 LLVM_OPTIONS = {"opt-level": 2}  # level 3 builds more slowly, and its kernels are no faster
 
+# Only CUDA's kernels have this product, but a stand-in for them may run on OpenCL.
+_DOT_IN_OPENCL = f"""int {DOT}_plus(int a, int b, int sum) {{
+  int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
+  return sum + products.s0 + products.s1 + products.s2 + products.s3;
+}}
+int {DOT}(int a, int b) {{ return {DOT}_plus(a, b, 0); }}
+"""
 _CALLS_TVM = b"TVMBackendGetFuncFromEnv"
 
 
@@ -66,4 +74,4 @@ def _write_module(text: str, launches: Sequence[Launch], device: Device, stem: s
     if backend_of(device.target) == CUDA:
         Path(f"{stem}.module").write_bytes(compile_for_cuda(text, launches, cuda_architecture(device.target)))
     else:
-        Path(f"{stem}.module").write_text(text)
+        Path(f"{stem}.module").write_text(_DOT_IN_OPENCL + text if DOT in text else text)

@@ -54,6 +54,9 @@ def _translated(expression: Any, axes: Sequence[Any], tensors: List[Any]) -> Exp
         return applied(LOAD, expression.indices, _position(tensor, tensors))
     if choice := choice_of(expression):
         return applied("select", choice)
+    if kind == "Call" and called(expression) == "call_pure_extern":
+        name, *operands = expression.args
+        return applied(str(name.value), operands)
     if kind == "Call" and expression.args:
         return applied(called(expression), expression.args)
     raise Unwritable(kind)

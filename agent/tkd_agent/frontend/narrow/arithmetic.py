@@ -212,7 +212,8 @@ class KernelWriter:
         editor, own = self._editor, shape
         if self._window and not self._window.sizes:  # a batch of one matrix has the tilings of a matrix
             own = (*(size for size in shape[:-2] if math.prod(shape[:-2]) > 1), *shape[-2:])
-        kernel = Kernel(own, dtype, tuple(self._terms), result, self._window, packed_channels)
+        on_gpu = self._storage.device.kind == "gpu"
+        kernel = Kernel(own, dtype, tuple(self._terms), result, self._window, packed_channels, on_gpu)
         numbers = [editor.add_constant(np.array(self._numbers, np.float32))] if self._numbers else []
         inputs, notes = (
             [*self._window_inputs, *self._operands, *numbers],

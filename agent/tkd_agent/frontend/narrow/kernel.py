@@ -64,6 +64,7 @@ class Kernel(Struct, frozen=True):
     result: int
     window: Optional[Window] = None
     packed_channels: int = 0  # if not 0, the result is planar words, each with some of so many channels of an image
+    on_gpu: bool = False
 
     @property
     def stored_dtype(self) -> str:

@@ -24,7 +24,7 @@ def narrowed(network: Network, path: Path, device: Device) -> Optional[Network]:
         editor = Editor(folded(network, path), path.parent)
     else:
         return None
-    rewrite(editor, device.vector_bytes // 4)
+    rewrite(editor, device.vector_bytes // 4, splits_groups=device.kind == "cpu")
     if network.dtype == "bfloat16":
         mark_bfloat16(editor)
     lower_marks(editor, device)

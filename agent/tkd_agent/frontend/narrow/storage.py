@@ -28,7 +28,7 @@ class Storage:
     """Bytes are all signed or all unsigned, as the processor's dot product takes them, whatever the model says."""
 
     def __init__(self, editor: Editor, device: Device) -> None:
-        self.editor, self.device, self.is_signed = editor, device, has_neon(device)
+        self.editor, self.device, self.is_signed = editor, device, has_neon(device) or device.kind == "gpu"
         self._stored: Dict[str, Stored] = {}
         self._turned: Dict[Tuple[str, Order], str] = {}
 

@@ -67,7 +67,7 @@ def _depthwise(storage: Storage, writer: KernelWriter, node: Any, levels: np.nda
     """A dot product takes a column of the window, if a word holds it. Otherwise floats are multiplied, exactly."""
     window, filters = _window("depthwise", node, levels.shape[:2], storage.zero(grid)), levels[:, :, 0]
     fits = grid != BFLOAT16 and np.array_equal(filters, filters.astype(np.int8))
-    if fits and 2 < len(filters) <= WORD_BYTES and has_dot_product(storage.device):
+    if fits and 2 < len(filters) <= WORD_BYTES and storage.device.kind == "cpu" and has_dot_product(storage.device):
         window = replace(window, dot=_dot(storage, filters))
         filters = _words(filters.astype(np.int8).transpose(1, 0, 2)).transpose(1, 0, 2)
     else:

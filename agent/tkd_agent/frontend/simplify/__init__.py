@@ -13,7 +13,7 @@ from typing import Iterator
 from tkd_agent.frontend.network import Network
 from tkd_agent.frontend.progress import announce
 from tkd_agent.frontend.weights import move_out
-from tkd_core.hardware.device import Device
+from tkd_core.hardware.device import Device, has_dot_product
 from tkd_core.system.files import write_file
 
 
@@ -27,8 +27,10 @@ def simplified(network: Network, device: Device, marks: bool = False) -> Iterato
     from tkd_agent.frontend.simplify.simplifier import simplify  # with onnx, which an idle agent does without
 
     announce("simplifying the model")
-    has_own_kernels = device.kind == "cpu" and not network.is_half
-    model = simplify(network, loops=has_own_kernels, marks=marks and has_own_kernels)
+    on_cpu, is_single = device.kind == "cpu", not network.is_half
+    model = simplify(
+        network, loops=on_cpu and is_single, marks=marks and is_single and (on_cpu or has_dot_product(device))
+    )
     folder = Path(network.path).parent  # where its large weights are
     with tempfile.NamedTemporaryFile(suffix=".weights", dir=folder) as weights:
         path = Path(weights.name).with_suffix(".onnx")

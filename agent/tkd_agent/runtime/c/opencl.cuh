@@ -17,6 +17,18 @@ INLINE int get_group_id(int axis) { return axis == 0 ? blockIdx.x : axis == 1 ? 
 INLINE int get_local_id(int axis) { return axis == 0 ? threadIdx.x : axis == 1 ? threadIdx.y : threadIdx.z; }
 #define barrier(fence) __syncthreads()
 
+// The dot product of two words' signed bytes.
+
+INLINE int tkd_dot_plus(int a, int b, int sum) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#else
+    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+#endif
+    return sum;
+}
+INLINE int tkd_dot(int a, int b) { return tkd_dot_plus(a, b, 0); }
+
 // Half precision. Off the GPU, where the tests run this text, the C++ compiler's own type does the rounding.
 
 struct half {

@@ -37,21 +37,33 @@ def _schedule(attributes: Any, outputs: List[Any], target: Any) -> Any:
     schedule = te.create_schedule(output.op)
     if output.op.reduce_axis:
         schedule.cache_write(output, "local")
-    last = schedule[output]
-    *rows, columns = last.op.axis
-    lanes = math.gcd(int(output.shape[-1]), _LANES)
-    vectors, lane = last.split(columns, lanes)
-    last.parallel(last.fuse(*rows) if math.prod(map(int, output.shape[:-1])) > 1 else vectors)
-    if lanes >= _FEWEST_LANES:  # or LLVM is left to make vectors
-        last.vectorize(lane)
+    last, on_gpu = schedule[output], target.kind.name != "llvm"
+    place = _among_threads(last, int(target.max_num_threads)) if on_gpu else _in_vectors(last, output)
     for stage in schedule.stages:
-        if stage.op.name in (narrow.PADDED, narrow.VALUES):
-            stage.compute_inline()
-        elif getattr(stage.op, "reduce_axis", None):
-            stage.compute_at(last, vectors)
+        if getattr(stage.op, "reduce_axis", None):
+            stage.compute_at(last, place)
             stage.reorder(*stage.op.reduce_axis, stage.op.axis[-1])
             stage.vectorize(stage.op.axis[-1])
+        elif isinstance(stage.op, te.ComputeOp) and not stage.same_as(last):
+            stage.compute_inline()
     return schedule
+
+
+def _in_vectors(stage: Any, output: Any) -> Any:
+    *rows, columns = stage.op.axis
+    lanes = math.gcd(int(output.shape[-1]), _LANES)
+    vectors, lane = stage.split(columns, lanes)
+    stage.parallel(stage.fuse(*rows) if math.prod(map(int, output.shape[:-1])) > 1 else vectors)
+    if lanes >= _FEWEST_LANES:  # or LLVM is left to make vectors
+        stage.vectorize(lane)
+    return vectors
+
+
+def _among_threads(stage: Any, threads: int) -> Any:
+    block, thread = stage.split(stage.fuse(*stage.op.axis), threads)
+    stage.bind(block, te.thread_axis("blockIdx.x"))
+    stage.bind(thread, te.thread_axis("threadIdx.x"))
+    return thread
 
 
 def register() -> None:

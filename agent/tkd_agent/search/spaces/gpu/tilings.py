@@ -26,7 +26,7 @@ STEPS, CHUNK = range(2)  # and those of a reduction
 UNROLLS, VECTORS = (0, 64, 1024), (1, 4)
 HALF_RUN = 256  # products that are summed in half precision, before that sum is added to one in float32
 
-_DTYPES = "float32", "float16"
+_DTYPES = "float32", "float16", "int32"
 _FEWEST_REGISTERS, _THREAD_REGISTERS = 40, 255
 _SPARE_REGISTERS = 24  # for addresses, and for a copy that is on its way
 _REGISTER_GRAIN, _SCHEDULERS = 8, 4  # a thread's registers, and a block's warps, are rounded up to these
