@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -61,12 +62,19 @@ def signature(computation):
 
 @pytest.fixture(scope="module")
 def measured(records):
-    return records + read_logs([ROOT / "data" / f"cpu-tilings{kind}.json.gz" for kind in ("", "-avx512", "-int8")]).records
+    return (
+        records + read_logs([ROOT / "data" / f"cpu-tilings{kind}.json.gz" for kind in ("", "-avx512", "-int8")]).records
+    )
 
 
 def test_the_schedule_database_is_the_best_of_the_measured_tilings(measured, records):
     tilings = measured[len(records) :]
     assert read_logs([SHIPPED_SCHEDULES["cpu"]]).records == ScheduleDatabase(tilings[0].device, tilings).records
+
+
+def test_no_integer_record_is_taken_for_impossibly_fast(measured):
+    trials = Counter(record.task for record in measured if record.computation[-1].dtype == "uint8")
+    assert min(trials.values()) >= 28
 
 
 def test_no_benchmark_task_or_twin_was_measured(measured):

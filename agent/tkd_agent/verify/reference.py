@@ -143,7 +143,11 @@ def make_reference(network: Network, session: Any, seed: int) -> Reference:
         ties = [_tie(deciders.get(name), values, rules, precision) for values in plain]
         least = precision.mean_share * tolerance.typical_size(samples, precision.typical)
         is_bounded = network.tolerance is None and (samples[0].dtype.kind == "f" or rules.step(name))
-        mean = tolerance.mean_allowance(noises, max(least, rules.step(name) / 2)) if is_bounded else np.inf
+        mean = (
+            tolerance.mean_allowance(noises, max(least, rules.step(name) * (1 + tolerance.SINGLE.share)))
+            if is_bounded
+            else np.inf
+        )
         by_output.append([Expected(*each, mean) for each in zip(samples, allowances, ties)])
     return Reference(network.outputs, [case.inputs for case in cases], [list(each) for each in zip(*by_output)])
 

@@ -31,7 +31,9 @@ def shortest_latency(computation: Optional[Computation], device: Device) -> floa
         peak = device.multiprocessors * _MULTIPROCESSOR_PEAK
     else:
         peak = device.cores * device.vector_bytes * _VECTOR_BYTE_PEAK
-    operations = min(arithmetic(computation), 1 << 100)  # a damaged note's may not fit a float
+    # A dot product of words is described as calls, which count for many operations, but it is one multiply-add.
+    nests = tuple(msgspec.structs.replace(n, cost=min(n.cost, 2)) if n.reduction else n for n in computation or ())
+    operations = min(arithmetic(nests), 1 << 100)  # a damaged note's may not fit a float
     return max(operations / peak, _QUICKEST_CALL[device.kind])
 
 

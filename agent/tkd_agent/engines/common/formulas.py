@@ -12,7 +12,7 @@ from tkd_agent.gpu.formula import AXIS, LOAD, NUMBER, Expression, Formula, Tenso
 _BINARY = {
     "Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Mod": "%", "FloorDiv": "floordiv", "FloorMod": "floormod",
     "Min": "min", "Max": "max", "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!=", "And": "&&",
-    "Or": "||",
+    "Or": "||", "BitwiseOr": "bitwise_or", "LShift": "shift_left",
 }  # fmt: skip
 COMBINERS = {"Add": "+", "Max": "max", "Min": "min"}
 

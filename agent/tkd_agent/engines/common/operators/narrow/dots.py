@@ -15,7 +15,7 @@ _Form = Tuple[str, str]  # declarations, and a body that makes %r from the sums 
 _PMADDWD = {4: ("sse2", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
 
 
-def splat(lanes: int, element: str, value: int) -> str:
+def _splat(lanes: int, element: str, value: int) -> str:
     """Returns a vector with one value in every lane."""
     return f"<{', '.join([f'{element} {value}'] * lanes)}>"
 
@@ -37,12 +37,12 @@ def _one_instruction(name: str, sums: str, operands: str, lanes: int) -> _Form:
 def _by_pairs(lanes: int) -> _Form:
     """x86 with no VNNI widens the even bytes and the odd ones, and multiplies each as pairs of 16 bits."""
     words, halves, name = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"@llvm.x86.{_PMADDWD[lanes][1]}"
-    eight = splat(2 * lanes, "i16", 8)
+    eight = _splat(2 * lanes, "i16", 8)
     return (
         f"declare {words} {name}({halves}, {halves})",
         f"""%x = bitcast {words} %a to {halves}
             %w = bitcast {words} %b to {halves}
-            %xe = and {halves} %x, {splat(2 * lanes, "i16", 255)}
+            %xe = and {halves} %x, {_splat(2 * lanes, "i16", 255)}
             %xo = lshr {halves} %x, {eight}
             %up = shl {halves} %w, {eight}
             %we = ashr {halves} %up, {eight}
@@ -89,12 +89,12 @@ def _by_shifts(kind: Dot, lanes: int) -> _Form:
     lines, bits = [f"%s0 = bitcast {sums} %s to {sums}"], 32 // count
     for part in range(count):
         for name, shift in (("a", "lshr" if kind == Dot.UNSIGNED else "ashr"), ("b", "ashr")):
-            lines.append(f"%{name}u{part} = shl {words} %{name}, {splat(lanes, 'i32', 32 - bits * (part + 1))}")
+            lines.append(f"%{name}u{part} = shl {words} %{name}, {_splat(lanes, 'i32', 32 - bits * (part + 1))}")
             if kind == Dot.BFLOAT16:
-                lines.append(f"%{name}m{part} = and {words} %{name}u{part}, {splat(lanes, 'i32', -1 << bits)}")
+                lines.append(f"%{name}m{part} = and {words} %{name}u{part}, {_splat(lanes, 'i32', -1 << bits)}")
                 lines.append(f"%{name}{part} = bitcast {words} %{name}m{part} to {sums}")
             else:
-                lines.append(f"%{name}{part} = {shift} {words} %{name}u{part}, {splat(lanes, 'i32', 32 - bits)}")
+                lines.append(f"%{name}{part} = {shift} {words} %{name}u{part}, {_splat(lanes, 'i32', 32 - bits)}")
         prefix, total = "f" if kind == Dot.BFLOAT16 else "", "%r" if part == count - 1 else f"%s{part + 1}"
         lines += [
             f"%p{part} = {prefix}mul {sums} %a{part}, %b{part}",

@@ -16,7 +16,8 @@ from tkd_agent.engines.common.expressions import called
 from tkd_agent.engines.common.operators.narrow import dots, saturation
 from tkd_agent.frontend.narrow.kernel import WORD_BYTES, Dot
 
-ROUNDING = 1.5 * 2**23  # a float of this size has no fraction, so its low bits are whatever was added to it, rounded
+# A float of this size has no fraction, and its low byte is 0, so it then holds whatever is added to it, rounded.
+ROUNDING = 1.28e7  # TVM writes only seven digits into a GPU's kernel
 
 _WORD, _SATURATE = "word", "saturate"
 _DOTS = {f"dot_{kind.value}": kind for kind in Dot}

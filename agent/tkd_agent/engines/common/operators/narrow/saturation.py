@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Collection, Iterator, Sequence
 
-from tkd_agent.engines.common.operators.narrow.dots import mask, splat
+from tkd_agent.engines.common.operators.narrow.dots import mask
 
 _FEWEST_LANES = 4
 # For x86's vectors of so many lanes: their extension, and the intrinsics that round, and that pack twice.
@@ -41,14 +41,21 @@ def _call(result: str, kind: str, name: str, *operands: str) -> Iterator[str]:
 
 
 def _on_arm(lanes: int) -> Iterator[str]:
-    """LLVM finds `fcvtns` and `sqxtn` in this."""
-    floats, words = f"<{lanes} x float>", f"<{lanes} x i32>"
-    yield from _call("%even", floats, f"roundeven.v{lanes}f32", f"{floats} %x")
-    yield from _call("%w0", words, f"fptosi.sat.v{lanes}i32.v{lanes}f32", f"{floats} %even")
-    for step, (name, limit) in enumerate((("smax", -128), ("smin", 127))):
-        yield f"%limit{step} = bitcast {words} {splat(lanes, 'i32', limit)} to {words}"
-        yield from _call(f"%w{step + 1}", words, f"{name}.v{lanes}i32", f"{words} %w{step}", f"{words} %limit{step}")
-    yield from (f"%r = trunc {words} %w2 to <{lanes} x i8>", f"ret <{lanes} x i8> %r")
+    """Two vectors are narrowed into one of 16 bits, and that into half of one of bytes."""
+    given, result, so_far = f"<{lanes} x float>", f"<{lanes} x i8>", "undef"
+    for first in range(0, lanes, 8):
+        for start in (first, first + 4):
+            places = [min(start + lane, lanes - 1) for lane in range(4)]
+            yield f"%f{start} = shufflevector {given} %x, {given} undef, {mask(places)}"
+            yield from _call(f"%w{start}", "<4 x i32>", "aarch64.neon.fcvtns.v4i32.v4f32", f"<4 x float> %f{start}")
+            yield from _call(f"%h{start}", "<4 x i16>", "aarch64.neon.sqxtn.v4i16", f"<4 x i32> %w{start}")
+        yield f"%j{first} = shufflevector <4 x i16> %h{first}, <4 x i16> %h{first + 4}, {mask(range(8))}"
+        yield from _call(f"%p{first}", "<8 x i8>", "aarch64.neon.sqxtn.v8i8", f"<8 x i16> %j{first}")
+        yield f"%o{first} = shufflevector <8 x i8> %p{first}, <8 x i8> undef, {mask([n % 8 for n in range(lanes)])}"
+        merged = [n + lanes * (n >= first) for n in range(lanes)]
+        yield f"%m{first} = shufflevector {result} {so_far}, {result} %o{first}, {mask(merged)}"
+        so_far = f"%m{first}"
+    yield f"ret {result} {so_far}"
 
 
 def _on_x86(lanes: int, instructions: Collection[str]) -> Iterator[str]:
