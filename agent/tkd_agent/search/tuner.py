@@ -148,16 +148,22 @@ class Tuner:
         return team
 
     def _play_next(self, trials_left: float, deadline: float) -> bool:
-        """If the builders are on other machines, they build the next round, of other tasks, while this one is timed."""
+        """Builders on other machines build the next round while this one is timed. It prefers other tasks."""
         if not self._workers.builds_elsewhere and not self._ahead:
             return self.play(self._allocate(trials_left), deadline)
         allocation, trials = self._ahead or self._begin(self._allocate(trials_left), deadline)
-        following = self._allocate(trials_left - len(trials), {state.task.key for state, _ in allocation})
-        self._ahead = self._begin(following, deadline) if following and self._workers.builds_elsewhere else None
+        trials_left -= len(trials)
+        following = self._allocate(trials_left, {state.task.key for state, _ in allocation})
+        if not following and trials:
+            following = self._allocate(trials_left, {state.task.key for state, _ in allocation if not state.trials})
+        self._ahead = self._begin(following, deadline, trials) if following and self._workers.builds_elsewhere else None
         return self.play(allocation, deadline, trials)
 
-    def _begin(self, allocation: Allocation, deadline: float) -> Tuple[Allocation, List[Trial]]:
-        trials = self._propose(allocation)
+    def _begin(
+        self, allocation: Allocation, deadline: float, waiting: Sequence[Trial] = ()
+    ) -> Tuple[Allocation, List[Trial]]:
+        """The `waiting` trials have not been timed yet, and are not proposed again."""
+        trials = self._propose(allocation, waiting)
         self.measurer.build_ahead(trials, deadline)
         return allocation, trials
 
@@ -223,11 +229,11 @@ class Tuner:
                 trials_left -= count
         return allocation
 
-    def _request(self, state: TaskState, wanted: int, search: bool) -> SearchRequest:
+    def _request(self, state: TaskState, wanted: int, search: bool, waiting: Sequence[Trial]) -> SearchRequest:
         descend = state.task.tiled and self._techniques.descent
         return SearchRequest(
             parents=[record.program for record in self.best.of(state.task.key)],
-            measured=state.measured,
+            measured=[*state.measured, *(program for task, program in waiting if task.key == state.task.key)],
             sources=self._database.sources(state.task, self.best.winners) if self._techniques.warm_start else [],
             descend=search and descend,
             evolve=search and (not descend or state.stale >= _STALLED),
@@ -236,7 +242,7 @@ class Tuner:
             seed=int(self._rng.integers(1 << 30)),
         )
 
-    def _search(self, allocation: Allocation, search: bool = True) -> List[Proposal]:
+    def _search(self, allocation: Allocation, search: bool = True, waiting: Sequence[Trial] = ()) -> List[Proposal]:
         self._profiler.turn_to("searching")
         student, device = self.students.newest(), self._workers.device
 
@@ -252,14 +258,14 @@ class Tuner:
                 self._link.progress(Progress("tuning", self.trials, notice=f"no search for {task.name}: {failure}"))
                 return Proposal([], [])
 
-        requests = [(state, self._request(state, count, search)) for state, count in allocation]
+        requests = [(state, self._request(state, count, search, waiting)) for state, count in allocation]
         return self._workers.share_out(ask, requests)
 
-    def _propose(self, allocation: Allocation) -> List[Trial]:
+    def _propose(self, allocation: Allocation, waiting: Sequence[Trial] = ()) -> List[Trial]:
         """Each task's best program comes first, in case time runs out."""
         chosen = [
             [(state.task, program) for program in state.choose(proposal, count, self._rng)]
-            for (state, count), proposal in zip(allocation, self._search(allocation))
+            for (state, count), proposal in zip(allocation, self._search(allocation, waiting=waiting))
         ]
         return [trial for turn in itertools.zip_longest(*chosen) for trial in turn if trial]
 

@@ -144,7 +144,8 @@ def test_searches_that_fail_are_not_said_to_have_converged(tmp_path):
     assert early_end(tuner.failures, 2) == "the search ends early, and it failed for 2 of 2 tasks (no sketch)"
 
 
-def test_with_builders_elsewhere_a_round_is_timed_while_the_next_is_built(tmp_path):
+@pytest.mark.parametrize("count", [1, 2])
+def test_with_builders_elsewhere_a_round_is_timed_while_the_next_is_built(tmp_path, count):
     class Lent(FakePool):
         builds_elsewhere = True
 
@@ -160,7 +161,7 @@ def test_with_builders_elsewhere_a_round_is_timed_while_the_next_is_built(tmp_pa
             return super()._time(libraries, footprint, interleave)
 
     built, timed, waiting = [], set(), []
-    tasks = [LARGE, product_task("other", 48, 128, 1024)]
+    tasks = [LARGE, product_task("other", 48, 128, 1024)][:count]
     tuner, records = tuner_for(Lent(tmp_path, likes_one_tile), extraction_of(tasks), budget=False)
     assert (tuner.run(trials=48), len({(record.task, record.identity) for record in records})) == (False, 48)
     assert (set(built), ROUND_TRIALS in waiting) == (timed, True)
