@@ -132,7 +132,7 @@ class _Compiling:
         pool = CompilingPool(folder, job.target, job.threads, self._link.stop, network.weight_bytes, self._board)
         with pool as self._workers:
             self._adopt_device()
-            require_precision(pool, job.dtype, self._tell)
+            require_precision(pool, network, self._tell)
             on_accepted()
             device = pool.device
             self._artifacts = Artifacts.beside(network, device)

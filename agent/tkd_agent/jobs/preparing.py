@@ -15,6 +15,7 @@ from tkd_agent.frontend.inputs import fit, require_inputs, save_arrays
 from tkd_agent.frontend.network import Model, Network
 from tkd_agent.frontend.refusals import refuse_branches_on_settings
 from tkd_agent.frontend.shapes import check_names, is_open, settle
+from tkd_agent.frontend.simplify import has_integer_kernels
 from tkd_agent.graph.artifacts import Artifacts
 from tkd_agent.graph.assembly import build_untuned
 from tkd_agent.graph.plan import Plan
@@ -23,6 +24,7 @@ from tkd_agent.hardware.memory import require_room
 from tkd_agent.measure.pool import WorkerPool, must
 from tkd_agent.measure.worker import Builder
 from tkd_agent.verify.isolate import Broken
+from tkd_agent.verify.outputs import OutputRules
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device, has_bfloat16, has_half_vectors
 from tkd_core.jobs.graphs import parse_array
@@ -78,8 +80,12 @@ def _store(model: Model, shapes: Shapes, folder: Path) -> Network:
     return Network(model.name, str(path), inputs, model.outputs, sized=sized, weight_bytes=model.write(path))
 
 
-def require_precision(workers: WorkerPool, dtype: Optional[str], tell: Callable[[str], None]) -> None:
+def require_precision(workers: WorkerPool, network: Network, tell: Callable[[str], None]) -> None:
     """Refuses a type that the device lacks. A processor can emulate half precision, and gets a warning."""
+    dtype = network.dtype
+    if not has_integer_kernels(network, workers.device) and OutputRules(network.graph().graph).is_quantised:
+        cause, remedy = ("--dtype", "leave that out") if dtype else (workers.device.name, "tune its float original")
+        tell(f"{network.name} is quantised, but with {cause} it runs in floats, and slowly; {remedy}")
     if dtype == "bfloat16" and not has_bfloat16(workers.device):
         raise InputError(f"{workers.device.name} has no bfloat16 dot product that TKD uses; leave out --dtype")
     if dtype and workers.gpu and not workers.gpu.has_half:

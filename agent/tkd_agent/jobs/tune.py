@@ -118,7 +118,7 @@ class _Tuning:
         """Refuses what cannot be done, and then plans the network while another builder compiles it untuned."""
         job, link = self._job, self._link
         self._workers, self._network, self._artifacts = workers, network, Artifacts.beside(network, workers.device)
-        require_precision(workers, job.dtype, self.tell)
+        require_precision(workers, network, self.tell)
         if notice := other_devices(history, workers.device):
             self.tell(notice)
         link.begin(workers.device)

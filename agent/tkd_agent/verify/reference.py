@@ -232,6 +232,9 @@ def _candidates(network: Network, seed: int) -> Iterator[Arrays]:
     for number, kind in enumerate(kinds):
         drawn = sample_inputs(network.inputs, seed + number)
         inputs = {name: np.asarray(kind(x), x.dtype) if x.dtype.kind == "f" else x for name, x in drawn.items()}
+        if number % 2:  # bytes are mostly pixels, but the first input must suit indices too
+            bytes_ = {name: x for name, x in inputs.items() if x.dtype in (np.int8, np.uint8)}
+            inputs.update({name: rng.integers(_PIXELS + 1, size=x.shape).astype(x.dtype) for name, x in bytes_.items()})
         yield {**inputs, **(_nudged(given, _VARIATION, rng)[0] if number else given)}
 
 

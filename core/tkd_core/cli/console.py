@@ -25,7 +25,7 @@ _CHECKS = {
     "native": "the library has run here",
     "qemu": "the library has run under qemu",
     "stand-in": "the library has not run, but a stand-in with the same schedules has",
-    "none": "the library is UNCHECKED, since this machine has no GPU and no OpenCL driver to run a stand-in",
+    "none": "the library is UNCHECKED, since this machine has no GPU or OpenCL driver that can run a stand-in",
 }
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
-from assembling import Compiled
+from assembling import Compiled, with_outputs
 from quantised import OPERATORS, SIGNED, UNSIGNED, classifier, convolution, detector, dynamic, perceptron, static
+from samples import onnx_model
 from tkd_agent.engines.protocol import Decision
 from tkd_agent.frontend.inputs import sample_inputs
 from tkd_agent.jobs.preparing import compile_untuned
@@ -80,3 +82,36 @@ def test_bfloat16_products_match_float32_closely(workers):
         assert compiled.is_correct(library)
         assert 1e-5 < difference(compiled, library) < 2e-2
         assert sum(name in ("conv2d_bfloat16", "matmul_bfloat16") for name in names_in(library)) == products
+
+
+def rounding(given, name, scale, zero):
+    numbers = {f"{name} scale": np.float32(scale), f"{name} zero": np.uint8(zero)}
+    return [
+        *(helper.make_node("Constant", [], [key], value=numpy_helper.from_array(v)) for key, v in numbers.items()),
+        helper.make_node("QuantizeLinear", [given, *numbers], [f"{name} levels"]),
+        helper.make_node("DequantizeLinear", [f"{name} levels", *numbers], [name]),
+    ]
+
+
+def test_a_half_goes_to_the_even_step_and_an_infinity_to_its_own_end(workers):
+    nodes = [
+        *rounding("x", "a", 2, 3),
+        helper.make_node("MaxPool", ["a"], ["b"], kernel_shape=[1, 1]),
+        helper.make_node("Div", ["b", "divisor"], ["c"]),
+        *rounding("c", "d", 1, 128),
+        helper.make_node("Identity", ["d"], ["y"]),
+    ]
+    shape = 1, 16, 1, 1
+    library = Library(Path(Compiled(workers, onnx_model(nodes, {"x": shape, "divisor": shape})).library()))
+    x, divisor = np.float32([*range(8), 2, -2, 1e30, -1e30, *[0] * 4]), np.float32([1] * 8 + [0, 0, 4, 4] + [1] * 4)
+    (y,) = library({"x": x.reshape(shape), "divisor": divisor.reshape(shape)})
+    assert y.ravel()[:12].tolist() == [0, 0, 2, 4, 4, 4, 6, 8, 127, -128, 126, -2]
+
+
+def test_bfloat16_rounds_an_input_only_for_its_products(workers):
+    if not has_bfloat16(workers.device):
+        pytest.skip("this processor has no bfloat16")
+    nodes = [helper.make_node("MatMul", ["x", "weights"], ["a"]), helper.make_node("Floor", ["x"], ["y"])]
+    model = with_outputs(onnx_model(nodes, {"x": (4, 16)}, {"weights": (16, 16)}), "a")
+    library = Library(Path(Compiled(workers, model, "bfloat16").library()))
+    assert (library({"x": np.full((4, 16), 519.7, "f4")})[0] == 519).all()

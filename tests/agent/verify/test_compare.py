@@ -124,6 +124,13 @@ def test_an_error_that_each_element_of_a_quantised_output_may_have_is_too_much_f
     assert "on average" in reference.assess(moved).fault
 
 
+def test_an_input_of_bytes_is_also_tried_on_their_whole_range(tmp_path):
+    model = onnx.load_from_string(onnx_model([node("Cast", ["x"], ["y"], to=TensorProto.FLOAT)], {"x": (4000,)}))
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.UINT8
+    (network,) = store_networks(["pixels"], [model.SerializeToString()], {}, tmp_path)
+    assert {int(each["x"].max()) for each in reference_of(network, 0).inputs} == {1, 255}
+
+
 def detector(folder, threshold):
     nodes = [constant("limit", np.float32(threshold)), node("Sub", ["x", "limit"], ["a"]), node("Relu", ["a"], ["y"])]
     return stored(folder, nodes, {"x": (64,)})

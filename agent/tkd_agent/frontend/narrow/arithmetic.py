@@ -43,6 +43,7 @@ class KernelWriter:
         self._values: Dict[str, Linear] = {}  # by the model's names
         self._exact: Dict[int, Tuple[Linear, int]] = {}  # by identity, so that what is read twice is computed once
         self._unrounded: Dict[int, Linear] = {}  # by the rounded term
+        self._may_be_huge = False  # so that it would overflow as it is converted to an integer
         self._window: Optional[Window] = None
         self._window_inputs: Sequence[str] = ()
 
@@ -88,6 +89,7 @@ class KernelWriter:
                 if math.prod(shape) > 1 and list(self.order) != sorted(self.order):
                     whole = self._editor.add_reshape(tensor, (1,) * (len(self.order) - len(shape)) + shape)
                     tensor = self._editor.add("Transpose", [whole], perm=self.order)
+            self._may_be_huge |= storage[name].grid in (None, BFLOAT16)
             self._values[name] = self.on_grid(self.operand(tensor), storage[name].grid)
         return self._values[name]
 
@@ -135,6 +137,7 @@ class KernelWriter:
         return self._function("div", x, y) if isinstance(y, Linear) or not y.all() else self._multiply(x, 1 / y)
 
     def _function(self, name: str, *operands: Operand) -> Linear:
+        self._may_be_huge |= name == "div"
         return Linear(self.term(name, *map(self.exact, operands)))
 
     def _limited(self, x: Linear, least: Any = -math.inf, most: Any = math.inf) -> Linear:
@@ -149,10 +152,12 @@ class KernelWriter:
         zero = self._storage.zero(grid)
         lowest, highest = zero - grid.zero, zero - grid.zero + LEVELS - 1
         least, most = (limit / grid.step + zero for limit in (x.least, x.most))
-        levels = self.exact(Linear(x.term, x.scale / grid.step, x.offset / grid.step + zero))
-        unrounded = Linear(
-            levels, 1.0, 0.0, least if least >= lowest + 0.5 else -math.inf, most if most <= highest - 0.5 else math.inf
-        )
+        steps = Linear(x.term, x.scale / grid.step, x.offset / grid.step)
+        if zero % 2 and not (self._window and self._window.inputs > 1):  # a half goes to the even step, not level
+            steps = Linear(self.term("round", self.exact(steps)))
+        least = least if least >= lowest + 0.5 else -math.inf
+        most = min(most, highest) if most <= highest - 0.5 or self._may_be_huge else math.inf
+        unrounded = Linear(self.exact(self._scaled(steps, 1, zero)), 1.0, 0.0, least, most)
         rounded = self.term("round", self.exact(self._limited(unrounded, lowest, highest)))
         self._unrounded[rounded] = unrounded
         return self.on_grid(rounded, grid)

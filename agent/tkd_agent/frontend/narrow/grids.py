@@ -7,12 +7,13 @@ from typing import Any, Dict, NamedTuple, Optional, Sequence, Set
 import numpy as np
 
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
-from tkd_agent.frontend.rewriting.kinds import has_one_input
+from tkd_agent.frontend.rewriting.kinds import POOLS, has_one_input
 
 RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _MOVES = {*RESHAPES, "Concat", "Gather", "Resize", "Slice", "Transpose"}
 LEVELS = 256
 
+_SMOOTH = {*POOLS, "Add", "Mul"}  # whose results move as little as their inputs
 _STANDARD_INPUTS = {"Clip": 3, "Conv": 3, "MatMul": 2}
 
 
@@ -99,11 +100,19 @@ def mark_bfloat16(editor: Editor) -> None:
     """Marks each convolution and product with fixed weights, and rounds what it reads where that is computed."""
     _split_gemms(editor)
     products = [node for node in editor.nodes if _is_float_product(editor, node)]
+    leading = {node.output[0] for node in products}  # the results of the nodes that must read rounded tensors
     wanted = {node.input[0] for node in products}
     for node in reversed(editor.nodes):
-        if _keeps_grid(node) and node.output[0] in wanted and not any(map(editor.is_constant, data_of(node))):
-            wanted.remove(node.output[0])
+        result = node.output[0]
+        may_pass = (
+            _keeps_grid(node) and not any(map(editor.is_constant, data_of(node))) and result not in editor.outputs
+        )
+        if result in wanted and may_pass and _all_take_rounding(editor, result, leading):
+            wanted.remove(result)
             wanted.update(data_of(node))
+            leading.add(result)
+    # A residual sum reads the rounded tensor too, or a kernel would have to write it twice.
+    shared = {node.output[0] for node in editor.nodes if _all_take_rounding(editor, node.output[0], leading)}
     for node in products:
         ones = np.ones(editor.constant(node.input[1]).shape[0 if node.op_type == "Conv" else 1], np.float32)
         if node.op_type == "Conv":
@@ -115,9 +124,14 @@ def mark_bfloat16(editor: Editor) -> None:
     for node in editor.nodes:
         for name in wanted.intersection(node.input).difference(rounded):
             rounded[name] = editor.add("Clip", [name, *limits], editor.new_name(name))
-        node.input[:] = [rounded.get(name, name) for name in node.input]
+        is_leading = node.output[0] in leading
+        node.input[:] = [rounded.get(name, name) if is_leading or name in shared else name for name in node.input]
         editor.keep(node)
     editor.commit()
+
+
+def _all_take_rounding(editor: Editor, name: str, leading: Set[str]) -> bool:
+    return all(each.output[0] in leading or each.op_type in _SMOOTH for each in editor.readers(name))
 
 
 def _split_gemms(editor: Editor) -> None:

@@ -17,6 +17,11 @@ from tkd_core.hardware.device import Device, has_dot_product
 from tkd_core.system.files import write_file
 
 
+def has_integer_kernels(network: Network, device: Device) -> bool:
+    """Says whether the network's quantised layers, if it has any, run in integers when it is tuned."""
+    return not network.is_half and (device.kind == "cpu" or has_dot_product(device))
+
+
 @contextmanager
 def simplified(network: Network, device: Device, marks: bool = False) -> Iterator[Network]:
     """Yields a network that computes the same. Its files last as long as the context, and maps of them longer.
@@ -27,10 +32,8 @@ def simplified(network: Network, device: Device, marks: bool = False) -> Iterato
     from tkd_agent.frontend.simplify.simplifier import simplify  # with onnx, which an idle agent does without
 
     announce("simplifying the model")
-    on_cpu, is_single = device.kind == "cpu", not network.is_half
-    model = simplify(
-        network, loops=on_cpu and is_single, marks=marks and is_single and (on_cpu or has_dot_product(device))
-    )
+    loops = device.kind == "cpu" and not network.is_half
+    model = simplify(network, loops, marks and has_integer_kernels(network, device))
     folder = Path(network.path).parent  # where its large weights are
     with tempfile.NamedTemporaryFile(suffix=".weights", dir=folder) as weights:
         path = Path(weights.name).with_suffix(".onnx")

@@ -59,8 +59,7 @@ def compute(kernel: Kernel, inputs: Sequence[Any]) -> Any:
         return te.compute(kernel.shape, packed, "result")
     # Ansor would take a last stage that broadcasts two operands for a product, and tile it too.
     values = te.compute(kernel.shape, element, "values")
-    # Any float at all may come to a kernel with no window.
-    to_byte = saturate if window and not kernel.on_gpu else saturate_plainly
+    to_byte = saturate_plainly if kernel.on_gpu else saturate
     return te.compute(kernel.shape, lambda *at: _narrowed(values(*at), kernel.dtype, to_byte), "result")
 
 
