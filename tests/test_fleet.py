@@ -111,6 +111,7 @@ def test_the_doctor_says_how_to_mend_a_tx2(rig, tx2):
     remedies = {
         "GPU access": "driver",
         "host": "--role board",
+        "compiler": "install gcc",
         "kernel": "install gcc",
     }
     assert {subject for subject, (verdict, _) in found.items() if verdict == "FAILED"} - {"CUDA"} == set(remedies)
