@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Tuple
 
-from tkd_agent.runtime.systems import version_of
+from tkd_agent.runtime.foreign import version_of
 
 ROOT = Path(__file__).resolve().parents[2]
 # The oldest C library for 64-bit Arm, which `make` fetches. What loads on it loads on every board.

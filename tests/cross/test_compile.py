@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from arm import OLD_ROOT, newest_glibc
 from samples import ROOT, onnx_model, run
 from tkd_agent.running import load_library
-from tkd_agent.runtime.systems import version_of
+from tkd_agent.runtime.foreign import version_of
 from tkd_core.hardware.known_boards import BOARDS
 from tkd_core.jobs.results import read_decision
 from tkd_core.system.sessions import open_session

@@ -24,7 +24,7 @@ from tkd_agent.graph.emit import write_library, write_trial
 from tkd_agent.graph.executable import Code, Executable, Step
 from tkd_agent.graph.packing import Layout
 from tkd_agent.graph.plan import Call
-from tkd_agent.runtime.systems import foreign_system
+from tkd_agent.runtime.foreign import foreign_system
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.decisions import DECISION_VERSION, SavedDecision
 from tkd_core.jobs.native import DECISION, KERNELS

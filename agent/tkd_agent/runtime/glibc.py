@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import Dict, Iterator, List, Mapping, NamedTuple, Tuple
 
-from tkd_agent.runtime.systems import version_of
+from tkd_agent.runtime.foreign import version_of
 
 LOADERS = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
 LIBRARIES = "libpthread.so.0", "libdl.so.2", "libm.so.6", "libc.so.6"

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Iterator, Optional, Tuple
 
-from tkd_agent.runtime.systems import foreign_system, version_of
+from tkd_agent.runtime.foreign import foreign_system, version_of
 from tkd_core.errors import InputError
 
 _DRIVER = "libcuda.so.1"

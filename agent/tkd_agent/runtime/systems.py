@@ -1,19 +1,14 @@
-"""The system that a worker builds for, when that is not the one that it runs on.
-
-A worker builds for one system all its life, so its environment names it.
-"""
+"""What a compiler must know of the system that it builds for."""
 
 from __future__ import annotations
 
-import os
 from typing import Dict, Optional, Tuple
 
 import msgspec
 from msgspec import Struct
 
+from tkd_agent.runtime.foreign import VARIABLE
 from tkd_core.hardware.known_boards import Machine, Size, Version, Word
-
-_VARIABLE = "TKD_BUILD_FOR"
 
 
 class System(Struct, frozen=True):
@@ -31,14 +26,9 @@ class System(Struct, frozen=True):
 
 def environment_for(system: Optional[System]) -> Dict[str, str]:
     """Returns the variables of a worker that builds for `system`, or with None for its own machine."""
-    return {_VARIABLE: msgspec.json.encode(system).decode()}
+    return {VARIABLE: msgspec.json.encode(system).decode()}
 
 
-def foreign_system() -> Optional[System]:
-    """Returns the system that this process builds for, unless that is its own."""
-    return msgspec.json.decode(os.environ.get(_VARIABLE, "null"), type=Optional[System])
-
-
-def version_of(text: str) -> Tuple[int, ...]:
-    """Returns a version such as 2.27 in a form that compares."""
-    return tuple(map(int, text.split(".")))
+def decode_system(text: str) -> Optional[System]:
+    """Reads the variable that `environment_for` has set."""
+    return msgspec.json.decode(text, type=Optional[System])

@@ -13,11 +13,14 @@ import uuid
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import List, Sequence
+from typing import TYPE_CHECKING, List, Sequence
 
 from tkd_agent.runtime import glibc
-from tkd_agent.runtime.systems import System, foreign_system
+from tkd_agent.runtime.foreign import foreign_system
 from tkd_core.errors import InputError
+
+if TYPE_CHECKING:
+    from tkd_agent.runtime.systems import System
 
 SOURCES = Path(__file__).with_name("c")
 FLAGS = "-std=gnu11", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"

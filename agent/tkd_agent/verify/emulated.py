@@ -16,7 +16,8 @@ from tkd_agent.frontend.network import Inputs, Network
 from tkd_agent.measure.libraries import open_library
 from tkd_agent.runtime import glibc, toolchain
 from tkd_agent.runtime.binding import NO_DEVICE, WRONG_PROCESSOR, RuntimeFailure
-from tkd_agent.runtime.systems import System, foreign_system
+from tkd_agent.runtime.foreign import foreign_system
+from tkd_agent.runtime.systems import System
 from tkd_agent.verify.compare import reference_of
 from tkd_core.jobs.native import prefix_of
 

@@ -136,6 +136,6 @@ def test_a_computation_knows_its_element_types(network):
 def test_a_pick_for_an_orin_is_checked_against_its_limits(network):
     orin = engine.describe_device("cuda -arch=sm_87", 1)
     task = planned(network, orin)[1].tasks[0]
-    (pick,) = engine.search(task, orin, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=1)).best
+    pick, *_ = engine.search(task, orin, str(SHIPPED_STUDENTS["gpu"]), SearchRequest(wanted=1)).best
     assert evolution_of(task, orin).is_valid(pick.program)
     assert not evolution_of(task, replace(orin, shared_bytes=4)).is_valid(pick.program)

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from tkd_agent.runtime import glibc, toolchain
-from tkd_agent.runtime.systems import System, environment_for, version_of
+from tkd_agent.runtime.foreign import version_of
+from tkd_agent.runtime.systems import System, environment_for
 from tkd_core.errors import InputError
 
 LIBC = """

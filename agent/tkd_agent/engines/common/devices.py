@@ -13,7 +13,7 @@ from tkd_agent.graph.executable import CPU, CUDA
 from tkd_agent.hardware.board import read_board
 from tkd_agent.hardware.cpu import cache_sizes
 from tkd_agent.runtime.binding import Limits
-from tkd_agent.runtime.systems import foreign_system
+from tkd_agent.runtime.foreign import foreign_system
 from tkd_core.errors import InputError, gist
 from tkd_core.hardware.device import FIXED_THREADS, Device, backend_of, device_from_target, options_of
 

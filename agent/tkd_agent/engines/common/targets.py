@@ -11,8 +11,8 @@ from tvm.target import codegen
 
 from tkd_agent.engines.common.dialect import CONVENTION
 from tkd_agent.graph.executable import CPU, Platform
+from tkd_agent.runtime.foreign import foreign_system
 from tkd_agent.runtime.processor import missing_instructions
-from tkd_agent.runtime.systems import foreign_system
 from tkd_core.hardware.device import Device, backend_of, fixed_threads, options_of
 
 
