@@ -115,7 +115,8 @@ def test_an_integer_may_differ_only_where_a_tie_decides_it(tmp_path, operator, d
     assert passes(stored(tmp_path, nodes, {"x": (1,)}, dtype=dtype), lambda _: np.array(found, dtype)) == right
 
 
-def test_an_error_that_each_element_of_a_quantised_output_may_have_is_too_much_for_all(tmp_path):
+def test_an_error_that_each_element_of_a_quantised_output_may_have_is_too_much_for_all(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where an old ONNX Runtime's quantiser leaves a file
     (network,) = store_networks(["m"], [static(convolution())], {}, tmp_path)
     reference = reference_of(network, 0)
     right = [[each.values for each in outputs] for outputs in reference.expected]
