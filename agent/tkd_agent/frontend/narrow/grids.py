@@ -7,9 +7,8 @@ from typing import Any, Dict, NamedTuple, Optional, Sequence, Set
 import numpy as np
 
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
-from tkd_agent.frontend.rewriting.kinds import POOLS, has_one_input
+from tkd_agent.frontend.rewriting.kinds import POOLS, RESHAPES, has_one_input
 
-RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _MOVES = {*RESHAPES, "Concat", "Gather", "Resize", "Slice", "Transpose"}
 LEVELS = 256
 
@@ -83,10 +82,8 @@ def _lift(editor: Editor) -> bool:
     for node in editor.nodes:
         readers = editor.readers(node.output[0])
         is_alone = len(readers) == 1 and node.output[0] not in editor.outputs
-        if node.op_type == "Concat" and is_alone and grid_of(editor, readers[0]):
-            if any(map(editor.is_constant, node.input)):
-                editor.keep(node)
-                continue
+        joins_tensors = node.op_type == "Concat" and not any(map(editor.is_constant, node.input))
+        if joins_tensors and is_alone and grid_of(editor, readers[0]):
             mark = readers[0]
             parts = [editor.add("Clip", [name, *mark.input[1:]], editor.new_name(name)) for name in node.input]
             lifted.add(editor.add("Concat", parts, mark.output[0], axis=attribute(node, "axis")))

@@ -6,8 +6,9 @@ from typing import Any, Dict, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from tkd_agent.frontend.narrow.grids import BFLOAT16, LEVELS, RESHAPES, Grid, data_of
+from tkd_agent.frontend.narrow.grids import BFLOAT16, LEVELS, Grid, data_of
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
+from tkd_agent.frontend.rewriting.kinds import RESHAPES
 from tkd_core.hardware.device import Device, has_neon
 
 Order = Tuple[int, ...]  # the model's axis at each place

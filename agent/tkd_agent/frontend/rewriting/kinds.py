@@ -7,6 +7,7 @@ from typing import Any, Optional
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
 
 POOLS = {"AveragePool", "GlobalAveragePool", "MaxPool"}
+RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 ACTIVATIONS = {"Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"}
 
 

@@ -12,9 +12,9 @@ from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple
 import numpy as np
 
 from tkd_agent.frontend.rewriting.editor import Editor, attribute
+from tkd_agent.frontend.rewriting.kinds import RESHAPES
 
-_RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
-_MOVES = (*_RESHAPES, "Concat", "Gather", "Slice", "Split", "Transpose")
+_MOVES = (*RESHAPES, "Concat", "Gather", "Slice", "Split", "Transpose")
 _MOST_ELEMENTS = 1 << 23  # of a tensor that is followed
 _PIXEL_BITS = 32  # an element's number is its channel's, and then its place in the batch's images
 
@@ -104,7 +104,7 @@ def _numbers(channels: np.ndarray, shape: Tuple[int, ...]) -> np.ndarray:
 
 def _moved(node: Any, operands: List[np.ndarray], given: List[Any], shapes: List[Tuple[int, ...]]) -> List[np.ndarray]:
     x, axis = operands[0], attribute(node, "axis", 0)
-    if node.op_type in _RESHAPES:
+    if node.op_type in RESHAPES:
         return [x.reshape(shapes[0])]
     if node.op_type == "Concat":
         return [np.concatenate(operands, axis)]
