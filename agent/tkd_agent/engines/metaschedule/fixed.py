@@ -33,7 +33,7 @@ def schedule_fixed(function: Any, device: Device) -> Any:
             dlight.gpu.Fallback,
         )
         with target_of(device):
-            with suppress(AssertionError):  # with which a rule may refuse a reduction that has a long tail
+            with suppress(AssertionError):  # with which a stock rule refuses some integer kernels
                 return dlight.ApplyDefaultSchedule(*(rule() for rule in rules))(module)["main"]
             return dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(module)["main"]
     if not blocks:
