@@ -9,7 +9,7 @@ TEACHER = host/tkd_host/shipped/$(KIND)-teacher.safetensors
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-arm bench-arm-code bench-builders bench-light bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-narrow bench-native bench-metaschedule bench-methods bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
+.PHONY: install demo test test-quick test-engine test-gpu test-cross test-systemd test-board test-wheel check gpu-check bench bench-arm bench-arm-code bench-builders bench-light bench-exported bench-fleet bench-gpu bench-gpu-space bench-headline bench-limits bench-narrow bench-native bench-metaschedule bench-cost-models bench-pools bench-student bench-models bench-operators bench-speed bench-quick bench-transfer gpu-library library shipped shipped-gpu
 .DELETE_ON_ERROR:
 
 ifeq ($(filter ansor metaschedule,$(ENGINE)),)
@@ -164,12 +164,20 @@ bench-gpu-space: $(INSTALLED)
 bench-transfer: $(INSTALLED)
 	$(BIN)/python bench/transfer/run.py $(RECORDS)
 
-bench-methods: $(INSTALLED)
-	for table in published validation sequence pruned; do $(BIN)/python bench/transfer/$$table.py $(RECORDS) || exit; done
+bench-cost-models: $(INSTALLED)
 	$(BIN)/python bench/speed/cost_models.py
 
+# It replaces the stored pools with this machine's.
+bench-pools: $(INSTALLED)
+	PYTHONPATH=bench:data $(BIN)/python bench/student/measure.py
+
+# With RECORDS, a GPU is replayed too.
+bench-student: $(INSTALLED)
+	PYTHONPATH=data $(BIN)/python bench/student/curves.py $(if $(RECORDS),--records $(RECORDS))
+	PYTHONPATH=bench:bench/rigs $(BIN)/python bench/student/searches.py
+
 library: $(INSTALLED)
-	$(BIN)/python data/best.py $(foreach kind,tilings tilings-avx512 tilings-int8,data/cpu-$(kind).json.gz)
+	$(BIN)/python data/best.py $(foreach kind,tilings tilings-avx512 tilings-int8 pools-avx512,data/cpu-$(kind).json.gz)
 
 # The public GPU records, less the layers that the benchmark networks have at another batch or image size.
 GPUS := v100 k80 mi50
@@ -182,8 +190,7 @@ gpu-library: $(INSTALLED)
 
 shipped: library
 shipped: KIND := cpu
-shipped: LOGS := samples=data/cpu-records.json.gz tilings=data/cpu-tilings.json.gz avx512=data/cpu-tilings-avx512.json.gz \
-	int8=data/cpu-tilings-int8.json.gz
+shipped: LOGS := $(foreach log,$(sort $(wildcard data/cpu-*.json.gz)),$(log:data/cpu-%.json.gz=%)=$(log))
 shipped-gpu: KIND := gpu
 shipped-gpu: gpu-library
 shipped-gpu: LOGS = $(foreach gpu,$(GPUS),$(addprefix $(gpu)=,$(call gpu_logs,$(gpu)) $(RECORDS)/other-operators/$(gpu)))

@@ -1,31 +1,25 @@
-"""Measures programs of the training workloads, with the agent's own search, builder and runner.
+"""Measures pools of the training workloads, with the agent's own search, builder and runner.
 
-With no --model, chance takes the student's place. Every task gets the same number of trials. Records are appended to
-the log, and a run that is stopped resumes from it.
+Keep the machine idle. A run that is stopped resumes from its log.
 """
 
 from __future__ import annotations
 
 import argparse
+import threading
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from tqdm import tqdm
-
-from tkd_agent.engines.protocol import Extraction
+from pools import PoolEffort, collect
 from tkd_agent.frontend.inputs import sample_inputs
 from tkd_agent.jobs.preparing import distinct_tasks, store_networks
-from tkd_agent.jobs.standalone import StandaloneLink
-from tkd_agent.jobs.testbeds.machine import FOOTPRINT
 from tkd_agent.jobs.workloads import training_model
 from tkd_agent.measure.pool import WorkerPool
-from tkd_agent.search.tuner import ROUND_TRIALS, Tuner
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.ir.computation import Computation
-from tkd_core.jobs.specs import Techniques
-from tkd_core.records.logs import LogWriter, read_logs
 
-_TASKS_A_ROUND = 8
+_EFFORT = PoolEffort(programs=36, trials=21, passes=2)  # one search by the student, and one by chance
 
 
 def in_int8(model: bytes, folder: Path) -> bytes:
@@ -48,34 +42,21 @@ def is_wanted_in_int8(computation: Computation) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("log", type=Path)
-    parser.add_argument("--trials", type=int, required=True, help="stop when the log holds this many of each task")
-    parser.add_argument("--model", type=Path, help="the bundle that guides the search")
-    parser.add_argument("--int8", action="store_true", help="measure the workloads' quantised tasks instead")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("log", type=Path)
+    add("--target", default="cpu", help="as for `tkd tune`")
+    add("--threads", type=int, help="as for `tkd tune`")
+    add("--part", nargs=2, type=int, default=(1, 1), metavar=("K", "N"), help="take the Kth of every N tasks")
+    add("--int8", action="store_true", help="measure the workloads' quantised tasks instead")
+    given = parser.parse_args()
 
-    folder = arguments.log.with_suffix(".work")
+    folder, (first, every) = given.log.with_suffix(".work"), given.part
     folder.mkdir(parents=True, exist_ok=True)
-    writer = LogWriter()
-    student = arguments.model and arguments.model.read_bytes()
-    link = StandaloneLink(student, lambda records: writer.append(arguments.log, records))
-    history = read_logs([arguments.log]).records if arguments.log.exists() else []
-    with WorkerPool(folder, "cpu", None, link.stop) as workers:
-        model = in_int8(training_model(), folder) if arguments.int8 else training_model()
+    with WorkerPool(folder, given.target, given.threads, threading.Event()) as workers:
+        model = in_int8(training_model(), folder) if given.int8 else training_model()
         tasks = distinct_tasks(workers, store_networks(["training workloads"], [model], {}, folder))
-        tasks = [task for task in tasks if not arguments.int8 or is_wanted_in_int8(task.computation)]
-        search = Tuner(
-            workers,
-            Extraction(tasks, [], {}, 0, FOOTPRINT),
-            link,
-            history,
-            techniques=Techniques(shipped_schedules=False),
-        )
-        with tqdm(total=arguments.trials * len(tasks), initial=search.trials, mininterval=10) as bar:
-            while waiting := [s for s in search.states.values() if s.trials < arguments.trials and not s.exhausted]:
-                turn = sorted(waiting, key=lambda state: state.trials)[:_TASKS_A_ROUND]
-                search.play([(state, ROUND_TRIALS) for state in turn])
-                bar.update(search.trials - bar.n)
+        tasks = [task for task in tasks if task.tiled and (not given.int8 or is_wanted_in_int8(task.computation))]
+        collect(workers, tasks[first - 1 :: every], SHIPPED_STUDENTS["cpu"].read_bytes(), _EFFORT, given.log)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ class FakePool:
     def search(self, task, device, student, request):
         rng = np.random.default_rng(request.seed)
         space = space_of(task.computation, device, task.tiled)
-        return space.propose(_NoEvolution(task), lambda programs: rng.random(len(programs)) / 10, request)
+        return space.propose(NoEvolution(task), lambda programs: rng.random(len(programs)) / 10, request)
 
     def _build(self, task, device, program, path):
         return self._library(path, self._latency(task, program))
@@ -90,7 +90,7 @@ class FakePool:
         pass
 
 
-class _NoEvolution:
+class NoEvolution:
     def __init__(self, task):
         self.task, self.device = task, DEVICE
 

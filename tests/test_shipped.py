@@ -61,14 +61,13 @@ def signature(computation):
 
 
 @pytest.fixture(scope="module")
-def measured(records):
-    return (
-        records + read_logs([ROOT / "data" / f"cpu-tilings{kind}.json.gz" for kind in ("", "-avx512", "-int8")]).records
-    )
+def measured():
+    return read_logs(sorted((ROOT / "data").glob("cpu-*.json.gz"))).records
 
 
-def test_the_schedule_database_is_the_best_of_the_measured_tilings(measured, records):
-    tilings = measured[len(records) :]
+def test_the_schedule_database_is_the_best_of_the_measured_tilings():
+    kinds = "tilings", "tilings-avx512", "tilings-int8", "pools-avx512"
+    tilings = read_logs([ROOT / "data" / f"cpu-{kind}.json.gz" for kind in kinds]).records
     assert read_logs([SHIPPED_SCHEDULES["cpu"]]).records == ScheduleDatabase(tilings[0].device, tilings).records
 
 

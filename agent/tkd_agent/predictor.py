@@ -39,7 +39,9 @@ class Predictor:
             self.provider = self._session.get_providers()[0]
             self.info = bundle.read_info(self._session.get_modelmeta().custom_metadata_map, name)
             check = self.info.check
-            sound = check and bundle.scores_agree(self._run(np.array(check.features, "f4")), np.array(check.scores))
+            sound = check and bundle.scores_agree(
+                self.score_features(np.array(check.features, "f4")), np.array(check.scores)
+            )
         except TkdError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
@@ -50,8 +52,9 @@ class Predictor:
     def score(self, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
         """Returns a score for each schedule, where higher is faster. Scores compare within one task only."""
         batches = (schedules[start : start + _BATCH] for start in range(0, len(schedules), _BATCH))
-        scores = [self._run(self.info.featurize(batch, device)) for batch in batches]
+        scores = [self.score_features(self.info.featurize(batch, device)) for batch in batches]
         return np.concatenate(scores) if scores else np.zeros(0, np.float32)
 
-    def _run(self, features: np.ndarray) -> np.ndarray:
+    def score_features(self, features: np.ndarray) -> np.ndarray:
+        """Does the same for one or more programs whose features are at hand."""
         return self._session.run([bundle.OUTPUT], {bundle.INPUT: features})[0]

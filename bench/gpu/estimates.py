@@ -26,8 +26,9 @@ from gpu_schedules import database, measured, space_of
 from tkd_agent.engines.ansor.describe import describe_computation
 from tkd_agent.engines.ansor.evolution import AnsorEvolution
 from tkd_agent.engines.protocol import SearchRequest, Task
-from tkd_agent.search.cost_model import student_model
+from tkd_agent.search.cost_model import student_at
 from tkd_agent.search.database import ScheduleDatabase
+from tkd_agent.search.guide import search_round
 from tkd_agent.search.spaces.gpu.space import UntiledGpuSpace
 from tkd_core.features import gpu_tiles
 from tkd_core.ir.ansor import parse_steps
@@ -123,15 +124,15 @@ def picks(name: str, records: List[Record], student: Path, schedules: List[Recor
     device, space, rng = records[0].device, space_of(records[0]), np.random.default_rng(0)
     task = in_tvm(name, space.tilings.main)
     evolution = AnsorEvolution(task, device)
-    cost_model = student_model(task, device, str(student))
-    rounds = (UntiledGpuSpace().propose(evolution, cost_model, SearchRequest(wanted=PICKS, seed=n)) for n in range(32))
+    guide, requests = student_at(str(student), task, device), (SearchRequest(wanted=PICKS, seed=n) for n in range(32))
+    rounds = (search_round(UntiledGpuSpace(), evolution, guide, request) for request in requests)
     evolved = next(proposal for proposal in rounds if proposal.best)  # a round may find nothing that can launch
 
     tiled = Task(task.key, name, space.tilings.computation, (), True, 1, "")
     request = SearchRequest(
         sources=ScheduleDatabase(device, shipped=schedules).sources(tiled), descend=True, wanted=PICKS
     )
-    proposed = space.propose(evolution, student_model(tiled, device, str(student)), request)
+    proposed = search_round(space, evolution, student_at(str(student), tiled, device), request)
     drawn = [evolution.program(space.write(space.draw(rng))) for _ in range(PICKS)]
     return {
         "Tilings": ([each.program for each in proposed.best[:PICKS]], tiled.computation),

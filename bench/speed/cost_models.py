@@ -1,7 +1,8 @@
 """The TKD paper's end-to-end comparison: one search and equal trials, with TenSet-MLP, TLP or our student.
 
-All three learn from the same records. No task gets a warm start, no model is retrained, and near-duplicates are not
-pruned by score, so only the cost model differs. Keep the machine idle; a stopped run resumes.
+All three learn from the same records. No task gets a warm start, no model is retrained or corrected, and
+near-duplicates are not pruned by score, so only the cost model differs.
+Keep the machine idle; a stopped run resumes.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ def main() -> None:
     add("--seeds", type=int, default=3)
     given = parser.parse_args()
     commands = train_models(given.out)
-    options = "--trials", given.trials, "--without", "library", "--without", "pruning"
+    options = "--trials", given.trials, "--without", "library", "--without", "pruning", "--without", "correction"
     for network in given.networks:
         contest = Contest(network, given.out / network)
         arms = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Optional, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -35,10 +35,8 @@ def _cost_models(out: Path) -> Any:
     def session() -> Any:
         return open_session(Path(os.environ["TENSET_MLP"]).read_bytes(), threads=1, spin=False)
 
-    def tenset_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
+    def tenset_model(task: Task, device: Device) -> CostModel:
         def cost_model(programs: Sequence[Any]) -> np.ndarray:
-            if not programs:
-                return np.zeros(0)
             features = statement_features(task, device, list(map(AnsorEvolution(task, device).program, programs)))
             return np.where(features.any(axis=(1, 2)), session().run(None, {"features": features})[0], -100)
 

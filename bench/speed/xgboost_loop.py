@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Optional, Sequence
+from typing import Any, Sequence
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ def _cost_models(out: Path) -> Any:
 
     model = auto_scheduler.XGBModel(num_warmup_sample=1, adaptive_training=True)
 
-    def xgboost_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
+    def xgboost_model(task: Task, device: Device) -> CostModel:
         if (out / RECORDS).exists():
             (cached,) = Path.cwd().glob("*.plan.json")
             for each in msgspec.json.decode(cached.read_bytes(), type=Plan).tasks.values():
@@ -32,7 +32,7 @@ def _cost_models(out: Path) -> Any:
             model.update(*auto_scheduler.RecordReader(str(out / RECORDS)).read_lines(skip_lines=len(model.inputs)))
 
         def cost_model(programs: Sequence[Any]) -> np.ndarray:
-            if model.bst is None or not programs:
+            if model.bst is None:
                 return np.random.random(len(programs))
             states = [read_state(AnsorEvolution(task, device).program(steps)) for steps in programs]
             return 2 * np.log(np.maximum(model.predict(search_task(task, device), states), 1e-3))

@@ -7,66 +7,46 @@ import json
 import threading
 from functools import lru_cache
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
-from msgspec.structs import replace
+import xgboost
 
 from tkd_agent.jobs.adapt import adapt_on
 from tkd_agent.jobs.link import Link, WarmStart
 from tkd_agent.jobs.testbeds.replay import Replay
 from tkd_core.costmodel import metrics
-from tkd_core.costmodel.bundle import Architecture
+from tkd_core.features import FEATURE_SETS
 from tkd_core.hardware.device import Device
 from tkd_core.jobs.specs import AdaptJob, Progress
-from tkd_core.records.logs import Record
+from tkd_core.records.logs import Record, by_task
 from tkd_core.system.files import write_file
 from tkd_host.commands.models import score_records
 from tkd_host.data.cache import featurize_logs
-from tkd_host.data.examples import Examples, cached_examples, unmeasured_examples
+from tkd_host.data.examples import Examples, cached_examples
 from tkd_host.data.logs import find_logs, stream_records
-from tkd_host.data.pruning import prune
 from tkd_host.learning import transfer
-from tkd_host.learning.architectures import TEACHERS, teacher_architecture
+from tkd_host.learning.architectures import teacher_architecture
 from tkd_host.learning.distiller import Distiller
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import read_model, to_safetensors
 
 SOURCE, TARGETS = "v100", ("k80", "mi50")
 FOLDS = SEEDS = range(3)
-# The folds to learn from, and the one to test on. The last two are for validation, and leave the first alone.
-SPLITS = [((1, 2), 0), ((0, 2), 1), ((0, 1), 2), ((1,), 2), ((2,), 1)]
-VALIDATION = 3, 4
-RATIOS = 0.01, 0.03, 0.09
-ARCHITECTURES = {name: teacher_architecture(name, "gpu") for name in ("tiles", "tkd", "tlp")}
-# Other designs, beside the default. They run with the default method only.
-VARIANTS: Dict[str, Architecture] = {
-    "narrow": replace(ARCHITECTURES["tiles"], width=32, encoder_layers=1),
-    "no-limits": ARCHITECTURES["tiles"],  # its devices have no name, and so none of the table's limits
-    "nests": TEACHERS["tiles"],  # the CPU's features and network
-}
+RATIO = 0.09
+PUBLISHED = "tkd", "tlp", "mamba", "bilstm"
 MODELS = {
-    **ARCHITECTURES,
-    **VARIANTS,
-    **{name: TEACHERS[name] for name in ("mamba", "bilstm")},
-    **{f"{name} on tiles": replace(TEACHERS[name], features="gpu-tiles") for name in ("mamba", "bilstm")},
-    "bilstm, pruned": TEACHERS["bilstm"],
+    **{name: teacher_architecture(name, "gpu") for name in ("tiles", *PUBLISHED)},
+    **{f"{name} on tiles": teacher_architecture(name, "gpu", "tiles") for name in PUBLISHED},
 }
 # The transfer and the sampler of each method.
 METHODS = {
-    "scratch": ("scratch", "random"),
-    "finetune": ("finetune", "random"),
-    "distill": ("distill", "random"),
     "distill + filter": ("distill", "tkd"),
-}
-OTHER_METHODS = {
     "distill + rdu": ("distill", "rdu"),
     "continual + rdu": ("continual", "rdu"),
-    **{name: (name, "random") for name in ("continual", "moses", "multitask")},
+    **{name: (name, "random") for name in ("distill", "finetune", "moses", "multitask", "continual", "scratch")},
 }
-STUDENT = "'s student"  # after a method: its model is then distilled on the pool
-PRUNED = 0.45
-CHANCE, TEACHER, DEFAULT = "random pick", "teacher alone", "distill + filter"
+CHANCE, TEACHER, TREES, DEFAULT = "random pick", "teacher alone", "trees", "distill + filter"
 
 
 class Cell(NamedTuple):
@@ -80,19 +60,12 @@ class Cell(NamedTuple):
     fold: int
 
 
-def cells_of(model: str, method: str, ratio: float, folds: Sequence[int] = FOLDS) -> List[Cell]:
+def cells_of(
+    model: str, method: str, ratio: float, seeds: int = len(SEEDS), targets: Sequence[str] = TARGETS
+) -> List[Cell]:
     """List a method's cells: each target, seed and fold."""
-    seeds = SEEDS[:1] if method == TEACHER else SEEDS
-    return [Cell(model, target, method, ratio, *run) for target in TARGETS for run in itertools.product(seeds, folds)]
-
-
-def all_cells(models: Sequence[str]) -> List[Cell]:
-    """List the cells of the whole ablation, for some models."""
-    whole = [(TEACHER, 0.0), (CHANCE, 0.0), *itertools.product(METHODS, RATIOS), ("scratch", 1.0)]
-    brief = [(TEACHER, 0.0), (DEFAULT, RATIOS[-1])]
-    return [
-        cell for model in models for run in (brief if model in VARIANTS else whole) for cell in cells_of(model, *run)
-    ]
+    runs = itertools.product(targets, range(1 if method == TEACHER else seeds), FOLDS)
+    return [Cell(model, target, method, ratio, seed, fold) for target, seed, fold in runs]
 
 
 class DirectLink(Link):
@@ -125,14 +98,11 @@ class DirectLink(Link):
 
 def replay(records: Sequence[Record], teacher: CostModel, method: str, ratio: float, seed: int) -> CostModel:
     """Make the student that `tkd adapt --replay` would."""
-    how, sampler = {**METHODS, **OTHER_METHODS}[method.removesuffix(STUDENT)]
+    how, sampler = METHODS[method]
     job = AdaptJob(names=("log",), ratio=ratio, sampler=sampler, transfer=how, seed=seed, replay=True)
     distiller = Distiller(job, teacher, teacher.info.kind)
     adapt_on(Replay(records), job, [], DirectLink(distiller))
-    if not method.endswith(STUDENT):
-        return distiller.student
-    pool = unmeasured_examples(records, teacher.info)
-    return transfer.imitate(transfer.cut_down(distiller.student), distiller.student, pool, seed).run()
+    return distiller.student
 
 
 class Ablation(NamedTuple):
@@ -141,46 +111,63 @@ class Ablation(NamedTuple):
     records: Path
     folder: Path
 
-    def logs(self, model: str, device: str, folds: Sequence[int]) -> List[str]:
+    def logs(self, device: str, folds: Sequence[int]) -> List[str]:
         """List a device's logs of some folds. Tasks are split by file name, because keys differ between devices."""
         names = json.loads((self.records / "folds.json").read_text())
         files = [self.records / device / f"{name}.json.gz" for fold in folds for name in names[fold]]
-        name = f"unnamed-{device}" if model == "no-limits" else device
-        return [f"{name}={file}" for file in files if file.exists()]
+        return [f"{device}={file}" for file in files if file.exists()]
 
     def teacher_path(self, model: str, fold: int) -> Path:
         """Name the file of a fold's teacher."""
         return self.folder / f"{model}-{fold}.safetensors"
 
-    def source_examples(self, start: CostModel, model: str, fold: int) -> List[Examples]:
+    def source_examples(self, start: CostModel, fold: int) -> List[Examples]:
         """Read the source device's records of the tasks that a fold learns from."""
-        logs = find_logs(self.logs(model, SOURCE, SPLITS[fold][0]))
+        logs = find_logs(self.logs(SOURCE, _others(fold)))
         return cached_examples(featurize_logs(logs, start.info, self.folder / "cache"), start.info)
 
     def train_teacher(self, which: Tuple[str, int]) -> None:
         """Train and write the teacher of one model and fold."""
         model, fold = which
         start = transfer.new_model(MODELS[model], "gpu", seed=0)
-        share = PRUNED if model.endswith("pruned") else 0.0
-        examples = prune(self.source_examples(start, model, fold), share, seed=0)
+        examples = self.source_examples(start, fold)
         write_file(self.teacher_path(model, fold), to_safetensors(transfer.from_scratch(start, examples, 0).run()))
 
-    def pools(self, model: str, device: str, fold: int) -> Tuple[List[Record], List[Record]]:
+    def pools(self, device: str, fold: int) -> Tuple[List[Record], List[Record]]:
         """Return the pools of the tasks to learn from, and of those to test on."""
-        learned, held_out = SPLITS[fold]
-        *training, test = (_pools(*self.logs(model, device, [part])) for part in (*learned, held_out))
+        *training, test = (_pools(*self.logs(device, [part])) for part in (*_others(fold), fold))
         return list(itertools.chain(*training)), test
 
     def run(self, cell: Cell) -> metrics.Evaluation:
         """Run one cell, whose teacher must have been trained."""
-        training, test = self.pools(cell.model, cell.target, cell.fold)
+        training, test = self.pools(cell.target, cell.fold)
         if cell.method == CHANCE:
             rng = np.random.default_rng([cell.seed, cell.fold])
             return metrics.evaluate(lambda pool: rng.random(len(pool)), test)
+        if cell.method == TREES:
+            return metrics.evaluate(_trees(MODELS[cell.model].features, training, cell.seed), test)
         model = read_model(self.teacher_path(cell.model, cell.fold))
         if cell.method != TEACHER:
             model = replay(training, model, cell.method, cell.ratio, cell.seed)
         return evaluate_unseen(model, test)
+
+
+def _others(fold: int) -> List[int]:
+    return [other for other in FOLDS if other != fold]
+
+
+def _trees(feature_set: str, training: Sequence[Record], seed: int) -> metrics.Scorer:
+    """Fit XGBoost, untuned, to the logarithm of latency less its task's mean. It reads all rows side by side."""
+
+    def features(pool: Sequence[Record]) -> np.ndarray:
+        extract = FEATURE_SETS[feature_set].extract
+        return extract([record.schedule for record in pool], pool[0].device).reshape(len(pool), -1)
+
+    logs = [np.log([record.latency or 0 for record in pool]) for pool in by_task(training)]
+    rows = np.concatenate(list(map(features, by_task(training))))
+    data = xgboost.DMatrix(rows, np.concatenate([each.mean() - each for each in logs]))
+    trees = xgboost.train({"max_depth": 6, "eta": 0.1, "nthread": 1, "seed": seed}, data, 200)
+    return lambda pool: trees.inplace_predict(features(pool))
 
 
 def evaluate_unseen(model: CostModel, test: Sequence[Record]) -> metrics.Evaluation:

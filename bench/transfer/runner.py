@@ -14,7 +14,7 @@ import msgspec
 import torch
 from tqdm import tqdm
 
-from cells import SOURCE, TARGETS, Ablation, Cell
+from cells import CHANCE, SOURCE, TARGETS, TREES, Ablation, Cell
 from tkd_core.costmodel.metrics import Evaluation
 from tkd_core.system.files import write_file
 
@@ -70,7 +70,7 @@ class Runner:
 
     def cells(self, cells: Sequence[Cell]) -> Dict[Cell, Evaluation]:
         """Give each cell's figures, and first train the teachers that they need."""
-        self.teachers((cell.model, cell.fold) for cell in cells)
+        self.teachers((cell.model, cell.fold) for cell in cells if cell.method not in (CHANCE, TREES))
         return self.results("results", self.ablation.run, cells, Evaluation)
 
     def results(self, name: str, work: Callable[..., Any], keys: Sequence[Any], result: Any) -> Dict[Any, Any]:

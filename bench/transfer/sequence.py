@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import argparse
 import itertools
 from functools import partial
-from typing import List, NamedTuple, Tuple
+from typing import List, NamedTuple
 
 import numpy as np
 
-from cells import FOLDS, RATIOS, SEEDS, SOURCE, TARGETS, Ablation, evaluate_unseen, replay
-from report import mean_cells, table
+from cells import FOLDS, RATIO, SOURCE, TARGETS, Ablation, evaluate_unseen, replay
+from report import table
 from runner import Runner
 from tkd_host.learning.storage import load_model, read_model, to_safetensors
 
 DEVICES = SOURCE, *TARGETS
-Stages = List[Tuple[int, List[float]]]  # after each device: the model's weights, and its tau on every device
+_METHODS = "continual", "finetune"
+
+Stages = List[List[float]]  # after each device, the model's tau on every device
 
 
 class Run(NamedTuple):
     """A run takes one teacher through all the devices, by one method."""
 
-    model: str
     method: str
     seed: int
     fold: int
@@ -29,39 +29,23 @@ class Run(NamedTuple):
 
 def meet_in_turn(ablation: Ablation, run: Run) -> Stages:
     """Adapt a teacher to each target in turn, and evaluate it on all devices after each."""
-    pools = {device: ablation.pools(run.model, device, run.fold) for device in DEVICES}
-    models = [read_model(ablation.teacher_path(run.model, run.fold))]
+    pools = {device: ablation.pools(device, run.fold) for device in DEVICES}
+    models = [read_model(ablation.teacher_path("tiles", run.fold))]
     for target in TARGETS:  # through a file, so that nothing else carries over
-        adapted = replay(pools[target][0], models[-1], run.method, RATIOS[-1], run.seed)
+        adapted = replay(pools[target][0], models[-1], run.method, RATIO, run.seed)
         models.append(load_model(to_safetensors(adapted), target))
-    return [
-        (
-            sum(weight.numel() for weight in model.parameters()),
-            [evaluate_unseen(model, test).tau for _, test in pools.values()],
-        )
-        for model in models
-    ]
+    return [[evaluate_unseen(model, test).tau for _, test in pools.values()] for model in models]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=["tiles", "mamba"], default=["tiles"])
-    runner = Runner(parser)
-    pairs = list(itertools.product(runner.given.models, ("continual", "finetune")))
-    runs = [Run(model, method, seed, fold) for model, method in pairs for seed in SEEDS for fold in FOLDS]
-    runner.teachers((run.model, run.fold) for run in runs)
+def sequence_table(runner: Runner) -> str:
+    """Write the table of one seed."""
+    runs = [Run(method, 0, fold) for method in _METHODS for fold in FOLDS]
+    runner.teachers(("tiles", fold) for fold in FOLDS)
     results = runner.results("sequence", partial(meet_in_turn, runner.ablation), runs, Stages)
-
     rows = []
-    for (model, method), (stage, device) in itertools.product(pairs, enumerate(DEVICES)):
-        if stage or method == "continual":
-            found = [[results[Run(model, method, seed, fold)][stage] for fold in FOLDS] for seed in SEEDS]
-            (weights,) = {size for folds in found for size, _ in folds}
-            taus = np.mean([[taus for _, taus in folds] for folds in found], axis=1)
-            cells = mean_cells(taus if stage else taus[:1])  # the teacher is the same for every seed
-            rows.append([f"`{model}`", method if stage else "", device.upper(), f"{weights:,}", *cells])
-    print(table("Tau after each device", ["Model", "Method", "After", "Weights", *map(str.upper, DEVICES)], rows))
-
-
-if __name__ == "__main__":
-    main()
+    for method, (stage, device) in itertools.product(_METHODS, enumerate(DEVICES)):
+        if stage or method == _METHODS[0]:
+            taus = np.mean([results[run][stage] for run in runs if run.method == method], axis=0)
+            name = f"`{method}`, after the {device.upper()}" if stage else "The teacher"
+            rows.append([name, *(f"{tau:.3f}" for tau in taus)])
+    return table("Three devices in turn", ["Tau", *map(str.upper, DEVICES)], rows)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
-from typing import Callable, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Callable, Dict, List, NamedTuple, Sequence
 
 from cells import MODELS, TARGETS, Ablation
 from tkd_agent.predictor import Predictor
-from tkd_core.costmodel.bundle import INPUT
 from tkd_core.costmodel.metrics import pools
 from tkd_core.ir.ansor import parse_steps
 from tkd_core.records.logs import Record
 from tkd_core.system import lock
 from tkd_core.system.garbage import without_collection
-from tkd_core.system.sessions import open_session
 from tkd_host.data.logs import stream_records
 from tkd_host.learning.model import CostModel
 from tkd_host.learning.storage import to_bundle
@@ -27,35 +25,27 @@ class Speed(NamedTuple):
     """These figures say what one model costs a board."""
 
     parameters: int
-    whole: float  # programs a second, from their steps
-    network: float  # the same, from their features
+    programs: float  # a second, from their steps
 
 
-def _scorers(model: CostModel, pool: Sequence[Record]) -> Tuple[Callable[[], object], Callable[[], object]]:
-    bundle, device = to_bundle(model), pool[0].device
-    predictor, session = Predictor(bundle), open_session(bundle, threads=1, spin=False)
-    features = model.info.featurize([record.schedule for record in pool], device)
-    return (
-        lambda: predictor.score([parse_steps(record.steps, record.computation) for record in pool], device),
-        lambda: session.run(None, {INPUT: features}),
-    )
+def _scorer(model: CostModel, pool: Sequence[Record]) -> Callable[[], object]:
+    predictor, device = Predictor(to_bundle(model)), pool[0].device
+    return lambda: predictor.score([parse_steps(record.steps, record.computation) for record in pool], device)
 
 
-def measure_speeds(ablation: Ablation, names: Sequence[str]) -> Dict[Tuple[str, str], Speed]:
-    """Time each model's teacher and student, in turns on the same programs. Weights do not change the speed."""
-    pool = [record for each in pools(stream_records(ablation.logs("tiles", TARGETS[0], [0])[:2])) for record in each]
-    teachers = {name: new_model(MODELS[name], "gpu", seed=0) for name in names}
-    models = {(name, "teacher"): teacher for name, teacher in teachers.items()}
-    models |= {(name, "student"): cut_down(teacher) for name, teacher in teachers.items()}
-    scorers = {key: _scorers(model, pool) for key, model in models.items()}
-    rates: Dict[Callable[[], object], List[float]] = {score: [] for pair in scorers.values() for score in pair}
+def measure_speeds(ablation: Ablation, names: Sequence[str]) -> Dict[str, Speed]:
+    """Time each model's student, in turns on the same programs. Weights do not change the speed."""
+    pool = [record for each in pools(stream_records(ablation.logs(TARGETS[0], [0])[:2])) for record in each]
+    students = {name: cut_down(new_model(MODELS[name], "gpu", seed=0)) for name in names}
+    scorers = {name: _scorer(student, pool) for name, student in students.items()}
+    rates: Dict[str, List[float]] = {name: [] for name in names}
     with lock.timing(), without_collection():
         for _ in range(_TURNS):
-            for score, samples in rates.items():
+            for name, score in scorers.items():
                 start = time.perf_counter()
                 score()
-                samples.append(len(pool) / (time.perf_counter() - start))
+                rates[name].append(len(pool) / (time.perf_counter() - start))
     return {
-        key: Speed(sum(p.numel() for p in model.parameters()), *(statistics.median(rates[s]) for s in scorers[key]))
-        for key, model in models.items()
+        name: Speed(sum(weight.numel() for weight in student.parameters()), statistics.median(rates[name]))
+        for name, student in students.items()
     }

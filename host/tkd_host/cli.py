@@ -72,7 +72,8 @@ def _records(arguments: Namespace) -> None:
 
 
 def _train(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("arch", "teacher", "transfer", "prune", "cache", "seed")}
+    names = "arch", "features", "teacher", "transfer", "prune", "cache", "seed"
+    chosen = {name: getattr(arguments, name) for name in names}
     with progress_line() as progress:
         tkd_host.train(arguments.paths, arguments.out, progress=progress, **chosen)
     if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
@@ -90,7 +91,7 @@ def _score(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("split", "prune", "cache", "seed")}
+    chosen = {name: getattr(arguments, name) for name in ("split", "features", "prune", "cache", "seed")}
     with progress_line() as progress:
         figures = tkd_host.evaluate(arguments.model, arguments.paths, progress=progress, **chosen)
     _print_fields(figures, arguments.json)
@@ -125,6 +126,7 @@ def _add_paths(parser: argparse.ArgumentParser) -> None:
 
 def _add_training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--features", metavar="F", help="tiles or steps (default: steps for the papers' architectures)")
     add(
         "--prune",
         action="store_const",

@@ -39,7 +39,25 @@ def test_steps_become_a_tiling(described):
     assert nest.rolled == (2, R2, 32)
 
 
-def test_primitives_are_a_one_hot_and_the_arguments():
+@pytest.mark.parametrize("name", ["steps", "steps-hardware"])
+def test_steps_keep_every_factor_of_a_gpus_split(name):
+    split = SimpleNamespace(steps=[["SP", 3, 5, 168, [4, 3, 2, 7], 1]])
+    ((row, *_),) = FEATURE_SETS[name].extract([split], Device("gpu", "gpu", "cuda"))
+    assert np.allclose(4 ** row[len(KINDS) :][:8], [3, 5, 168, 4, 3, 2, 7, 1])
+
+
+def test_cpu_tiles_see_which_operand_the_cores_share_and_tiles_do_not():
+    def features(name, order):
+        schedule = matmul(rows=(1, 1, 4), columns=(1, 1, 16))
+        (nest,) = schedule.nests
+        turned = SimpleNamespace(nests=[nest._replace(tiles=nest.tiles[:-2] + nest.tiles[-2:][::order])])
+        return FEATURE_SETS[name].extract([turned], CPU)
+
+    assert np.array_equal(features("tiles", 1), features("tiles", -1))
+    assert not np.allclose(features("cpu-tiles", 1), features("cpu-tiles", -1))
+
+
+def test_older_models_still_get_the_cropped_steps():
     (features,) = FEATURE_SETS["primitives"].extract([matmul()], CPU)
     assert features.shape == (25, 22)
     assert [KINDS[row.argmax()] for row in features[:4, : len(KINDS)]] == ["SP", "SP", "SP", "RE"]

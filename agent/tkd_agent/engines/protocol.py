@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 ENTRY = "tkd_kernel"  # the function in a TrialLibrary's library
 
+Timing = Tuple[Program, float]  # with its latency in seconds
+
 
 class NeedsTvm(Exception):
     """The network has a step that only TVM's own runtime can take."""
@@ -112,6 +114,8 @@ class SearchRequest(Struct, frozen=True):
     prune: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
     wanted: int = 7  # programs that will be measured
     seed: int = 0
+    correct: bool = True  # the student's scores, by `timings`; and pick the trials with its doubts in mind
+    timings: List[Timing] = []
 
 
 class Candidate(Struct, frozen=True):

@@ -179,8 +179,11 @@ class Measurer:
         finalists = [record.program for record in self._best.of(task.key)[:FINALISTS]]
         for program in {*before, *built}.difference(finalists):
             if program in self._libraries:
-                Path(self._libraries.pop(program).path).unlink()
+                self._discard(program)
         return records
+
+    def _discard(self, program: Program) -> None:
+        Path(self._libraries.pop(program).path).unlink()
 
     def _time_beside_reference(self, runner: Worker, task: Task, programs: List[Program]) -> Tuple[List[Timed], float]:
         """Returns the programs' real times, and the factor that makes them compare with the task's earlier records."""

@@ -7,7 +7,7 @@ from typing import List, Tuple
 import numpy as np
 
 from tkd_agent.engines.protocol import Task, load_compiler
-from tkd_agent.search.cost_model import student_model
+from tkd_agent.search.cost_model import chance
 from tkd_agent.search.strategy import Effort
 from tkd_core.hardware.device import Device
 from tkd_core.records.program import Program
@@ -29,7 +29,7 @@ def mutate_programs(
 ) -> Tuple[List[Program], List[Program]]:
     """Breeds by chance. Returns the unguided programs that it began with, and then the offspring."""
     np.random.seed(seed)
-    return load_compiler().evolution(task, device).breed(student_model(task, device, None), parents, effort, seed)
+    return load_compiler().evolution(task, device).breed(chance, parents, effort, seed)
 
 
 def is_valid(task: Task, device: Device, program: Program) -> bool:

@@ -6,12 +6,12 @@ import json
 import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, TypeVar
 
-import numpy as np
-
 from tkd_agent.engines.protocol import Proposal, SearchRequest, Task
 from tkd_agent.measure.worker import Builder, CallFailed
 from tkd_agent.remote.mutation import blank_program, draw_programs, is_valid, mutate_programs
-from tkd_agent.search.cost_model import CostModel, student_model
+from tkd_agent.search.correction import Scored
+from tkd_agent.search.cost_model import CostModel, student_at
+from tkd_agent.search.guide import search_round
 from tkd_agent.search.spaces import space_of
 from tkd_agent.search.strategy import Effort
 from tkd_core.errors import TkdError, gist
@@ -36,15 +36,15 @@ class BoardSearch:
         self, builder: Builder, task: Task, device: Device, student: Optional[str], request: SearchRequest
     ) -> Proposal:
         """Raises CallFailed if the search fails, as a worker's would."""
-        score, space = student_model(task, device, student), space_of(task.computation, device, task.tiled)
+        space = space_of(task.computation, device, task.tiled)
 
-        def cost_model(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+        def in_turn(programs: Sequence[Sequence[Step]]) -> Scored:
             with self._scoring, lock.working(self._stop):
-                return score(programs)
+                return student_at(str(student), task, device)(programs)
 
         try:
             evolution = _LentEvolution(builder, task, device, space.patience, self._headings)
-            return space.propose(evolution, cost_model, request)
+            return search_round(space, evolution, in_turn if student else None, request)
         except (CallFailed, TkdError):
             raise
         except Exception as error:  # one task's search must not end the job

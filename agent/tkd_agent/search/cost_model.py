@@ -9,6 +9,7 @@ import numpy as np
 
 from tkd_agent.engines.protocol import Task
 from tkd_agent.predictor import Predictor, wants_cuda
+from tkd_agent.search.correction import Scored
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.hardware.device import Device
 from tkd_core.ir.ansor import parse_steps
@@ -26,6 +27,18 @@ class CostModel(Protocol):
         """Scores some programs of one task from their steps, on the scale of twice the logarithm of speed."""
 
 
+class Student(Protocol):
+    """A student gives its features beside its scores, so that measurements can correct those."""
+
+    def __call__(self, programs: Sequence[Sequence[Step]]) -> Scored:
+        """Reads and scores one or more programs of one task."""
+
+
+def chance(programs: Sequence[Sequence[Step]]) -> np.ndarray:
+    """This is the cost model of a search that has no student."""
+    return np.random.random(len(programs))
+
+
 def breeding_odds(scores: np.ndarray) -> np.ndarray:
     """The odds are positive and rise with the score, because both engines pick parents in proportion to them.
 
@@ -39,15 +52,15 @@ def _predictor(student: str) -> Predictor:
     return Predictor(student, cuda=wants_cuda())
 
 
-def student_model(task: Task, device: Device, student: Optional[str]) -> CostModel:
-    """Returns the cost model of the bundle at the path `student`. With none, the scores are random."""
+def student_at(path: str, task: Task, device: Device) -> Student:
+    """Returns the student of the bundle at `path`, for one task's programs."""
 
-    def cost_model(programs: Sequence[Sequence[Step]]) -> np.ndarray:
-        if student is None:
-            return np.random.random(len(programs))
-        return _predictor(student).score([parse_steps(steps, task.computation) for steps in programs], device)
+    def student(programs: Sequence[Sequence[Step]]) -> Scored:
+        predictor = _predictor(path)
+        features = predictor.info.featurize([parse_steps(steps, task.computation) for steps in programs], device)
+        return Scored(features.reshape(len(programs), -1), predictor.score_features(features))
 
-    return cost_model
+    return student
 
 
 class StudentAdapter:

@@ -13,6 +13,7 @@ from tkd_core.ir.schedule import Step
 from tkd_core.records.program import Program
 
 EXPLORED = "exploration"  # the origin of an unguided program
+UNSCORED = "a variant"  # that of one which differs from a good one in a way that the student cannot see
 
 _SAME_SCORE = 0.02  # evolved programs that score this close mostly differ in nothing that matters
 

@@ -13,7 +13,7 @@ _NEAR_PEAK = 1.1  # times the floor, which is about as near as a real program ge
 _RIVAL, _FINALIST = 1.15, 1.3  # times the leading algorithm's time
 _RIVAL_TRIALS = 14  # that any algorithm gets which could lead
 _PROVED = 24  # trials before a floor, which is an estimate, may end a task
-_CONVERGED = 48  # trials with no progress
+_CONVERGED = 28  # trials with no progress
 _NEGLIGIBLE = 0.001  # of the network's time
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Sequence
 
 import numpy as np
 
-from tkd_agent.engines.protocol import Candidate, Proposal, Task
+from tkd_agent.engines.protocol import Candidate, Proposal, SearchRequest, SourceSchedule, Task, Timing
 from tkd_core.costmodel.sampling import pick_by_filter
+from tkd_core.jobs.specs import Techniques
 from tkd_core.records.logs import Record
 from tkd_core.records.program import Program
 
 EXPLORATION = 0.1  # the share of trials that the filter picks, from the unguided samples
 _GAIN = 0.015  # less than this is no progress
+_STALLED = 14  # trials with no progress, after which evolution looks beyond the descent
+_CORRECTING = 128  # the most measurements, the newest, that correct the student
 _PATIENCE = 2  # rounds with nothing new to measure
 _HOPELESS_AFTER = 24  # failures with no success
 
@@ -24,6 +27,7 @@ class TaskState:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.measured: List[Program] = []  # by this job, or by earlier ones on its device
+        self._timings: List[Timing] = []  # of those that ran
         self.stale = 0  # trials since the last progress
         self.settled = False  # an earlier job tuned it
         self.proposed: Dict[bytes, Candidate] = {}  # by this run, by identity
@@ -55,9 +59,34 @@ class TaskState:
 
     def add(self, record: Record) -> None:
         self.measured.append(record.program)
+        if record.latency and not record.throttled:
+            self._timings.append((record.program, record.latency))
         self.stale += 1
         if record.latency and record.latency < (1 - _GAIN) * self._mark:
             self._mark, self.stale = record.latency, 0
+
+    def request(
+        self,
+        wanted: int,
+        fastest: Sequence[Record],
+        sources: List[SourceSchedule],
+        techniques: Techniques,
+        rng: np.random.Generator,
+    ) -> SearchRequest:
+        """Says what the next round of search starts from. `fastest` are the task's best records, best first."""
+        descend = self.task.tiled and techniques.descent
+        return SearchRequest(
+            parents=[record.program for record in fastest],
+            measured=list(self.measured),
+            sources=sources,
+            descend=descend,
+            evolve=not descend or self.stale >= _STALLED,
+            prune=techniques.pruning,
+            wanted=wanted,
+            seed=int(rng.integers(1 << 30)),
+            correct=techniques.correction,
+            timings=self._timings[-_CORRECTING:],
+        )
 
     def choose(self, proposal: Proposal, count: int, rng: np.random.Generator) -> List[Program]:
         """Takes up to `count` programs: mostly the first of the proposal, and a few to explore."""

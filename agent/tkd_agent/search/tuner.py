@@ -32,7 +32,6 @@ Allocation = List[Tuple[TaskState, int]]  # the tasks of a round, and the trials
 FIRST_TRIALS, ROUND_TRIALS = 3, 7  # of one task in one round
 _MOST_TASKS = 40  # in one round, whose records are lost if the job is stopped before they are timed
 _REST_SECONDS = 0.3
-_STALLED = 14  # trials with no progress, after which evolution looks beyond the descent
 _ALL_TECHNIQUES = Techniques()
 
 
@@ -230,16 +229,13 @@ class Tuner:
         return allocation
 
     def _request(self, state: TaskState, wanted: int, search: bool, waiting: Sequence[Trial]) -> SearchRequest:
-        descend = state.task.tiled and self._techniques.descent
-        return SearchRequest(
-            parents=[record.program for record in self.best.of(state.task.key)],
-            measured=[*state.measured, *(program for task, program in waiting if task.key == state.task.key)],
-            sources=self._database.sources(state.task, self.best.winners) if self._techniques.warm_start else [],
-            descend=search and descend,
-            evolve=search and (not descend or state.stale >= _STALLED),
-            prune=self._techniques.pruning,
-            wanted=wanted,
-            seed=int(self._rng.integers(1 << 30)),
+        sources = self._database.sources(state.task, self.best.winners) if self._techniques.warm_start else []
+        request = state.request(wanted, self.best.of(state.task.key), sources, self._techniques, self._rng)
+        return replace(
+            request,
+            measured=[*request.measured, *(program for task, program in waiting if task.key == state.task.key)],
+            descend=search and request.descend,
+            evolve=search and request.evolve,
         )
 
     def _search(self, allocation: Allocation, search: bool = True, waiting: Sequence[Trial] = ()) -> List[Proposal]:

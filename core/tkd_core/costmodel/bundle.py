@@ -32,6 +32,7 @@ class Architecture(Struct, frozen=True):
     decoder_layers: int
     network: str = "attention"
     members: int = 1  # of an ensemble
+    positions: bool = False  # attention is told each row's place
 
 
 class CheckVector(Struct, frozen=True):

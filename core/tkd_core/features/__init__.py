@@ -6,7 +6,7 @@ from typing import Callable, Dict, NamedTuple, Sequence
 
 import numpy as np
 
-from tkd_core.features import gpu_tiles, hardware, primitives, tiles
+from tkd_core.features import cpu_tiles, gpu_tiles, hardware, primitives, tiles
 from tkd_core.hardware.device import Device
 from tkd_core.ir.schedule import Schedule
 
@@ -19,8 +19,12 @@ class FeatureSet(NamedTuple):
 
 
 FEATURE_SETS: Dict[str, FeatureSet] = {
-    "primitives": FeatureSet(1, primitives.extract),
-    "hardware": FeatureSet(1, hardware.extract),
-    "tiles": FeatureSet(1, tiles.extract),
+    "steps": FeatureSet(1, primitives.extract),
+    "steps-hardware": FeatureSet(1, hardware.extract),
+    "cpu-tiles": FeatureSet(1, cpu_tiles.extract),
     "gpu-tiles": FeatureSet(1, gpu_tiles.extract),
+    # No new model gets these, but users have files that read them.
+    "primitives": FeatureSet(1, primitives.extract_cropped),
+    "hardware": FeatureSet(1, hardware.extract_cropped),
+    "tiles": FeatureSet(1, tiles.extract),
 }

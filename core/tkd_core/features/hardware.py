@@ -27,6 +27,14 @@ _USUAL = {
 
 def extract(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
     """Compute the features, as [program, step, column]."""
-    steps = primitives.extract(schedules, device)
+    return _with_parameters(primitives.extract(schedules, device), device)
+
+
+def extract_cropped(schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    """Compute them from the cropped steps, which older models read."""
+    return _with_parameters(primitives.extract_cropped(schedules, device), device)
+
+
+def _with_parameters(steps: np.ndarray, device: Device) -> np.ndarray:
     parameters = np.log2([getattr(device, name) / usual for name, usual in _USUAL[device.kind].items()]) / 4
     return np.concatenate([steps, steps.any(axis=2, keepdims=True) * parameters.astype(np.float32)], axis=2)

@@ -23,6 +23,7 @@ TECHNIQUES = {
     "library": "warm_start",
     "shipped-library": "shipped_schedules",
     "descent": "descent",
+    "correction": "correction",
     "budget": "budget",
     "pruning": "pruning",
     "careful-timing": "careful_timing",
@@ -39,6 +40,7 @@ class Techniques(Struct, frozen=True, kw_only=True):
     warm_start: bool = True  # tasks start from the schedules of similar ones
     shipped_schedules: bool = True  # those include the package's own
     descent: bool = True  # the student walks over neighbouring tilings
+    correction: bool = True  # a task's measurements correct the student, and its doubts count in the choice of trials
     budget: bool = True  # trials go where they can save the most
     pruning: bool = True  # near-duplicates and long unrollings are not built
     careful_timing: bool = True  # weights are cold, and programs take turns with a reference kernel

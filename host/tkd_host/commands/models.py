@@ -49,6 +49,7 @@ def evaluate(
     paths: Paths,
     *,
     split: Optional[str] = None,
+    features: Optional[str] = None,
     prune: float = 0.0,
     cache: Optional[PathLike] = None,
     seed: int = 0,
@@ -59,9 +60,9 @@ def evaluate(
     With `split`, a new one of its architecture, which `model` may just name, first learns from a part of them.
     """
     if split is not None:
-        return evaluate_split(model, path_list(paths), split, prune, cache, seed, progress)
-    if prune or cache:
-        raise InputError("--prune and --cache are for the training of --split; add it, or leave them out")
+        return evaluate_split(model, path_list(paths), split, features, prune, cache, seed, progress)
+    if features or prune or cache:
+        raise InputError("--features, --prune and --cache are for the training of --split; add it, or leave them out")
     if model in TEACHERS and not os.path.exists(model):
         raise InputError(f"{model} is an architecture, not a trained model; add --split, or give a model's file")
     loaded = read_model(model)

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tkd_core.costmodel import metrics
+from tkd_core.errors import InputError
 from tkd_core.jobs.specs import Progress
 from tkd_core.system.files import PathLike
 from tkd_host.commands import teaching
@@ -28,6 +29,7 @@ def evaluate_split(
     model: PathLike,
     paths: List[PathLike],
     split: str,
+    features: Optional[str],
     prune: float,
     cache: Optional[PathLike],
     seed: int,
@@ -37,7 +39,7 @@ def evaluate_split(
     splits.check_name(split)
     pruning.check_share(prune)
     progress(Progress("reading"))
-    start = _untrained(os.fspath(model), paths, seed)
+    start = _untrained(os.fspath(model), features, paths, seed)
     with nullcontext(cache) if cache else TemporaryDirectory(prefix="tkd-") as folder:
         try:
             examples, sources = teaching.read_examples(paths, start.info, Path(folder), progress)
@@ -59,12 +61,16 @@ def evaluate_split(
     )
 
 
-def _untrained(model: str, paths: List[PathLike], seed: int) -> CostModel:
+def _untrained(model: str, features: Optional[str], paths: List[PathLike], seed: int) -> CostModel:
     """A file gives only its architecture, since its weights may have seen the held-out part."""
     if model not in TEACHERS and (os.path.exists(model) or not model.isalnum()):
+        if features:
+            raise InputError(
+                f"{model} has its own features; name an architecture in its place, or leave out --features"
+            )
         info = read_model(model).info
         info.require_kind(teaching.kind_of(paths))
         return transfer.new_model(info.architecture, info.kind, seed)
-    check_name(model)
+    check_name(model, features)
     kind = teaching.kind_of(paths)
-    return transfer.new_model(teacher_architecture(model, kind), kind, seed)
+    return transfer.new_model(teacher_architecture(model, kind, features), kind, seed)

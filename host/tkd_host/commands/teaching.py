@@ -46,6 +46,7 @@ def train(
     out: PathLike,
     *,
     arch: Optional[str] = None,
+    features: Optional[str] = None,
     teacher: Optional[PathLike] = None,
     transfer: Optional[str] = None,
     prune: float = 0.0,
@@ -54,15 +55,16 @@ def train(
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> None:
     """Train a teacher on Ansor logs or, given one, distil its student. An `out` that ends in .onnx gets a bundle."""
-    if arch and teacher:
-        raise InputError("a student has its teacher's architecture; give --arch or --teacher, not both")
+    if teacher and (arch or features):
+        option = "--arch" if arch else "--features"
+        raise InputError(f"a student has its teacher's architecture; give {option} or --teacher, not both")
     arch, paths, out, processes = (
         arch or architectures.DEFAULT,
         path_list(paths),
         Path(out),
         ProcessGroup.from_environment(),
     )
-    architectures.check_name(arch)
+    architectures.check_name(arch, features)
     pruning.check_share(prune)
     if transfer not in (None, "multitask") or (transfer and teacher):
         raise InputError(
@@ -75,7 +77,7 @@ def train(
         progress = lambda _: None  # noqa: E731
     progress(Progress("reading"))
     kind = kind_of(paths)
-    start = given or new_model(architectures.teacher_architecture(arch, kind), kind, seed)
+    start = given or new_model(architectures.teacher_architecture(arch, kind, features), kind, seed)
     start.info.require_kind(kind)
     check_output_file(out)
 

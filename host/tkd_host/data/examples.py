@@ -12,7 +12,8 @@ from tkd_core.hardware.device import Device
 from tkd_core.records.logs import REPEATED, Record, by_task
 from tkd_host.data.cache import Group, Shard, program_numbers
 
-_BANDS, _BALANCE = 4, 0.75  # bands of latency in a doubling, and how far their sizes are evened out
+_BANDS = 4  # of latency, in a doubling
+BALANCE = 0.75  # how far the bands' sizes are evened out, unless a recipe says otherwise
 
 Features = Callable[[np.ndarray], np.ndarray]  # of the programs at some positions
 
@@ -23,7 +24,7 @@ class Examples(NamedTuple):
     group: Group
     labels: np.ndarray  # the task's best latency over each program's
     features: Features
-    chances: np.ndarray  # cumulative
+    crowds: np.ndarray  # for each program, how many have about its latency
     best: float  # latency, in seconds
     programs: np.ndarray  # a number for each, equal for records of one program
     head: int = 0  # of a model with several
@@ -45,21 +46,25 @@ class Examples(NamedTuple):
         """Put a teacher's scores, which are twice the logarithm of speed, in the place of measurements."""
         return examples_of(self.group, np.exp((scores.max() - scores).clip(max=60) / 2), self.features, self.programs)
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw the positions of `count` programs by their chances, or give all if there are no more."""
+    def draw(self, count: int, rng: np.random.Generator, balance: float = BALANCE) -> np.ndarray:
+        """Draw the positions of `count` programs, or give all if there are no more.
+
+        A log crowds near the best. With a `balance` of 1 every band of latency is as likely, and with 0 every program.
+        """
         if len(self.labels) <= count:
             return np.arange(len(self.labels))
         # One from each equal slice of the chances, which repeats fewer programs than independent draws do.
-        points = (np.arange(count) + rng.random(count)) / count * self.chances[-1]
-        return np.searchsorted(self.chances, points.astype(np.float32)).clip(max=len(self.labels) - 1)
+        chances = np.cumsum(self.crowds**-balance).astype(np.float32)
+        points = (np.arange(count) + rng.random(count)) / count * chances[-1]
+        return np.searchsorted(chances, points.astype(np.float32)).clip(max=len(self.labels) - 1)
 
 
 def examples_of(group: Group, latencies: np.ndarray, features: Features, programs: np.ndarray) -> Examples:
-    """Label programs by their latencies. A log crowds near the best, so a crowded band is drawn less often."""
+    """Label programs by their latencies."""
     labels = (latencies.min() / latencies).clip(1e-6).astype(np.float32)
     bands = (-np.log2(labels) * _BANDS).astype(int)
-    chances = np.cumsum(np.bincount(bands)[bands] ** -_BALANCE).astype(np.float32)
-    return Examples(group, labels, features, chances, float(latencies.min()), programs)
+    crowds = np.bincount(bands).astype(np.int32)[bands]
+    return Examples(group, labels, features, crowds, float(latencies.min()), programs)
 
 
 def _in_memory(programs: Sequence[Record], latencies: np.ndarray, info: ModelInfo) -> Examples:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tkd_core.errors import InputError
 from tkd_core.hardware.device import Device
-from tkd_host.data.examples import Examples, count_programs
+from tkd_host.data.examples import BALANCE, Examples, count_programs
 
 _WORTH_EXPONENT = 0.25  # a task at a sixteenth of its kind's FLOP/s keeps half as many programs
 
@@ -34,7 +34,7 @@ def prune(examples: Sequence[Examples], share: float, seed: int) -> List[Example
 
 def _prune_device(tasks: Sequence[Examples], share: float, rng: np.random.Generator) -> List[Examples]:
     """A program's claim is the worth of its task, times its chance of being drawn, which is low in a crowded band."""
-    claims = [worth * np.diff(task.chances, prepend=0) for task, worth in zip(tasks, _worths(tasks))]
+    claims = [worth * task.crowds**-BALANCE for task, worth in zip(tasks, _worths(tasks))]
     # Each waits an exponential time, shorter by its claim, and the first to come stay.
     waits = [rng.exponential(size=len(claim)) / claim.clip(1e-9) for claim in claims]
     staying = max(round((1 - share) * count_programs(tasks)), 1)

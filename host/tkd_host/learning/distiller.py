@@ -18,7 +18,7 @@ from tkd_host.learning.architectures import student_architecture
 from tkd_host.learning.methods import METHODS
 from tkd_host.learning.methods.pool import Pool
 from tkd_host.learning.model import CostModel
-from tkd_host.learning.recipes import is_published
+from tkd_host.learning.recipes import reads_steps
 from tkd_host.learning.storage import load_model, read_model, to_bundle
 from tkd_host.learning.training import Proceed
 
@@ -74,7 +74,7 @@ class Distiller:
         """Take the unmeasured programs on which students learn their teacher's scores. The paper's students do not."""
         if self._method:
             self._method_pool = Pool.of(pool, self._teacher.info)
-        elif self._transfer == "distill" and not is_published(self._teacher.info.architecture):
+        elif self._transfer == "distill" and not reads_steps(self._teacher.info.architecture):
             self._pool = unmeasured_examples(pool, self._teacher.info)
             if self._pool and self._untrained:
                 self._first = transfer.imitate(self._first, self._teacher, self._pool, self._seed).run(proceed)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tkd_core.costmodel.bundle import Architecture
+from tkd_host.data.examples import BALANCE
 
-DISTILLATION_WEIGHT = 0.5  # beta of equation 5
+DISTILLATION_WEIGHT = 4.0  # beta of equation 5
+_ABROAD = 0.5  # the same, on a device where the teacher may be wrong
+_FOR_SEARCH = 0.25  # a balance that leaves the good programs most lists, since a search offers few others
 
 
 @dataclass(frozen=True)
@@ -19,17 +22,19 @@ class TrainingRecipe:
     clip: float = 1.0  # of the gradient's norm
     lists: int = 4  # a step ranks this many tasks' programs
     length: int = 24  # programs in a list
+    balance: float = BALANCE  # how much less often a program is drawn if many others share its latency
     noise: float = 0.0  # added to the features
-    ranking: float = 1.0  # LambdaRank
-    regression: float = 0.0  # towards twice the logarithm of speed
+    ranking: float = 0.3  # LambdaRank
+    regression: float = 1.0  # towards twice the logarithm of speed
+    caution: float = 0.0  # against scores that are too high
     rmse: float = 0.0  # towards twice the label
     imitation: float = 0.0  # towards the teacher's scores
     attention: float = DISTILLATION_WEIGHT  # towards the teacher's attention maps
 
 
-def is_published(shape: Architecture) -> bool:
-    """Say whether this is one of the papers' models, which keep the papers' losses."""
-    return shape.features in ("primitives", "hardware")
+def reads_steps(shape: Architecture) -> bool:
+    """Say whether a model reads a program's raw steps, as the papers' models do."""
+    return not shape.features.endswith("tiles")
 
 
 def _by_kernel(shape: Architecture) -> bool:
@@ -37,27 +42,34 @@ def _by_kernel(shape: Architecture) -> bool:
     return shape.features == "gpu-tiles"
 
 
+def _narrowness(shape: Architecture) -> float:
+    """The rates for `tiles` suit layers of 64. A wider one sums more changed weights in each step."""
+    return min(64 / shape.width, 1.0)
+
+
 def from_random_weights(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe for a new model, which learns from `programs` measurements."""
     if _by_kernel(shape):
-        steps = 50 + int(12 * programs**0.5)
-        return TrainingRecipe(
-            steps, 8e-3, weight_decay=0.1, lists=8, length=32, noise=0.08, ranking=0.3, regression=1.0
-        )
-    steps = min(50 + programs // 3, max(6000, programs // 96))  # a large set is seen about once
+        steps, rate = 50 + int(12 * programs**0.5), 8e-3 * _narrowness(shape)
+        return TrainingRecipe(steps, rate, weight_decay=0.1, lists=8, length=32, balance=_FOR_SEARCH, noise=0.08)
+    steps = min(50 + programs // 3, max(2400 if reads_steps(shape) else 6000, programs // 96))  # a large set, once
     if shape.network == "tlp":
         return TrainingRecipe(steps, 7e-4, weight_decay=1e-6, clip=0.5)
+    if not reads_steps(shape):
+        rate = 2e-3 * _narrowness(shape)
+        return TrainingRecipe(steps, rate, weight_decay=0.1, lists=8, length=16, balance=_FOR_SEARCH, noise=0.05)
     if shape.network == "bilstm":
-        return TrainingRecipe(steps, 1e-3, ranking=0.0, rmse=1.0)
-    return TrainingRecipe(steps, 2e-3, weight_decay=0.1, regression=0.0 if is_published(shape) else 1.0)
+        return TrainingRecipe(steps, 1e-3, ranking=0.0, regression=0.0, rmse=1.0)
+    return TrainingRecipe(steps, 2e-3 if shape.network == "mamba" else 1e-3, weight_decay=0.1)
 
 
 def update(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe by which a trained model learns a device's measurements."""
     recipe = replace(from_random_weights(shape, programs), weight_decay=0.0)
     if _by_kernel(shape):
-        return replace(recipe, steps=min(int(4.5 * programs**0.5), 600), rate=1e-3, noise=0.15)
-    return replace(recipe, steps=min(20 + programs // 8, 400), rate=3e-4)
+        steps = min(int(4.5 * programs**0.5), 600)
+        return replace(recipe, steps=steps, rate=recipe.rate / 8, noise=0.2, caution=0.3)
+    return replace(recipe, steps=min(20 + programs // 8, 400), rate=3e-4, attention=_ABROAD)
 
 
 def bolder(recipe: TrainingRecipe) -> TrainingRecipe:
@@ -72,15 +84,16 @@ def original_share(programs: int) -> float:
 
 def imitate(shape: Architecture) -> TrainingRecipe:
     """Give the recipe by which a student learns its teacher's labels of unmeasured programs."""
-    return TrainingRecipe(400, 4e-3 if _by_kernel(shape) else 1e-3, lists=8, length=16, ranking=0.0, regression=1.0)
+    rate = (4e-3 if _by_kernel(shape) else 1e-3) * _narrowness(shape)
+    return TrainingRecipe(400, rate, lists=8, length=16, ranking=0.0)
 
 
 def from_teacher(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe by which a student learns from its teacher's own logs."""
     recipe = from_random_weights(shape, programs)
     if _by_kernel(shape):
-        return replace(recipe, rate=4e-3, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
-    return recipe
+        return replace(recipe, rate=recipe.rate / 2, weight_decay=0.0, ranking=0.0, regression=0.0, imitation=1.0)
+    return recipe if reads_steps(shape) else replace(recipe, imitation=1.0)
 
 
 def compress(shape: Architecture) -> TrainingRecipe:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tkd_host.data.examples import Examples
 from tkd_host.learning.checkpoint import Checkpoint
-from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, root_mean_square_error
+from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, overrating, root_mean_square_error
 from tkd_host.learning.model import CostModel, without_padding
 from tkd_host.learning.processes import ALONE, ProcessGroup
 from tkd_host.learning.recipes import TrainingRecipe
@@ -75,6 +75,8 @@ class TrainingRun(NamedTuple):
 
     def _batches(self, first: int, processes: ProcessGroup) -> Iterator[List[Tensor]]:
         sizes = np.sqrt([len(task.labels) for task in self.examples])
+        devices = np.unique([task.group.device.name for task in self.examples], return_inverse=True)[1]
+        sizes /= np.sqrt(np.bincount(devices, sizes))[devices]  # a device with few tasks is not drowned by the others
         heads = [task.head for task in self.examples]
         sizes /= np.bincount(heads, sizes)[heads]  # every head gets as many lists
         for step in itertools.count(first):
@@ -88,7 +90,7 @@ def _draw(tasks: Sequence[Examples], recipe: TrainingRecipe, rng: np.random.Gene
 
     Return the features of them all, and [list, program] tables of their labels and of their places in the scores.
     """
-    drawn = [task.draw(recipe.length, rng) for task in tasks]
+    drawn = [task.draw(recipe.length, rng, recipe.balance) for task in tasks]
     features = without_padding(np.concatenate([task.features(chosen) for task, chosen in zip(tasks, drawn)]))
     if recipe.noise:
         noise = rng.standard_normal(features.shape, np.float32) * recipe.noise * features.any(2, keepdims=True)
@@ -111,11 +113,13 @@ class _Objective(nn.Module):
 
     def forward(self, features: Tensor, labels: Tensor, places: Tensor) -> Tensor:
         recipe, trace, real = self._recipe, self._model.trace(features), (labels > 0).float()
-        scores, terms = trace.scores[:, places], []
+        scores, speeds, terms = trace.scores[:, places], 2 * labels.clamp(min=1e-6).log(), []
         if recipe.ranking:
             terms.append(recipe.ranking * lambda_rank(scores, labels, real))
         if recipe.regression:  # LambdaRank learns little from slow programs
-            terms.append(recipe.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
+            terms.append(recipe.regression * offset_error(scores, speeds, real))
+        if recipe.caution:
+            terms.append(recipe.caution * overrating(scores, speeds, real))
         if recipe.rmse:
             terms.append(recipe.rmse * root_mean_square_error(scores / 2, labels, real))
         if trace.penalty is not None:

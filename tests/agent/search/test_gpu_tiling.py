@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tkd_agent.engines.protocol import SearchRequest, Task
-from tkd_agent.search.cost_model import student_model
+from tkd_agent.search.cost_model import student_at
 from tkd_agent.search.database import SHIPPED_SCHEDULES, ScheduleDatabase
+from tkd_agent.search.guide import search_round
 from tkd_agent.search.spaces import space_of
 from tkd_agent.search.spaces.gpu.fitting import kernel_class
 from tkd_agent.search.spaces.gpu.steps import written_tiling
@@ -52,7 +53,8 @@ def convolution(size, inputs, outputs, window, stride, dtype="float32"):
 def proposed(computation, device, student=None, records=(), **request):
     task, space = Task("task", "", computation, (), True, 1, ""), space_of(computation, device, True)
     sources = ScheduleDatabase(device, records, SHIPPED).sources(task)
-    proposal = space.propose(Writer(), student_model(task, device, student), SearchRequest(sources=sources, **request))
+    guide = student and student_at(student, task, device)
+    proposal = search_round(space, Writer(), guide, SearchRequest(sources=sources, **request))
     return space, [candidate.program for candidate in proposal.best + proposal.sampled]
 
 

@@ -15,7 +15,7 @@ from tkd_agent.engines.ansor.graph.tasks import packs
 from tkd_agent.engines.ansor.kernels import layout_option
 from tkd_agent.engines.ansor.programs import read_state, write_program
 from tkd_agent.engines.protocol import Task
-from tkd_agent.search.cost_model import CostModel, breeding_odds, student_model
+from tkd_agent.search.cost_model import CostModel, breeding_odds, chance
 from tkd_agent.search.strategy import Effort
 from tkd_core.hardware.device import Device
 from tkd_core.ir.schedule import Step
@@ -64,9 +64,7 @@ class AnsorEvolution:
         return Program.of(_heading(self.task, self.device), steps)
 
     def unguided(self, count: int, seed: int) -> List[Program]:
-        policy = self._policy(
-            student_model(self.task, self.device, None), Effort.starting_from([])._replace(samples=count), seed
-        )
+        policy = self._policy(chance, Effort.starting_from([])._replace(samples=count), seed)
         return self._written(policy.sample_initial_population())
 
     def breed(

@@ -30,6 +30,7 @@ from tkd_agent.graph.executable import Argument, Code, Executable, Label, Platfo
 from tkd_agent.graph.fused import Graph
 from tkd_agent.runtime.binding import Limits
 from tkd_agent.search import cost_model
+from tkd_agent.search.guide import search_round
 from tkd_agent.search.spaces import space_of
 from tkd_agent.search.strategy import Evolution
 from tkd_core.hardware.device import Device
@@ -105,7 +106,8 @@ class TvmCompiler(ABC):
     def search(self, task: Task, device: Device, student: Optional[str], request: SearchRequest) -> Proposal:
         np.random.seed(request.seed)
         space = space_of(task.computation, device, task.tiled)
-        return space.propose(self.evolution(task, device), cost_model.student_model(task, device, student), request)
+        guide = cost_model.student_at(student, task, device) if student else None
+        return search_round(space, self.evolution(task, device), guide, request)
 
     def build(self, task: Task, device: Device, program: Program, path: str) -> TrialLibrary:
         """A packed weight has another shape and the same size, and a kernel does not look at its arguments' shapes."""

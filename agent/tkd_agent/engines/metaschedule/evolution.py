@@ -23,7 +23,7 @@ from tkd_agent.engines.metaschedule.targets import target_of
 from tkd_agent.engines.metaschedule.tiling import apply_tiling
 from tkd_agent.engines.metaschedule.traces import as_json, steps_of, workload_of
 from tkd_agent.engines.protocol import Task
-from tkd_agent.search.cost_model import CostModel, breeding_odds, student_model
+from tkd_agent.search.cost_model import CostModel, breeding_odds, chance
 from tkd_agent.search.spaces.cpu.steps import read_tiling
 from tkd_agent.search.spaces.cpu.tilings import Tilings
 from tkd_agent.search.strategy import Effort
@@ -114,7 +114,7 @@ class MetaScheduleEvolution:
             return False
 
     def unguided(self, count: int, seed: int) -> List[Program]:
-        return self.breed(student_model(self.task, self.device, None), [], Effort(0, 0, _DEARER * count), seed)[0]
+        return self.breed(chance, [], Effort(0, 0, _DEARER * count), seed)[0]
 
     def breed(
         self, cost_model: CostModel, seeds: List[Program], effort: Effort, seed: int

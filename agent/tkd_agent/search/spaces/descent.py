@@ -13,7 +13,7 @@ _BEAM, _STEPS = 3, 3
 _A_STEP = 96  # tilings scored in one step, and of one kind of move
 _NOISE = 0.03  # on a score, which is twice the logarithm of speed, so that a stalled task tries something else
 _HOPELESS = 0.6  # below the score of the fastest measured tiling
-_PER_SOURCE = 8
+_PER_SOURCE = 16
 
 
 class Moves(Protocol[Tiling]):

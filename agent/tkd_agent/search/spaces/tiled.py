@@ -11,7 +11,7 @@ import numpy as np
 from tkd_agent.engines.protocol import Candidate, Proposal, SearchRequest, SourceSchedule
 from tkd_agent.search.cost_model import CostModel
 from tkd_agent.search.spaces.descent import Descent, Tiling
-from tkd_agent.search.strategy import EXPLORED, Effort, Evolution
+from tkd_agent.search.strategy import EXPLORED, UNSCORED, Effort, Evolution
 from tkd_core.ir.schedule import Step
 from tkd_core.records.program import Program
 
@@ -121,13 +121,14 @@ class TiledSpace(ABC, Generic[Tiling]):
         starts = self.starts(descent, fitted if fitted or parents else self.plain())
 
         lists = [descent.hopeful(starts, parents[0]) if parents else starts]
+        origins = dict.fromkeys(starts, "a source schedule" if fitted else "a plain tiling")
         if request.descend:
             walked = descent.walk(parents[:2] + starts[:2])
             variants = descent.ranked(self.unscored(parents[:1] or walked[: max(request.wanted // 8, 1)]))
             lists += [*(descent.around(parents[0]) if parents else []), walked, variants]
+            origins.update(dict.fromkeys(variants, UNSCORED))
         best = descent.in_turn(lists)
         drawn = descent.ranked(self.draw(rng) for _ in range(_DRAWN)) if parents else []
-        origins = dict.fromkeys(starts, "a source schedule" if fitted else "a plain tiling")
         return Proposal(
             [candidate(tiling, origins.get(tiling, "descent")) for tiling in best],
             [candidate(tiling, EXPLORED) for tiling in descent.in_turn([[each] for each in drawn])],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Dict
+from typing import Callable, Dict, Optional
 
 from msgspec.structs import replace
 
@@ -18,15 +18,16 @@ from tkd_host.learning.model import EncoderDecoder
 
 DEFAULT = "tiles"
 TEACHERS = {
-    "tiles": Architecture("tiles", width=64, heads=4, encoder_layers=3, decoder_layers=3),
-    "tkd": Architecture("primitives", width=128, heads=8, encoder_layers=3, decoder_layers=3),
-    "tlp": Architecture("primitives", width=256, heads=8, encoder_layers=1, decoder_layers=2, network="tlp"),
-    "mamba": Architecture("primitives", width=128, heads=1, encoder_layers=1, decoder_layers=3, network="mamba"),
-    "bilstm": Architecture("hardware", width=64, heads=2, encoder_layers=3, decoder_layers=3, network="bilstm"),
+    "tiles": Architecture("cpu-tiles", width=64, heads=4, encoder_layers=3, decoder_layers=3),
+    "tkd": Architecture("steps", width=128, heads=8, encoder_layers=3, decoder_layers=3, positions=True),
+    "tlp": Architecture("steps", 256, heads=8, encoder_layers=1, decoder_layers=2, network="tlp", positions=True),
+    "mamba": Architecture("steps", width=128, heads=1, encoder_layers=1, decoder_layers=3, network="mamba"),
+    "bilstm": Architecture("steps-hardware", width=64, heads=2, encoder_layers=3, decoder_layers=3, network="bilstm"),
 }
 _GPU_TEACHERS = {
     "tiles": Architecture("gpu-tiles", 64, heads=1, encoder_layers=2, decoder_layers=2, network="ensemble", members=8)
 }
+_TILES = {"cpu": TEACHERS["tiles"].features, "gpu": _GPU_TEACHERS["tiles"].features}
 MODEL_CLASSES: Dict[str, Callable[[ModelInfo], EncoderDecoder]] = {
     "attention": Attention,
     "bilstm": BiLstm,
@@ -41,16 +42,21 @@ def build_model(info: ModelInfo) -> EncoderDecoder:
     return MODEL_CLASSES[info.architecture.network](info)
 
 
-def check_name(name: str) -> None:
-    """Refuse a name that `--arch` does not take."""
+def check_name(name: str, features: Optional[str] = None) -> None:
+    """Refuse a name that `--arch` does not take, or `--features` that it cannot read."""
     if name not in TEACHERS:
         raise InputError(f"there is no architecture {name!r}; choose from {', '.join(TEACHERS)}")
+    if features not in (None, "tiles", "steps"):
+        raise InputError(f"there are no features {features!r}; choose tiles or steps")
+    if (name, features) == ("tiles", "steps"):
+        raise InputError("the tiles architecture reads only tiles; choose another one, such as tkd, to read steps")
 
 
-def teacher_architecture(name: str, kind: Kind) -> Architecture:
-    """Give the teacher that `--arch name` means for a CPU, or for a GPU."""
-    check_name(name)
-    return _GPU_TEACHERS.get(name, TEACHERS[name]) if kind == "gpu" else TEACHERS[name]
+def teacher_architecture(name: str, kind: Kind, features: Optional[str] = None) -> Architecture:
+    """Give the teacher that `--arch name` and `--features` mean for a CPU, or for a GPU."""
+    check_name(name, features)
+    own = _GPU_TEACHERS.get(name, TEACHERS[name]) if kind == "gpu" else TEACHERS[name]
+    return replace(own, features=_TILES[kind], positions=False) if features == "tiles" else own
 
 
 def student_architecture(teacher: Architecture) -> Architecture:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from tkd_core.costmodel.bundle import ModelInfo
-from tkd_host.learning.architectures.layers import Expand, unchanged
+from tkd_host.learning.architectures.layers import positions_for
 from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 _MASKED = -1e4  # low enough for a softmax, and finite, so that a program with no rows still gets a score
@@ -24,13 +24,13 @@ class SelfAttention(nn.Module):
         self.heads, self.head_width = heads, width // heads
         self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
 
-    def attend(self, rows: Tensor, bias: Tensor, expand: Expand = unchanged) -> Tensor:
-        """Mix each program's rows. `bias` masks the padding, and `expand` undoes `distinct_rows`."""
+    def attend(self, rows: Tensor, bias: Tensor) -> Tensor:
+        """Mix each program's rows. `bias` masks the padding."""
         query, key, value = (
-            expand(project(rows)).reshape(-1, int(bias.shape[1]), self.heads, self.head_width).transpose(1, 2)
+            project(rows).reshape(-1, int(bias.shape[1]), self.heads, self.head_width).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
-        weights = (query @ key.transpose(2, 3) * self.head_width**-0.5 + bias[:, None, None, :]).softmax(-1)
+        weights = ((query * self.head_width**-0.5) @ key.transpose(2, 3) + bias[:, None, None, :]).softmax(-1)
         return self.mix((weights @ value).transpose(1, 2).flatten(2))
 
 
@@ -52,12 +52,13 @@ class Attention(EncoderDecoder):
         super().__init__(info)
         shape = info.architecture
         self.embed = nn.Linear(info.input_shape[-1], shape.width)
+        self.positions = positions_for(info)
         self.encoder = nn.ModuleList(_EncoderLayer(shape.width, shape.heads) for _ in range(shape.encoder_layers))
         self.decoder = nn.ModuleList(nn.Linear(shape.width, shape.width) for _ in range(shape.decoder_layers - 1))
         self.head = nn.Linear(shape.width, 1)
 
     def encode(self, features: Tensor) -> Tensor:
-        rows, bias = self.embed(features), padding_bias(features)
+        rows, bias = self.positions(self.embed(features)), padding_bias(features)
         for layer in self.encoder:
             rows = layer(rows, bias)
         return rows

@@ -7,6 +7,8 @@ from typing import Callable, List, Tuple
 import torch
 from torch import Tensor, nn
 
+from tkd_core.costmodel.bundle import ModelInfo
+
 Expand = Callable[[Tensor], Tensor]  # from distinct rows to [program, row, width]
 
 
@@ -32,6 +34,23 @@ def mlp(*widths: int) -> nn.Sequential:
     for inputs, outputs in zip(widths, widths[1:]):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     return nn.Sequential(*layers)
+
+
+class Positions(nn.Module):
+    """This adds a learned vector for each row's place. Attention alone cannot tell which axis a step splits."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(rows, width) / 2)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows + self.weight[: int(rows.shape[1])]
+
+
+def positions_for(info: ModelInfo) -> nn.Module:
+    """Give the layer that follows an embedding. It does nothing where the rows have no order that matters."""
+    shape = info.architecture
+    return Positions(info.input_shape[0], shape.width) if shape.positions else nn.Identity()
 
 
 class MemberLinear(nn.Module):

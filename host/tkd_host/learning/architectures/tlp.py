@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from tkd_core.costmodel.bundle import ModelInfo
 from tkd_host.learning.architectures.attention import SelfAttention, padding_bias
-from tkd_host.learning.architectures.layers import distinct_rows, mlp
+from tkd_host.learning.architectures.layers import distinct_rows, mlp, positions_for
 from tkd_host.learning.model import EncoderDecoder, Trace, rows_present
 
 
@@ -19,6 +19,7 @@ class Tlp(EncoderDecoder):
         super().__init__(info)
         shape, width = info.architecture, info.architecture.width
         self.embed = mlp(info.input_shape[-1], width // 4, width // 2, width, width)
+        self.positions = positions_for(info)
         self.attention = SelfAttention(width, shape.heads)
         self.blocks = nn.ModuleList(mlp(width, width) for _ in range(shape.decoder_layers))
         self.decoder = mlp(width, width // 2, width // 4)
@@ -26,8 +27,8 @@ class Tlp(EncoderDecoder):
 
     def encode(self, features: Tensor) -> Tensor:
         distinct, expand = distinct_rows(features)
-        rows = self.embed(distinct)
-        return expand(rows) + self.attention.attend(rows, padding_bias(features), expand)
+        rows = self.positions(expand(self.embed(distinct)))
+        return rows + self.attention.attend(rows, padding_bias(features))
 
     def decode(self, rows: Tensor, features: Tensor) -> Trace:
         encoded, present = rows, rows_present(features)[..., None]

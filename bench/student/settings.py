@@ -1,0 +1,104 @@
+"""The devices on which searches are replayed, each with its pools and with a student that has seen none of them."""
+
+from __future__ import annotations
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import List, Protocol, Sequence
+
+import numpy as np
+
+import tkd_host
+from gpu_schedules import database, measured
+from pool_space import PoolSpace
+from tkd_agent.search.database import SHIPPED_SCHEDULES
+from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
+from tkd_core.costmodel.metrics import POOL
+from tkd_core.records.logs import Record, by_task, read_logs
+
+_STORED = Path(__file__).with_name("stored")
+_DATA = Path(__file__).parents[2] / "data"
+_GPUS, _GPU_PROGRAMS = ("v100", "k80", "mi50"), 300
+
+
+class Setting(Protocol):
+    """All that a replay needs of one device. Each part is made when it is first asked for."""
+
+    @property
+    def spaces(self) -> List[PoolSpace]: ...
+
+    @property
+    def schedules(self) -> List[Record]: ...
+
+    def student(self) -> Path:
+        """Returns the student's file, which it may first have to train."""
+
+
+def _trained(logs: Sequence[str], student: Path) -> Path:
+    """Trains a teacher and its student by the shipped models' recipe, unless an earlier run has."""
+    teacher, cache = student.with_suffix(".safetensors"), student.with_name("cache")
+    if not teacher.exists():
+        tkd_host.train(logs, teacher, cache=cache)
+    if not student.exists():
+        tkd_host.train(logs, student, teacher=teacher, cache=cache)
+    return student
+
+
+class StoredPools:
+    """The pools that `measure.py` has stored, with the shipped student and schedules."""
+
+    def __init__(self, device: str, validation: bool) -> None:
+        self._log = _STORED / f"{device}{'-validation' if validation else ''}.json.gz"
+
+    @cached_property
+    def spaces(self) -> List[PoolSpace]:
+        return list(map(PoolSpace, by_task(read_logs([self._log]).records)))
+
+    @cached_property
+    def schedules(self) -> List[Record]:
+        return read_logs([SHIPPED_SCHEDULES["cpu"]]).records
+
+    def student(self) -> Path:
+        return SHIPPED_STUDENTS["cpu"]
+
+
+class UnseenVectors(StoredPools):
+    """The one-core device, with a student that has learned from no record of 128-bit vectors."""
+
+    def __init__(self, validation: bool, work: Path) -> None:
+        super().__init__("one-core", validation)
+        self._work = work
+
+    def student(self) -> Path:
+        logs = [f"{log.name.partition('.')[0]}={log}" for log in sorted(_DATA.glob("cpu-*.json.gz"))]
+        return _trained([log for log in logs if "pools-sse" not in log], self._work / "wide-vectors.onnx")
+
+
+class GpuLogs:
+    """One fold of the K80's public logs. The student and the schedules know the earlier folds, on all three GPUs."""
+
+    def __init__(self, records: Path, validation: bool, work: Path) -> None:
+        self._folds = json.loads((records / "folds.json").read_text())[: 2 if validation else 3]
+        self._records, self._work = records, work
+
+    def _files(self, gpus: Sequence[str], folds: Sequence[List[str]]) -> List[Path]:
+        files = (self._records / gpu / f"{name}.json.gz" for gpu in gpus for fold in folds for name in fold)
+        return [file for file in files if file.exists()]
+
+    @cached_property
+    def spaces(self) -> List[PoolSpace]:
+        """A pool is drawn from what Ansor's search chose to measure, which follows its unguided samples."""
+        rng, spaces = np.random.default_rng(0), []
+        for file in self._files(["k80"], self._folds[-1:]):
+            guided = list({record.identity: record for record in measured(file)}.values())[POOL:]
+            spaces.append(PoolSpace([guided[place] for place in rng.permutation(len(guided))[:_GPU_PROGRAMS]]))
+        return spaces
+
+    @cached_property
+    def schedules(self) -> List[Record]:
+        return database(self._files(_GPUS, self._folds[:-1]))
+
+    def student(self) -> Path:
+        logs = [f"{file.parent.name}={file}" for file in self._files(_GPUS, self._folds[:-1])]
+        return _trained(logs, self._work / "gpu.onnx")
