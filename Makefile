@@ -169,7 +169,7 @@ bench-cost-models: $(INSTALLED)
 
 # It replaces the stored pools with this machine's.
 bench-pools: $(INSTALLED)
-	PYTHONPATH=bench:data $(BIN)/python bench/student/measure.py
+	PYTHONPATH=bench:data $(BIN)/python bench/student/measure_pools.py
 
 # With RECORDS, a GPU is replayed too.
 bench-student: $(INSTALLED)

@@ -57,7 +57,8 @@ class Student(Chance):
         def student(programs: Sequence[Sequence[Step]]) -> Scored:
             return Scored(rows[places(programs)], scores[places(programs)])
 
-        return search_round(space, PoolEvolution(space), student, replace(request, correct=self._corrects))
+        request = request if self._corrects else replace(request, timings=[])
+        return search_round(space, PoolEvolution(space), student, request)
 
 
 class Updated(Student):

@@ -46,7 +46,7 @@ def _trained(logs: Sequence[str], student: Path) -> Path:
 
 
 class StoredPools:
-    """The pools that `measure.py` has stored, with the shipped student and schedules."""
+    """The pools that `measure_pools.py` has stored, with the shipped student and schedules."""
 
     def __init__(self, device: str, validation: bool) -> None:
         self._log = _STORED / f"{device}{'-validation' if validation else ''}.json.gz"

@@ -12,9 +12,12 @@ from tkd_host.learning.storage import digest, load_model, to_bundle
 from tkd_host.learning.transfer import new_model
 
 
-@pytest.mark.parametrize(("arch", "kind"), [*((arch, "cpu") for arch in TEACHERS), ("tiles", "gpu")])
-def test_a_bundle_scores_as_torch_does_at_any_batch_size(records, made_up_gpus, arch, kind):
-    model = new_model(teacher_architecture(arch, kind), kind, seed=0)
+@pytest.mark.parametrize(
+    ("arch", "kind", "features"),
+    [*((arch, "cpu", None) for arch in TEACHERS), *((arch, "gpu", "tiles") for arch in TEACHERS)],
+)
+def test_a_bundle_scores_as_torch_does_at_any_batch_size(records, made_up_gpus, arch, kind, features):
+    model = new_model(teacher_architecture(arch, kind, features), kind, seed=0)
     records = records if kind == "cpu" else read_logs([made_up_gpus / "wide"]).records
     content = to_bundle(model)
     graph = onnx.load_model_from_string(content)

@@ -25,16 +25,17 @@ def tkd(capsys):
     return call
 
 
-@pytest.mark.parametrize("arch", ["tiles", "tkd", "tlp"])
+@pytest.mark.parametrize("arch", ["tiles", "tkd", "tlp --features tiles"])
 def test_train_export_score_and_eval(tkd, tmp_path, few_records, arch):
     log, teacher, bundle, sample = tmp_path / "log", tmp_path / "teacher", tmp_path / "t.onnx", few_records[:48]
     log.write_bytes(encode_records(sample) + b"torn")
     summary = {"records": 48, "valid": 48, "failed": 0, "skipped_lines": 1, "tasks": 2, "unmeasured": 0}
     assert json.loads(tkd("records", log, "--json")) == summary
 
-    tkd("train", f"board={log}", "--out", teacher, "--arch", arch)
+    tkd("train", f"board={log}", "--out", teacher, "--arch", *arch.split())
     tkd("export", teacher, "--out", bundle)
     predictor = Predictor(bundle)
+    assert predictor.info.architecture.features == ("steps" if arch == "tkd" else "cpu-tiles")
     assert predictor.info.devices == ("board",)
     expected = predictor.score([record.schedule for record in sample], sample[0].device)
     for file in (teacher, bundle):
@@ -42,6 +43,24 @@ def test_train_export_score_and_eval(tkd, tmp_path, few_records, arch):
     figures = json.loads(tkd("eval", bundle, log, "--json"))
     assert figures["tau"] > 0.3
     assert figures["seen_tasks"] == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train LOG --out new --arch tkd --features loops", "choose tiles or steps"),
+        ("train LOG --out new --features steps", "reads only tiles; choose another one"),
+        ("train LOG --out new --features tiles --teacher STUDENT", "give --features or --teacher"),
+        ("eval STUDENT LOG --features tiles", "for the training of --split"),
+        ("eval STUDENT LOG --features tiles --split by_task", "has its own features"),
+    ],
+)
+def test_features_that_cannot_be_had_are_refused(tmp_path, monkeypatch, capsys, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    files = {"LOG": str(CPU_RECORDS), "STUDENT": str(SHIPPED_STUDENTS["cpu"])}
+    assert main([files.get(word, word) for word in arguments.split()]) == 2
+    assert words in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture
@@ -76,7 +95,7 @@ def inputs(tmp_path, tiny):
         ("tune det.onnx --out out", "the Det operator 'y' of det.onnx has over 4 rows;"),
         ("tune custom.onnx --out out", "Frobnicate"),
         ("tune tiny.onnx --out tiny.onnx/out", "choose a folder that you can write"),
-        ("tune tiny.onnx --out out --model other.onnx", "needs the features tiles version 9"),
+        ("tune tiny.onnx --out out --model other.onnx", "needs the features cpu-tiles version 9"),
         ("tune tiny.onnx --out out --minutes nan", "--minutes"),
         ("tune tiny.onnx --out out --threads 9999", "may use only"),
         ("tune tiny.onnx --out out --device board", "add --host"),

@@ -114,8 +114,7 @@ class SearchRequest(Struct, frozen=True):
     prune: bool = True  # leave out near-duplicates, and unrollings that only cost compile time
     wanted: int = 7  # programs that will be measured
     seed: int = 0
-    correct: bool = True  # the student's scores, by `timings`; and pick the trials with its doubts in mind
-    timings: List[Timing] = []
+    timings: List[Timing] = []  # by which the student's scores are corrected
 
 
 class Candidate(Struct, frozen=True):

@@ -6,7 +6,7 @@ with similar features too. This needs no training, so it follows every round, wi
 
 from __future__ import annotations
 
-from typing import List, NamedTuple, Sequence
+from typing import List, NamedTuple
 
 import numpy as np
 
@@ -29,57 +29,44 @@ class Scored(NamedTuple):
     scores: np.ndarray
 
 
-def _covariance(some: Scored, others: Scored, origin: Scored) -> np.ndarray:
-    """Says how alike the student's errors are expected to be, for each pair. Trends are counted from `origin`."""
-    ours, theirs = ((each.features - origin.features).astype(float) for each in (some, others))
-    products = ours @ theirs.T
-    distances = np.sqrt(((ours**2).sum(axis=1)[:, None] + (theirs**2).sum(axis=1) - 2 * products).clip(min=0))
-    slopes = np.outer(some.scores - origin.scores, others.scores - origin.scores)
-    return _ERROR**2 * np.exp(-distances / _REACH) + _TREND**2 * products + _SLOPE**2 * slopes + _OFFSET**2
-
-
-def _one(programs: Scored, place: int) -> Scored:
-    return Scored(programs.features[place], programs.scores[place])
-
-
 class Correction:
     """It is fitted to one task's measured programs, of which there is at least one, and their latencies."""
 
     def __init__(self, measured: Scored, latencies: np.ndarray) -> None:
-        speeds = 2 * np.log(latencies.min() / latencies)
-        self._measured, self._fastest = measured, _one(measured, int(latencies.argmin()))
+        speeds, fastest = 2 * np.log(latencies.min() / latencies), latencies.argmin()
+        self._measured, self._fastest = measured, Scored(measured.features[fastest], measured.scores[fastest])
         noise = _NOISE * (1 + (speeds / _OUTLIER) ** 2)
-        self._inverse = np.linalg.inv(self._with_measured(measured) + np.diag(noise**2))
+        self._inverse = np.linalg.inv(self._covariance(measured, measured) + np.diag(noise**2))
         self._weights = self._inverse @ (speeds + self._fastest.scores - measured.scores)
 
-    def _with_measured(self, programs: Scored) -> np.ndarray:
-        return _covariance(programs, self._measured, self._fastest)
+    def _covariance(self, some: Scored, others: Scored) -> np.ndarray:
+        """Says how alike the student's errors are expected to be, for each pair. Trends start at the fastest."""
+        ours, theirs = ((each.features - self._fastest.features).astype(float) for each in (some, others))
+        products = ours @ theirs.T
+        distances = np.sqrt(((ours**2).sum(axis=1)[:, None] + (theirs**2).sum(axis=1) - 2 * products).clip(min=0))
+        slopes = np.outer(some.scores - self._fastest.scores, others.scores - self._fastest.scores)
+        return _ERROR**2 * np.exp(-distances / _REACH) + _TREND**2 * products + _SLOPE**2 * slopes + _OFFSET**2
 
     def scores(self, programs: Scored) -> np.ndarray:
         """Returns the corrected scores, on the student's own scale."""
-        return programs.scores + self._with_measured(programs) @ self._weights
+        return programs.scores + self._covariance(programs, self._measured) @ self._weights
 
     def doubts(self, programs: Scored) -> np.ndarray:
         """Returns the covariance of the errors that those scores still have."""
-        shared = self._with_measured(programs)
-        return _covariance(programs, programs, self._fastest) - shared @ self._inverse @ shared.T
+        shared = self._covariance(programs, self._measured)
+        return self._covariance(programs, programs) - shared @ self._inverse @ shared.T
 
+    def most_promising(self, programs: Scored, count: int) -> List[int]:
+        """Picks programs to measure together: each time, the one that could be the fastest.
 
-def first_doubts(programs: Scored) -> np.ndarray:
-    """Returns the covariance of the student's errors while nothing is measured."""
-    return _covariance(programs, programs, _one(programs, 0))
-
-
-def most_promising(scores: np.ndarray, doubts: np.ndarray, count: int, given: Sequence[int] = ()) -> List[int]:
-    """Picks programs to measure together, after the `given` ones: each time, the one that could be the fastest.
-
-    A pick will settle the doubt about programs like it, so the next is of another kind unless its score is as high.
-    """
-    picks: List[int] = []
-    for turn in range(min(count, len(scores))):
-        hoped = scores + _OPTIMISM * np.sqrt(doubts.diagonal().clip(min=0))
-        hoped[picks] = -np.inf
-        picks.append(given[turn] if turn < len(given) else int(hoped.argmax()))
-        shared = doubts[picks[-1]]
-        doubts = doubts - np.outer(shared, shared) / (shared[picks[-1]] + _NOISE**2)
-    return picks
+        A pick will settle the doubt about programs like it, so the next is of another kind unless it scores as well.
+        """
+        scores, doubts = self.scores(programs), self.doubts(programs)
+        picks: List[int] = []
+        for _ in range(min(count, len(scores))):
+            hoped = scores + _OPTIMISM * np.sqrt(doubts.diagonal().clip(min=0))
+            hoped[picks] = -np.inf
+            picks.append(int(hoped.argmax()))
+            shared = doubts[picks[-1]]
+            doubts = doubts - np.outer(shared, shared) / (shared[picks[-1]] + _NOISE**2)
+        return picks

@@ -84,8 +84,7 @@ class TaskState:
             prune=techniques.pruning,
             wanted=wanted,
             seed=int(rng.integers(1 << 30)),
-            correct=techniques.correction,
-            timings=self._timings[-_CORRECTING:],
+            timings=self._timings[-_CORRECTING:] if techniques.correction else [],
         )
 
     def choose(self, proposal: Proposal, count: int, rng: np.random.Generator) -> List[Program]:

@@ -99,7 +99,7 @@ def read_info(metadata: Mapping[str, str], name: str) -> ModelInfo:
         raise InputError(f"{name} is not a TKD cost model; make one with `tkd train` and `tkd export`") from None
     features = FEATURE_SETS.get(info.architecture.features)
     if features is None or features.version != info.feature_version:
-        known = " and ".join(f"{key} version {value.version}" for key, value in FEATURE_SETS.items())
+        known = f"version {features.version}" if features else "no such features"
         raise InputError(
             f"{name} needs the features {info.architecture.features} version {info.feature_version}, and this TKD "
             f"computes {known}; train it again with this TKD, or install the TKD that made it"

@@ -95,7 +95,7 @@ class Distiller:
         if examples and count_programs(held) >= (_FEWEST_HELD_ADAPTING if self._adapting else _FEWEST_HELD_TUNING):
             self._whole_tasks = whole_tasks
             challenger = self._train(examples, proceed)
-            won = promotion.wins(challenger, self.student, held)
+            won = promotion.wins(challenger, self.student, parts[1])
             if won:
                 self.promote(challenger)
         if self._adapting:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.records.logs import Record, by_task
-from tkd_host.data.examples import Examples, count_programs
+from tkd_host.data.examples import Examples, count_programs, measured_examples
 from tkd_host.learning.model import CostModel
 
 _EVERY_TASK, _EVERY_PROGRAM = 6, 4  # one in so many is held back
@@ -54,9 +54,10 @@ def agreement(model: CostModel, examples: Sequence[Examples]) -> float:
     return float(scores @ speeds / (np.linalg.norm(scores) * np.linalg.norm(speeds) or 1))
 
 
-def wins(challenger: CostModel, holder: CostModel, held: Sequence[Examples]) -> bool:
-    """Say whether a new student should take the holder's place."""
-    return agreement(challenger, held) > agreement(holder, held)
+def wins(challenger: CostModel, holder: CostModel, held: Sequence[Record]) -> bool:
+    """Say whether a new student should take the holder's place. One from an older store reads other features."""
+    new, old = (agreement(model, measured_examples(held, model.info)) for model in (challenger, holder))
+    return new > old
 
 
 def compare(start: CostModel, student: CostModel, held: Sequence[Examples]) -> StudentComparison:

@@ -5,7 +5,7 @@ import pytest
 
 from fake_pool import DEVICE, NoEvolution, product_task, register_tile
 from tkd_agent.engines.protocol import Candidate, Proposal, SearchRequest
-from tkd_agent.search.correction import Correction, Scored, first_doubts, most_promising
+from tkd_agent.search.correction import Correction, Scored
 from tkd_agent.search.cost_model import student_at
 from tkd_agent.search.guide import search_round
 from tkd_agent.search.spaces import space_of
@@ -17,6 +17,7 @@ from tkd_core.records.logs import Outcome, make_record
 from tkd_core.records.program import Program
 
 TASK = product_task("product", 96, 256, 512)
+TIMED = [(Program.of(["", ""], [[0]]), 1.0)]
 
 
 def scored(places, scores):
@@ -49,8 +50,8 @@ def test_doubt_is_least_beside_a_measurement_and_a_repeated_one_does_no_harm():
 
 
 def test_a_round_takes_another_kind_before_a_near_copy_but_not_a_hopeless_one():
-    programs = scored([0, 0.01, 6, 12], [1, 0.99, 0.9, -3])
-    assert most_promising(programs.scores, first_doubts(programs), 9, given=[0]) == [0, 2, 1, 3]
+    correction = Correction(scored([-6], [0.5]), np.array([1.0]))
+    assert correction.most_promising(scored([0, 0.01, 6, 12], [1, 0.99, 0.8, -3]), 9) in ([0, 2, 1, 3], [2, 0, 1, 3])
 
 
 class Listed:
@@ -64,14 +65,24 @@ class Listed:
         return Proposal(self.best, [])
 
 
-@pytest.mark.parametrize(("correct", "order"), [(True, [0, 4, 2, 3, 1]), (False, [0, 1, 2, 3, 4])])
-def test_the_first_pick_and_a_variant_that_the_student_cannot_see_keep_their_places(correct, order):
+def order_of(origins, **request):
     def student(programs):
         return scored(*[[steps[0][0] for steps in programs]] * 2)
 
-    space = Listed(["descent", "descent", UNSCORED, "descent", "descent"])
-    proposal = search_round(space, None, student, SearchRequest(correct=correct))
-    assert [candidate.program.steps[0][0] for candidate in proposal.best] == order
+    proposal = search_round(Listed(origins), None, student, SearchRequest(**request))
+    return [candidate.program.steps[0][0] for candidate in proposal.best]
+
+
+def test_the_first_round_and_a_variant_that_the_student_cannot_see_keep_their_order():
+    origins = ["descent", UNSCORED, "descent", "descent"]
+    assert order_of(origins) == [0, 1, 2, 3]
+    assert order_of(origins, timings=TIMED, wanted=2) == [3, 1, 2, 0]
+
+
+def test_a_third_of_the_trials_are_the_spaces_own_whatever_their_scores():
+    orders = [order_of(["descent"] * 20, timings=TIMED, wanted=6, seed=seed) for seed in range(20)]
+    assert {tuple(order[:4]) for order in orders} == {(19, 18, 17, 16)}
+    assert {place for order in orders for place in order[4:6]} == set(range(6))
 
 
 def test_only_sound_timings_correct_the_student():
@@ -85,10 +96,10 @@ def test_only_sound_timings_correct_the_student():
 def test_on_a_device_that_the_student_misjudges_fewer_trials_are_wasted():
     """Here a program is the faster the fewer rows its register tile has, which no real processor would teach."""
 
-    def mean_latency(techniques):
-        state, records, rng = TaskState(TASK), [], np.random.default_rng(0)
+    def mean_latency(techniques, seed):
+        state, records, rng = TaskState(TASK), [], np.random.default_rng(seed)
         student = student_at(str(SHIPPED_STUDENTS["cpu"]), TASK, DEVICE)
-        for _ in range(3):
+        for _ in range(5):
             request = state.request(7, sorted(records, key=lambda record: record.latency)[:8], [], techniques, rng)
             proposal = search_round(space_of(TASK.computation, DEVICE, True), NoEvolution(TASK), student, request)
             for program in state.choose(proposal, 7, rng):
@@ -97,4 +108,5 @@ def test_on_a_device_that_the_student_misjudges_fewer_trials_are_wasted():
                 state.add(records[-1])
         return np.mean([record.latency for record in records[7:]])
 
-    assert mean_latency(Techniques()) < 0.95 * mean_latency(Techniques(correction=False))
+    corrected, plain = ([mean_latency(Techniques(correction=on), n) for n in range(3)] for on in (True, False))
+    assert sum(corrected) < 0.95 * sum(plain)

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from samples import ROOT
 from tkd_agent.predictor import Predictor
 from tkd_core.jobs.specs import AdaptJob, TuneJob
 from tkd_core.records.logs import by_task
 from tkd_host.learning.distiller import Distiller
 from tkd_host.learning.promotion import hold_back
-from tkd_host.learning.storage import digest, load_model
+from tkd_host.learning.storage import digest, load_model, read_model
 
 
 def backwards(records):
@@ -51,6 +52,14 @@ def test_a_student_that_loses_on_held_back_measurements_is_not_promoted(records)
 
     assert distiller.learn(backwards(truth)) is True
     assert distiller.bundle != first
+
+
+def test_a_stored_student_that_reads_older_features_is_challenged_like_any_other(records):
+    distiller = Distiller(TuneJob(names=("model",)), None, "cpu")
+    distiller.promote(read_model(ROOT / "tests" / "released" / "student-1.onnx"))
+    assert distiller.student.info.architecture.features == "tiles"
+    assert distiller.learn(backwards([record for group in by_task(records)[:6] for record in group[:30]])) is True
+    assert distiller.student.info.architecture.features == "cpu-tiles"
 
 
 def test_nothing_is_promoted_without_measurements_to_compare_on(records):

@@ -49,7 +49,7 @@ def test_the_scan_matches_a_plain_loop():
 def test_mamba_has_the_published_size_and_looks_only_backwards():
     model = new_model(TEACHERS["mamba"], "gpu", seed=0)
     assert sum(map(torch.numel, model.parameters())) == pytest.approx(90_000, rel=0.01)
-    features = torch.ones(2, 12, 20)
+    features = torch.ones(2, 12, 22)
     features[1, 3] = 4
     differs = model.encode(features).diff(dim=0)[0].abs().amax(1) > 1e-6
     assert differs.tolist() == [False] * 3 + [True] * 9  # further than the window of four reaches
