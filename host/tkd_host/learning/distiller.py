@@ -71,13 +71,18 @@ class Distiller:
         return with_comparison(self._bundle, self._comparison) if self._comparison else self._bundle
 
     def study(self, pool: Sequence[Record], proceed: Proceed = lambda _: True) -> None:
-        """Take the unmeasured programs on which students learn their teacher's scores. The paper's students do not."""
+        """Take the unmeasured programs on which students learn their teacher's scores.
+
+        On raw steps only the first student does, to make up for the layers that it has lost. Its successors keep to
+        the paper, and learn from measurements and attention maps.
+        """
         if self._method:
             self._method_pool = Pool.of(pool, self._teacher.info)
-        elif self._transfer == "distill" and not reads_steps(self._teacher.info.architecture):
-            self._pool = unmeasured_examples(pool, self._teacher.info)
-            if self._pool and self._untrained:
-                self._first = transfer.imitate(self._first, self._teacher, self._pool, self._seed).run(proceed)
+        elif self._transfer == "distill":
+            examples = unmeasured_examples(pool, self._teacher.info)
+            self._pool = [] if reads_steps(self._teacher.info.architecture) else examples
+            if examples and self._untrained:
+                self._first = transfer.imitate(self._first, self._teacher, examples, self._seed).run(proceed)
                 self._start = self._first
                 self.promote(self._first)
 

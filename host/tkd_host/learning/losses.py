@@ -1,4 +1,4 @@
-"""The paper's two losses, and some regressions.
+"""The paper's two losses, and two regressions.
 
 Each list holds programs of one task. Scores are [..., list, program]; `real` is 0 where a short list is padded.
 """
@@ -32,13 +32,6 @@ def offset_error(scores: Tensor, wanted: Tensor, real: Tensor) -> Tensor:
     errors, counts = (scores - wanted) * real, real.sum(-1, keepdim=True)
     losses = smooth_l1_loss(errors, errors.sum(-1, keepdim=True) / counts * real, beta=0.3, reduction="none")
     return (losses / counts).sum(-1).mean()
-
-
-def overrating(scores: Tensor, wanted: Tensor, real: Tensor) -> Tensor:
-    """Penalise, by its square, how far a score is too high, since it is the overrated program that gets picked."""
-    errors, counts = (scores - wanted) * real, real.sum(-1, keepdim=True)
-    excess = (errors - errors.sum(-1, keepdim=True) / counts).clamp(min=0) * real
-    return (excess.square() / counts).sum(-1).mean()
 
 
 def root_mean_square_error(scores: Tensor, labels: Tensor, real: Tensor) -> Tensor:

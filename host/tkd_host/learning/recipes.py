@@ -26,7 +26,6 @@ class TrainingRecipe:
     noise: float = 0.0  # added to the features
     ranking: float = 0.3  # LambdaRank
     regression: float = 1.0  # towards twice the logarithm of speed
-    caution: float = 0.0  # against scores that are too high
     rmse: float = 0.0  # towards twice the label
     imitation: float = 0.0  # towards the teacher's scores
     attention: float = DISTILLATION_WEIGHT  # towards the teacher's attention maps
@@ -51,7 +50,7 @@ def from_random_weights(shape: Architecture, programs: int) -> TrainingRecipe:
     """Give the recipe for a new model, which learns from `programs` measurements."""
     if _by_kernel(shape):
         steps, rate = 50 + int(12 * programs**0.5), 8e-3 * _narrowness(shape)
-        return TrainingRecipe(steps, rate, weight_decay=0.1, lists=8, length=32, balance=_FOR_SEARCH, noise=0.08)
+        return TrainingRecipe(steps, rate, weight_decay=0.1, lists=8, length=32, noise=0.08)
     steps = min(50 + programs // 3, max(2400 if reads_steps(shape) else 6000, programs // 96))  # a large set, once
     if shape.network == "tlp":
         return TrainingRecipe(steps, 7e-4, weight_decay=1e-6, clip=0.5)
@@ -68,7 +67,7 @@ def update(shape: Architecture, programs: int) -> TrainingRecipe:
     recipe = replace(from_random_weights(shape, programs), weight_decay=0.0)
     if _by_kernel(shape):
         steps = min(int(4.5 * programs**0.5), 600)
-        return replace(recipe, steps=steps, rate=recipe.rate / 8, noise=0.2, caution=0.3)
+        return replace(recipe, steps=steps, rate=recipe.rate / 8, noise=0.15)
     return replace(recipe, steps=min(20 + programs // 8, 400), rate=3e-4, attention=_ABROAD)
 
 

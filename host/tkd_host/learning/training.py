@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tkd_host.data.examples import Examples
 from tkd_host.learning.checkpoint import Checkpoint
-from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, overrating, root_mean_square_error
+from tkd_host.learning.losses import attention_distance, lambda_rank, offset_error, root_mean_square_error
 from tkd_host.learning.model import CostModel, without_padding
 from tkd_host.learning.processes import ALONE, ProcessGroup
 from tkd_host.learning.recipes import TrainingRecipe
@@ -113,13 +113,11 @@ class _Objective(nn.Module):
 
     def forward(self, features: Tensor, labels: Tensor, places: Tensor) -> Tensor:
         recipe, trace, real = self._recipe, self._model.trace(features), (labels > 0).float()
-        scores, speeds, terms = trace.scores[:, places], 2 * labels.clamp(min=1e-6).log(), []
+        scores, terms = trace.scores[:, places], []
         if recipe.ranking:
             terms.append(recipe.ranking * lambda_rank(scores, labels, real))
         if recipe.regression:  # LambdaRank learns little from slow programs
-            terms.append(recipe.regression * offset_error(scores, speeds, real))
-        if recipe.caution:
-            terms.append(recipe.caution * overrating(scores, speeds, real))
+            terms.append(recipe.regression * offset_error(scores, 2 * labels.clamp(min=1e-6).log(), real))
         if recipe.rmse:
             terms.append(recipe.rmse * root_mean_square_error(scores / 2, labels, real))
         if trace.penalty is not None:
