@@ -138,7 +138,8 @@ def test_adapt_makes_a_student_that_the_agent_tunes_with_alone(tiny, tmp_path):
     tasks = int(done.stdout.partition(" tasks")[0].split()[-1])  # how many ways there are depends on the vectors
     assert len(measured) == int(0.03 * tasks * 128) >= 15
     learned = set(Predictor(student).info.tasks) - set(Predictor().info.tasks)
-    assert learned == {record.task for record in measured} or done.stderr.count("the last student is kept") == 3
+    assert learned <= {record.task for record in measured}  # an early round's student may be the one that stays
+    assert learned or done.stderr.count("the last student is kept") == 3
 
     done = run("tkd_agent", "tune", tiny, "--out", tmp_path / "out", "--trials", 4, "--model", student, "--threads", 1)
     assert done.returncode == 0, done.stderr

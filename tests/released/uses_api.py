@@ -61,6 +61,8 @@ def commands_with_a_board():
 def commands_on_logs():
     assert tkd_host.summarize([LOG]).records == 6
     tkd_host.train([LOG], "new.safetensors", arch="tiles", transfer=None, prune=0.1, cache="cache", seed=1)
+    assert raises(InputError, lambda: tkd_host.train([LOG], "none.safetensors", features="loops"))
+    assert raises(InputError, lambda: tkd_host.evaluate("tkd", [LOG], split="by_task", features="loops"))
     tkd_host.train([LOG], "student.safetensors", teacher=TEACHER, progress=progress)
     tkd_host.export("student.safetensors", "student.onnx")
     assert np.allclose(tkd_host.score("student.onnx", [LOG]), tkd_host.score("student.safetensors", [LOG]), atol=1e-3)
