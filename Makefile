@@ -73,10 +73,11 @@ test-board: build/board/installed
 test-wheel:
 	tests/wheel.sh $(PYTHON)
 
+# mypy's cache can hide an error that a new machine finds.
 check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir /dev/null
 
 # DEVICE is the GPU that the candidates are chosen for: tx2 unless it is given.
 gpu-check: $(INSTALLED)

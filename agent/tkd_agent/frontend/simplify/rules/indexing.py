@@ -111,7 +111,7 @@ def _scatter_slices(call: Call) -> Replacement:
         return call.changed(x, _from_the_start(indices, list(sizes)), updates, **call.attributes)
     length = x.size // math.prod(sizes)
     slices = np.ravel_multi_index(tuple(indices.array.reshape(-1, len(sizes)).T), sizes, mode="wrap")
-    positions = (slices[:, None] * length + np.arange(length)).ravel()
+    positions = np.add.outer(slices * length, np.arange(length)).ravel()
     return _scatter_to(x, positions, updates, call.get("reduction", "none")) if len(positions) else x
 
 
