@@ -174,7 +174,7 @@ bench-pools: $(INSTALLED)
 
 # With RECORDS, a GPU is replayed too.
 bench-student: $(INSTALLED)
-	PYTHONPATH=data $(BIN)/python bench/student/curves.py $(if $(RECORDS),--records $(RECORDS))
+	PYTHONPATH=bench/gpu:data $(BIN)/python bench/student/curves.py $(if $(RECORDS),--records $(RECORDS))
 	PYTHONPATH=bench:bench/rigs $(BIN)/python bench/student/searches.py
 
 library: $(INSTALLED)

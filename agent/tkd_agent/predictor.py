@@ -57,4 +57,5 @@ class Predictor:
 
     def score_features(self, features: np.ndarray) -> np.ndarray:
         """Does the same for one or more programs whose features are at hand."""
-        return self._session.run([bundle.OUTPUT], {bundle.INPUT: features})[0]
+        batches = np.split(features, range(_BATCH, len(features), _BATCH))
+        return np.concatenate([self._session.run([bundle.OUTPUT], {bundle.INPUT: batch})[0] for batch in batches])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import List, Protocol, Sequence
 
 import numpy as np
 
+import logs
 import tkd_host
 from gpu_schedules import database, measured
 from pool_space import PoolSpace
@@ -19,7 +19,7 @@ from tkd_core.records.logs import Record, by_task, read_logs
 
 _STORED = Path(__file__).with_name("stored")
 _DATA = Path(__file__).parents[2] / "data"
-_GPUS, _GPU_PROGRAMS = ("v100", "k80", "mi50"), 300
+_GPU_PROGRAMS = 300
 
 
 class Setting(Protocol):
@@ -35,13 +35,13 @@ class Setting(Protocol):
         """Returns the student's file, which it may first have to train."""
 
 
-def _trained(logs: Sequence[str], student: Path) -> Path:
+def _trained(named: Sequence[str], student: Path) -> Path:
     """Trains a teacher and its student by the shipped models' recipe, unless an earlier run has."""
     teacher, cache = student.with_suffix(".safetensors"), student.with_name("cache")
     if not teacher.exists():
-        tkd_host.train(logs, teacher, cache=cache)
+        tkd_host.train(named, teacher, cache=cache)
     if not student.exists():
-        tkd_host.train(logs, student, teacher=teacher, cache=cache)
+        tkd_host.train(named, student, teacher=teacher, cache=cache)
     return student
 
 
@@ -71,34 +71,30 @@ class UnseenVectors(StoredPools):
         self._work = work
 
     def student(self) -> Path:
-        logs = [f"{log.name.partition('.')[0]}={log}" for log in sorted(_DATA.glob("cpu-*.json.gz"))]
-        return _trained([log for log in logs if "pools-sse" not in log], self._work / "wide-vectors.onnx")
+        named = [f"{log.name.partition('.')[0]}={log}" for log in sorted(_DATA.glob("cpu-*.json.gz"))]
+        return _trained([log for log in named if "pools-sse" not in log], self._work / "wide-vectors.onnx")
 
 
 class GpuLogs:
     """One fold of the K80's public logs. The student and the schedules know the earlier folds, on all three GPUs."""
 
     def __init__(self, records: Path, validation: bool, work: Path) -> None:
-        self._folds = json.loads((records / "folds.json").read_text())[: 2 if validation else 3]
-        self._records, self._work = records, work
-
-    def _files(self, gpus: Sequence[str], folds: Sequence[List[str]]) -> List[Path]:
-        files = (self._records / gpu / f"{name}.json.gz" for gpu in gpus for fold in folds for name in fold)
-        return [file for file in files if file.exists()]
+        fold = logs.HELD_OUT - 1 if validation else logs.HELD_OUT
+        self._replayed, self._learned = logs.files(records, ["k80"], [fold]), logs.files(records, logs.GPUS, range(fold))
+        self._work = work
 
     @cached_property
     def spaces(self) -> List[PoolSpace]:
         """A pool is drawn from what Ansor's search chose to measure, which follows its unguided samples."""
         rng, spaces = np.random.default_rng(0), []
-        for file in self._files(["k80"], self._folds[-1:]):
+        for file in self._replayed:
             guided = list({record.identity: record for record in measured(file)}.values())[POOL:]
             spaces.append(PoolSpace([guided[place] for place in rng.permutation(len(guided))[:_GPU_PROGRAMS]]))
         return spaces
 
     @cached_property
     def schedules(self) -> List[Record]:
-        return database(self._files(_GPUS, self._folds[:-1]))
+        return database(self._learned)
 
     def student(self) -> Path:
-        logs = [f"{file.parent.name}={file}" for file in self._files(_GPUS, self._folds[:-1])]
-        return _trained(logs, self._work / "gpu.onnx")
+        return _trained([f"{file.parent.name}={file}" for file in self._learned], self._work / "gpu.onnx")

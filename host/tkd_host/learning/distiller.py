@@ -100,7 +100,10 @@ class Distiller:
         if examples and count_programs(held) >= (_FEWEST_HELD_ADAPTING if self._adapting else _FEWEST_HELD_TUNING):
             self._whole_tasks = whole_tasks
             challenger = self._train(examples, proceed)
-            won = promotion.wins(challenger, self.student, parts[1])
+            # A student from an older store reads other features than those that are trained now.
+            alike = self.student.info.architecture.features == challenger.info.architecture.features
+            its_own = held if alike else measured_examples(parts[1], self.student.info)
+            won = promotion.agreement(challenger, held) > promotion.agreement(self.student, its_own)
             if won:
                 self.promote(challenger)
         if self._adapting:

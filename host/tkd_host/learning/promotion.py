@@ -9,7 +9,7 @@ import numpy as np
 
 from tkd_core.costmodel.comparison import StudentComparison
 from tkd_core.records.logs import Record, by_task
-from tkd_host.data.examples import Examples, count_programs, measured_examples
+from tkd_host.data.examples import Examples, count_programs
 from tkd_host.learning.model import CostModel
 
 _EVERY_TASK, _EVERY_PROGRAM = 6, 4  # one in so many is held back
@@ -52,12 +52,6 @@ def agreement(model: CostModel, examples: Sequence[Examples]) -> float:
     pairs = [np.stack([model.score(task.all_features()), np.log(task.labels)]) for task in examples]
     scores, speeds = np.concatenate([pair - pair.mean(axis=1, keepdims=True) for pair in pairs], axis=1)
     return float(scores @ speeds / (np.linalg.norm(scores) * np.linalg.norm(speeds) or 1))
-
-
-def wins(challenger: CostModel, holder: CostModel, held: Sequence[Record]) -> bool:
-    """Say whether a new student should take the holder's place. One from an older store reads other features."""
-    new, old = (agreement(model, measured_examples(held, model.info)) for model in (challenger, holder))
-    return new > old
 
 
 def compare(start: CostModel, student: CostModel, held: Sequence[Examples]) -> StudentComparison:
