@@ -16,6 +16,7 @@ from tkd_agent.search.database import SHIPPED_SCHEDULES
 from tkd_core.costmodel.bundle import SHIPPED_STUDENTS
 from tkd_core.costmodel.metrics import POOL
 from tkd_core.records.logs import Record, by_task, read_logs
+from tkd_host.learning.storage import read_model
 
 _STORED = Path(__file__).with_name("stored")
 _DATA = Path(__file__).parents[2] / "data"
@@ -85,11 +86,15 @@ class GpuLogs:
 
     @cached_property
     def spaces(self) -> List[PoolSpace]:
-        """A pool is drawn from what Ansor's search chose to measure, which follows its unguided samples."""
-        rng, spaces = np.random.default_rng(0), []
+        """A pool is drawn from what Ansor's search chose to measure, which follows its unguided samples.
+
+        A log has no strides, so two folds may describe a task alike. Such a task is left out.
+        """
+        rng, spaces, student = np.random.default_rng(0), [], read_model(self.student()).info
         for file in self._replayed:
             guided = list({record.identity: record for record in measured(file)}.values())[POOL:]
-            spaces.append(PoolSpace([guided[place] for place in rng.permutation(len(guided))[:_GPU_PROGRAMS]]))
+            if not student.knows(guided[0].task, guided[0].fingerprint):
+                spaces.append(PoolSpace([guided[place] for place in rng.permutation(len(guided))[:_GPU_PROGRAMS]]))
         return spaces
 
     @cached_property
