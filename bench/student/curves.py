@@ -42,7 +42,7 @@ Curves = Dict[str, Dict[str, np.ndarray]]  # by device and guide, as [task, tria
 @lru_cache(maxsize=1)
 def settings(records: Optional[Path], validation: bool, work: Path) -> Dict[str, Setting]:
     found: Dict[str, Setting] = {
-        "This machine": StoredPools("whole", validation),
+        "Whole CPU": StoredPools("whole", validation),
         "One core, 128 bits": StoredPools("one-core", validation),
         "The same, unseen": UnseenVectors(validation, work),
     }
