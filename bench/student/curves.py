@@ -6,6 +6,7 @@ It times nothing, and a stopped run resumes.
 from __future__ import annotations
 
 import argparse
+import hashlib
 import io
 import math
 import multiprocessing
@@ -19,7 +20,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from guides import Chance, Student, Trees, Updated
+from guides import Chance, CorrectionAlone, Student, Trees, Updated
 from replay import Guide, replay
 from settings import GpuLogs, Setting, StoredPools, UnseenVectors
 from tkd_core.system.files import write_file
@@ -29,6 +30,7 @@ from tkd_host.learning.storage import read_model
 GUIDES: Dict[str, Callable[[CostModel, int], Guide]] = {
     "Random scores": lambda student, seed: Chance(),
     "XGBoost": lambda student, seed: Trees(student.info, seed),
+    "The correction alone": lambda student, seed: CorrectionAlone(student),
     "The student, uncorrected": lambda student, seed: Student(student, corrects=False),
     "The student": lambda student, seed: Student(student),
     "The student, with updates": Updated,
@@ -56,10 +58,11 @@ def train(given: argparse.Namespace, device: str) -> None:
 def distances(given: argparse.Namespace, arm: Tuple[str, str]) -> np.ndarray:
     """Gives one guide's [task, trial] logarithms on one device, as means over the seeds."""
     device, guide = arm
-    path = given.work / f"{device}, {guide}, {given.seeds} x {given.trials}.npy"
+    setting = settings(given.records, given.validation, given.work)[device]
+    student, spaces = read_model(setting.student()), setting.spaces
+    inputs = hashlib.sha256(b"".join([setting.student().read_bytes(), *(each.latencies.tobytes() for each in spaces)]))
+    path = given.work / f"{device}, {guide}, {given.seeds} x {given.trials}, {inputs.hexdigest()[:8]}.npy"
     if not path.exists():
-        setting = settings(given.records, given.validation, given.work)[device]
-        student, spaces = read_model(setting.student()), setting.spaces
         assert not any(student.info.knows(each.task.key, each.records[0].fingerprint) for each in spaces)
         jobs = [
             replay(spaces, setting.schedules, GUIDES[guide](student, n), given.trials, n) for n in range(given.seeds)
@@ -99,7 +102,7 @@ def draw(results: Curves, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    picture = Figure(figsize=(2.8 * len(results), 3.3), layout="constrained")
+    picture = Figure(figsize=(2.8 * len(results), 3.5), layout="constrained")
     panels = picture.subplots(1, len(results), sharey=True)
     for axes, (device, arms) in zip(panels, results.items()):
         for guide, curves in arms.items():
@@ -110,7 +113,7 @@ def draw(results: Curves, path: Path) -> None:
         axes.minorticks_off()
     panels[0].set_ylabel("% slower than the pool's best")
     picture.supxlabel("trials of each task (replayed)", fontsize=10)
-    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tkd"}):
         picture.savefig(path, metadata={"Date": None})
 
@@ -122,7 +125,7 @@ def main() -> None:
     add("--validation", action="store_true", help="replay the pools on which settings may be chosen")
     add("--seeds", type=int, default=16)
     add("--trials", type=int, default=66, help="of each task; at least 10")
-    add("--work", type=Path, default=Path("build/student"), help="delete it after any change")
+    add("--work", type=Path, default=Path("build/student"), help="delete it after a change to the code")
     given = parser.parse_args()
     given.work /= "validation" if given.validation else "reported"
     given.work.mkdir(parents=True, exist_ok=True)

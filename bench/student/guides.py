@@ -51,7 +51,7 @@ class Student(Chance):
     def propose(self, space: PoolSpace, request: SearchRequest) -> Proposal:
         features = features_of(space, self.student.info.architecture.features)
         if space not in self._scores:
-            self._scores[space] = self.student.score(features)
+            self._scores[space] = self._score(features)
         rows, scores = features.reshape(len(features), -1), self._scores[space]
 
         def student(programs: Sequence[Sequence[Step]]) -> Scored:
@@ -59,6 +59,16 @@ class Student(Chance):
 
         request = request if self._corrects else replace(request, timings=[])
         return search_round(space, PoolEvolution(space), student, request)
+
+    def _score(self, features: np.ndarray) -> np.ndarray:
+        return self.student.score(features)
+
+
+class CorrectionAlone(Student):
+    """Every program has one score, so all that the search knows comes from the task's own measurements."""
+
+    def _score(self, features: np.ndarray) -> np.ndarray:
+        return np.zeros(len(features))
 
 
 class Updated(Student):

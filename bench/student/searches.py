@@ -7,11 +7,12 @@ turn. Keep the machine idle; a stopped run resumes.
 from __future__ import annotations
 
 import argparse
+import json
 import shutil
 import statistics
 import time
 from pathlib import Path
-from typing import List, Optional
+from typing import Dict, List, Optional, Tuple
 
 import numpy as np
 
@@ -27,14 +28,14 @@ _TURNS, _TURN_SECONDS = 61, 0.1
 
 
 def search(model: Path, student: Optional[bytes], trials: int, seed: int) -> Path:
-    """Returns a job's library, and leaves its seconds in a file beside that."""
+    """Returns a job's library, and leaves its trials and seconds in a file beside that."""
     library = model.with_name(f"{'student' if student else 'random'}-{trials}-{seed}.so")
     if not library.exists():
         shutil.rmtree(work := model.with_name("work"), ignore_errors=True)
         work.mkdir()
         job, start = TuneJob(names=(model.name,), trials=trials, seed=seed), time.monotonic()
-        _, content, _ = tune(job, [model], [], StandaloneLink(student, lambda _: None), work)
-        library.with_suffix(".seconds").write_text(f"{time.monotonic() - start:.1f}")
+        result, content, _ = tune(job, [model], [], StandaloneLink(student, lambda _: None), work)
+        library.with_suffix(".json").write_text(json.dumps([result.trials, time.monotonic() - start]))
         write_file(library, content)
     return library
 
@@ -48,16 +49,21 @@ def compare(name: str, given: argparse.Namespace) -> List[List[str]]:
         ("Random", given.trials): None,
         ("The student's", given.trials): student,
     }
-    jobs = {arm: [search(model, guide, arm[1], seed) for seed in range(given.seeds)] for arm, guide in arms.items()}
+    jobs: Dict[Tuple[str, int], List[Path]] = {arm: [] for arm in arms}
+    for seed in range(given.seeds):  # the arms take turns here too, because their seconds are compared
+        for arm, guide in arms.items():
+            jobs[arm].append(search(model, guide, arm[1], seed))
     entrants = {library.stem: ("native", library) for some in jobs.values() for library in some}
     timed = take_turns(entrants, folder / "arrays.npz", _TURNS, _TURN_SECONDS)
+    if timed.keys() != entrants.keys():
+        raise SystemExit(f"a library of {name} does not give ONNX Runtime's output")
     turns = {arm: np.array([timed[library.stem].medians for library in some]) for arm, some in jobs.items()}
     baseline, rows = np.exp(np.log(next(iter(turns.values()))).mean(axis=0)), []
     for (scores, trials), some in jobs.items():
         ratios = np.median(turns[scores, trials] / baseline, axis=1)
-        seconds = statistics.median(float(library.with_suffix(".seconds").read_text()) for library in some)
+        spent, seconds = np.median([json.loads(library.with_suffix(".json").read_text()) for library in some], axis=0)
         figures = f"{seconds:.0f}", f"{np.median(turns[scores, trials]):.2f}", ", ".join(f"{r:.3f}" for r in ratios)
-        rows.append([name, scores, str(trials), *figures, f"{statistics.geometric_mean(ratios):.3f}"])
+        rows.append([name, scores, f"{spent:.0f}", *figures, f"{statistics.geometric_mean(ratios):.3f}"])
     return rows
 
 
@@ -70,7 +76,8 @@ def main() -> None:
     add("--out", type=Path, default=Path("build/searches"), help="delete it to search again")
     given = parser.parse_args()
     rows = [row for name in given.networks for row in compare(name, given)]
-    print_table(["Network", "Scores", "Trials", "Seconds", "ms", "Each seed over the first row", "Their mean"], rows)
+    ratios = "Latency over the longer random search's, by seed", "Their mean"
+    print_table(["Network", "Scores", "Trials", "Seconds", "ms", *ratios], rows)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,10 @@ class GpuLogs:
 
     def __init__(self, records: Path, validation: bool, work: Path) -> None:
         fold = logs.HELD_OUT - 1 if validation else logs.HELD_OUT
-        self._replayed, self._learned = logs.files(records, ["k80"], [fold]), logs.files(records, logs.GPUS, range(fold))
+        self._replayed, self._learned = (
+            logs.files(records, ["k80"], [fold]),
+            logs.files(records, logs.GPUS, range(fold)),
+        )
         self._work = work
 
     @cached_property

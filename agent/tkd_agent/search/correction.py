@@ -13,7 +13,7 @@ import numpy as np
 # These are standard deviations in the unit of a score, which is twice the logarithm of speed.
 _ERROR = 0.3  # of the student, which alike programs share
 _TREND = 0.03  # of the student, for each unit of a feature
-_SLOPE = 0.3  # of the student, for each unit of its own score
+_SLOPE = 1.0  # of the student, for each unit of its own score
 _NOISE = 0.04  # of a measurement
 _OFFSET = 3.0  # scores have no zero
 
@@ -44,7 +44,8 @@ class Correction:
         ours, theirs = ((each.features - self._fastest.features).astype(float) for each in (some, others))
         products = ours @ theirs.T
         distances = np.sqrt(((ours**2).sum(axis=1)[:, None] + (theirs**2).sum(axis=1) - 2 * products).clip(min=0))
-        slopes = np.outer(some.scores - self._fastest.scores, others.scores - self._fastest.scores)
+        # Any student knows a bad program. That must not earn it trust among the good ones, where it may be wrong.
+        slopes = np.outer(*((each.scores - self._fastest.scores).clip(min=-_OUTLIER) for each in (some, others)))
         return _ERROR**2 * np.exp(-distances / _REACH) + _TREND**2 * products + _SLOPE**2 * slopes + _OFFSET**2
 
     def scores(self, programs: Scored) -> np.ndarray:

@@ -37,6 +37,13 @@ def test_a_student_that_was_right_keeps_its_scores_in_any_unit_of_time():
         assert correction.scores(others) == pytest.approx(others.scores)
 
 
+def test_a_student_that_is_right_only_about_bad_programs_is_not_believed_about_good_ones():
+    scores, speeds = np.array([0, 0.1, 0.2, -2, -3]), np.array([0, -0.05, -0.1, -2, -3])
+    correction = Correction(scored([0, 0, 0, 0, 0], scores), np.exp(-speeds / 2))
+    modest, favourite = correction.scores(scored([0, 0], [0, 0.4]))
+    assert modest > favourite
+
+
 def test_one_stalled_timing_hardly_moves_the_scores_of_good_programs():
     others = scored([1.1, 5], [0, 0])
     moved = Correction(scored([0, 1, 1.2], [0, 0, 0]), np.array([1, 1, 500.0])).scores(others)
